@@ -1,0 +1,1 @@
+"""Statistics, and the ranges chosen from them."""

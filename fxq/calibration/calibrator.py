@@ -1,0 +1,135 @@
+"""One pass over the batches, and scales for every quantizer."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxq._progress import track
+from fxq.calibration.feeds import Feed, feeds_from
+from fxq.calibration.ranges import METHODS, weight_range
+from fxq.calibration.running import Runner, Watcher
+from fxq.calibration.statistics import Statistics
+from fxq.errors import FxqError, check_choice
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers
+from fxq.ir.views import Operation, Variable, locate
+from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+
+
+def calibrate(graph: Graph, batches: Iterable[Any], *, ranges: str = "minmax") -> None:
+    """Give every quantizer of a placed graph its scale, from one pass of the float model over `batches`.
+
+    Args:
+        ranges: "minmax", "percentile", "mse" or "kl". With "mse", weights below 8 bits are clipped too.
+    """
+    calibrator = Calibrator(graph, ranges)
+    for feed in track(feeds_from(graph, batches), "Calibrating"):
+        calibrator.observe(feed)
+    calibrator.finish()
+
+
+class Calibrator:
+    def __init__(self, graph: Graph, ranges: str) -> None:
+        check_choice("range method", ranges, METHODS)
+        self._ranges = ranges
+        self._statistics: dict[str, Statistics] = {}
+        self._attach(graph)
+
+    def move_to(self, graph: Graph) -> bool:
+        """Go on with another capture of the same model. Returns False if its quantizers are not the same."""
+        names = set(self._statistics)
+        self._attach(graph)
+        return names == set(self._statistics)
+
+    def observe(self, feed: Feed) -> None:
+        self._run(feed)
+
+    def finish(self) -> None:
+        self._check_finite()
+        for op in activation_sites(self._graph):
+            set_activation_range(op, self._statistics[self._keys[op.inputs[0]]], self._ranges)
+        layers = all_layers(self._graph)
+        for layer in layers:
+            fit_weight(layer, clip=self._ranges == "mse")
+        make_room_for_biases(layers)
+
+    def _attach(self, graph: Graph) -> None:
+        self._graph = graph
+        sites = [
+            op for op in graph.operations.values() if isinstance(op.quantizer, ActivationQuantizer | DynamicQuantizer)
+        ]
+        self._quantized = {op.inputs[0] for op in sites}
+        ends = [
+            v for v in (*graph.inputs.values(), *graph.outputs.values()) if v.is_tensor and v.dtype.is_floating_point
+        ]
+        watched = sorted({*self._quantized, *ends}, key=lambda variable: variable._node)
+        # Names shift when another capture adds arithmetic on sizes; the order of the watched values does not.
+        self._keys = {v: f"{index}:{v.producer and v.producer.module}" for index, v in enumerate(watched)}
+        ranged = {op.inputs[0] for op in activation_sites(graph)} if self._ranges != "minmax" else set()
+        self._statistics = {
+            key: self._statistics.get(key) or Statistics(graph.device, histogram=variable in ranged)
+            for variable, key in self._keys.items()
+        }
+        self._run = Runner(graph, {variable: self._watcher(variable) for variable in watched})
+
+    def _watcher(self, variable: Variable) -> Watcher:
+        statistics = self._statistics[self._keys[variable]]
+
+        def watch_range(values: Tensor, feed: Feed) -> None:
+            # NaN in the padding of an input would reach real positions through attention.
+            statistics.update(feed.without_padding(values) if variable.producer else values)
+
+        def watch_for_nan(values: Tensor, feed: Feed) -> None:
+            peak = values.amax().float() if values.numel() else values
+            statistics.update(peak.where(peak.isnan(), 0))  # infinity is fine here, as in a mask
+
+        return watch_range if variable in self._quantized else watch_for_nan
+
+    def _check_finite(self) -> None:
+        records = list(self._statistics.values())
+        spans = torch.stack([record.high - record.low for record in records]).tolist()
+        faults = [
+            (record, variable, span)
+            for record, variable, span in zip(records, self._keys, spans, strict=True)
+            if not math.isfinite(span)
+        ]
+        if faults:
+            record, variable, span = min(faults, key=lambda fault: int(fault[0].finite_batches))
+            where = (
+                f"the output of {locate(variable.producer)}" if variable.producer else f"the input {variable.name!r}"
+            )
+            way_out = (
+                "Repair or drop that batch"
+                if math.isnan(span)
+                else "Repair that batch, or keep the layer that reads it float with overrides"
+            )
+            raise FxqError(
+                f"There is {'NaN' if math.isnan(span) else 'infinity'} in {where}, first in batch "
+                f"{int(record.finite_batches)} (counting from 0). {way_out}."
+            )
+
+
+def activation_sites(graph: Graph) -> list[Operation]:
+    return [op for op in graph.operations.values() if isinstance(op.quantizer, ActivationQuantizer)]
+
+
+def set_activation_range(site: Operation, statistics: Statistics, ranges: str) -> None:
+    quantizer = site.quantizer
+    assert isinstance(quantizer, ActivationQuantizer)
+    low, high = METHODS[ranges](statistics, quantizer.format)
+    # A tensor that was always zero gets an ordinary scale: a vanishing one would leave no room for the next bias.
+    quantizer.set_range(low, high.where(high.clamp(min=0) > low.clamp(max=0), 1.0))
+
+
+def fit_weight(layer: Layer, *, clip: bool) -> None:
+    if quantizer := layer.weight_quantizer:
+        quantizer.set_range(*weight_range(quantizer.grouped(layer.weight.value), quantizer.format, clip=clip))
+
+
+def make_room_for_biases(layers: Iterable[Layer]) -> None:
+    for layer in layers:
+        if layer.bias and (quantizer := layer.bias_quantizer):
+            quantizer.make_room(layer.bias.value)

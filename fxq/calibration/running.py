@@ -1,0 +1,74 @@
+"""Running a graph, in float or quantized, while watching its values."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxq.calibration.feeds import Feed
+from fxq.errors import FxqError, first_line
+from fxq.ir import wiring
+from fxq.ir.graph import Graph
+from fxq.ir.views import Operation, locate
+from fxq.numerics.quantizers import WeightQuantizer
+
+# Sees a value and its batch. A tensor that it returns takes the value's place.
+Watcher = Callable[[Tensor, Feed], Tensor | None]
+
+
+class Runner(fx.Interpreter):
+    """Calls a graph on feeds. Unless `quantized`, it passes over the quantizers and so gives the float reference."""
+
+    def __init__(self, graph: Graph, watchers: Mapping[Any, Watcher] | None = None, *, quantized: bool = False) -> None:
+        super().__init__(graph._compiled())
+        self.extra_traceback = False
+        self._owner, self._device, self._quantized = graph, graph.device, quantized
+        self._watchers = {variable._node: watcher for variable, watcher in (watchers or {}).items()}
+
+    def __call__(self, feed: Feed) -> list[Any]:
+        self._feed = feed.to(self._device)
+        try:
+            with torch.no_grad(), full_precision(self._device):
+                return list(self.run(*self._feed.inputs, enable_io_processing=False))
+        finally:
+            self.env = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        try:
+            value = super().run_node(n)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, ValueError) as error:
+            place = locate(Operation(self._owner, n)) if wiring.is_operation(n) else n.name
+            raise FxqError(
+                f"A batch does not fit the model: {place} fails with {first_line(error)}. Check the data."
+            ) from error
+        replacement = self._watchers[n](value, self._feed) if n in self._watchers else None
+        return value if replacement is None else replacement
+
+    def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super().call_module(target, args, kwargs) if self._quantized else args[0]
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Switch off autocast and TF32, whose errors are as large as those being measured."""
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv) if device.type == "cuda" else ()  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+def release_weights(graph: Graph) -> None:
+    """Free the quantized weights that running has cached."""
+    for module in graph.modules():
+        if isinstance(module, WeightQuantizer):
+            module.release()

@@ -1,0 +1,88 @@
+"""A bounded, seeded sample of the batches, for the work that comes after the one pass."""
+
+import heapq
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fxq.calibration.feeds import Feed, feeds_from
+from fxq.errors import FxqError
+from fxq.ir.graph import Graph
+
+_MOST_SAMPLES = 512
+_MOST_TOKENS = 1 << 15
+_MOST_BYTES = 96 << 20
+_PIECE = 8
+
+
+class Reservoir:
+    """Keeps a uniform sample of the pieces of batches that pass through it."""
+
+    def __init__(self) -> None:
+        self._random, self._order = random.Random(0), itertools.count()
+        self._kept: list[tuple[float, int, Feed]] = []
+        self._load = 0.0
+
+    def add(self, graph: Graph, feed: Feed) -> None:
+        for piece in pieces(graph, feed, _PIECE):
+            # A copy, since a loader may reuse its buffers, and a slice would keep the whole batch alive.
+            copy = Feed.of(graph, [tensor.clone() for tensor in piece.inputs])
+            heapq.heappush(self._kept, (self._random.random(), next(self._order), copy))
+            self._load += _share(copy)
+            while self._load > 1 and len(self._kept) > 4:
+                self._load -= _share(heapq.heappop(self._kept)[2])
+
+    def feeds(self) -> list[Feed]:
+        """In random order, so that any leading part is a sample too."""
+        return [feed for *_, feed in sorted(self._kept)]
+
+
+def sample_from(graph: Graph, batches: Iterable[Any]) -> list[Feed]:
+    if isinstance(batches, list) and batches and isinstance(batches[0], Feed):
+        return batches
+    reservoir = Reservoir()
+    for feed in feeds_from(graph, batches):
+        reservoir.add(graph, feed)
+    return reservoir.feeds()
+
+
+def samples_in(feed: Feed) -> int:
+    return max(1, len(feed.inputs[0])) if feed.inputs[0].dim() else 1
+
+
+def leading(feeds: list[Feed], samples: int) -> list[Feed]:
+    """The fewest leading feeds that hold `samples`, or all."""
+    totals = itertools.accumulate(map(samples_in, feeds), initial=0)
+    return [feed for feed, before in zip(feeds, totals, strict=False) if before < samples]
+
+
+def pieces(graph: Graph, feed: Feed, size: int) -> Iterator[Feed]:
+    """`feed` cut along its batch axis, if the graph allows that."""
+    described, count = graph._signature.inputs, samples_in(feed)
+    batch = described[0].axes.get(0)
+    axes = [
+        next((axis for axis, name in d.axes.items() if name == batch or (axis == 0 and len(t) == count)), None)
+        for d, t in zip(described, feed.inputs, strict=True)
+    ]
+    cuts = [
+        [
+            t if axis is None else t.narrow(axis, start, min(size, count - start))
+            for t, axis in zip(feed.inputs, axes, strict=True)
+        ]
+        for start in (range(0, count, size) if batch else ())
+    ]
+    try:
+        for cut in cuts:
+            graph._signature.check(cut)
+    except FxqError:
+        cuts = []
+    return (Feed.of(graph, cut) for cut in cuts or [list(feed.inputs)])
+
+
+def _share(feed: Feed) -> float:
+    """Of the reservoir, by whichever limit this comes nearest to."""
+    tokens = max((t.numel() for t in feed.inputs if t.dim() == 2 and not t.is_floating_point()), default=0)
+    return max(
+        samples_in(feed) / _MOST_SAMPLES, tokens / _MOST_TOKENS, sum(t.nbytes for t in feed.inputs) / _MOST_BYTES
+    )

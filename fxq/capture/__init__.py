@@ -1,0 +1,1 @@
+"""From batches to arguments, and from PyTorch to a Graph."""

@@ -1,0 +1,62 @@
+"""Running torch.export quietly, with dynamic axes, and without a trace on the user's model."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram, _patches
+from torch.fx.experimental import _config as shape_config
+
+
+@contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """The setting in which PyTorch keeps axes dynamic, less its warnings and its dumps of failed graphs."""
+    recurrent = torch.ops.aten.lstm.input, torch.ops.aten.gru.input
+    logger = logging.getLogger("torch")
+    disabled = logger.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(io.StringIO()),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]  # else a size of 1 is fixed
+            _patches.register_lstm_while_loop_decomposition(),  # else the length is fixed
+            _patches.register_gru_while_loop_decomposition(),
+        ):
+            for operator in recurrent:
+                operator._dispatch_cache.clear()
+            yield
+    finally:
+        logging.disable(disabled)
+        for operator in recurrent:
+            operator._dispatch_cache.clear()
+
+
+def export(module: nn.Module, tensors: Sequence[Tensor], axes: Sequence[Mapping[int, str]]) -> ExportedProgram:
+    """Capture `module(*tensors)`. Call it under `quiet_tracing`."""
+    # Copies, since export takes one tensor given twice for one input, and a view for its base.
+    examples = tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    dynamic = tuple(dict.fromkeys(own, Dim.AUTO) for own in axes)
+    return torch.export.export(module, examples, dynamic_shapes=(dynamic,), strict=False)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode, then restore its modes and whatever attributes its forward or hooks set."""
+    saved = [(module, dict(vars(module))) for module in model.modules()]
+    try:
+        try:
+            model.eval()
+        except NotImplementedError:  # an exported module's mode is fixed
+            pass
+        yield
+    finally:
+        for module, attributes in saved:
+            vars(module).clear()
+            vars(module).update(attributes)

@@ -1,0 +1,62 @@
+"""Replacing in-place operators by pure ones, where that is plainly the same.
+
+PyTorch's functionalization covers the rest, but costs a second trace.
+"""
+
+from torch import fx
+from torch._ops import OpOverload
+
+from fxq.errors import FxqError
+from fxq.ir import operators, schema, storage
+
+# These return their input in eval mode, though their schemas do not say so.
+_HIDDEN_ALIASES = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as", "pad", "einsum")
+
+
+def make_pure(module: fx.GraphModule) -> bool:
+    """Returns False, leaving the module unusable, if a write might be seen through another name."""
+    for inner in storage.graph_modules(module):
+        for node in inner.graph.nodes:
+            if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+                twin = _pure_twin(node.target)
+                if twin is None or not _write_is_private(node):
+                    return False
+                node.target = twin
+    return True
+
+
+def _pure_twin(target: OpOverload) -> OpOverload | None:
+    def arguments(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(parameter.name, str(parameter.type)) for parameter in schema.parameters(overload)]
+
+    name = operators.type_name(target)
+    if not name.endswith("_") or name == "copy_":
+        return None
+    try:
+        return next((twin for twin in operators.overloads(name[:-1]) if arguments(twin) == arguments(target)), None)
+    except FxqError:
+        return None
+
+
+def _write_is_private(write: fx.Node) -> bool:
+    """Whether nothing but `write` itself can see the written tensor afterwards."""
+    # An in-place operator keeps its first input's type, where the pure one would promote it.
+    dtype = write.meta["type"].dtype
+    if any(getattr(node.meta["type"], "dtype", dtype) != dtype for node in write.all_input_nodes):
+        return False
+    reader, written = write, write.args[0]
+    while isinstance(written, fx.Node) and written.op == "call_function":
+        others = [user for user in written.users if user is not reader and "sym_size" not in str(user.target)]
+        if any(user > write or _may_alias(user) for user in others):
+            return False
+        if not _may_alias(written):
+            return True
+        reader, written = written, written.args[0]
+    return False
+
+
+def _may_alias(node: fx.Node) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return True
+    is_declared = any(result.alias_info for result in node.target._schema.returns)
+    return is_declared or operators.type_name(node.target) in _HIDDEN_ALIASES

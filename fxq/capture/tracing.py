@@ -1,0 +1,233 @@
+"""From a model and one batch to a Graph."""
+
+import inspect
+import itertools
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_unflatten
+
+from fxq.capture import axes as dynamic
+from fxq.capture.axes import Axes, DynamicShapes
+from fxq.capture.batches import Binder, Select
+from fxq.capture.convert import Converter, finish, is_user_file
+from fxq.capture.exporting import evaluating, export, quiet_tracing
+from fxq.capture.mutation import make_pure
+from fxq.capture.precision import compute_in_float32
+from fxq.errors import FxqError, first_line
+from fxq.ir import storage
+from fxq.ir.graph import Graph
+from fxq.ir.signature import Parameters, Signature
+from fxq.ir.trees import Tree
+
+Model = nn.Module | ExportedProgram
+
+
+def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_shapes: DynamicShapes = None) -> Graph:
+    """Capture `model`, as it runs in eval mode, into a Graph with its own copy of the weights.
+
+    In-place operators become pure, and `no_grad` and autocast regions are flattened.
+
+    Args:
+        model: an `nn.Module`, a `torch.fx.GraphModule` or an `ExportedProgram`.
+        example: one batch.
+        inputs: a function from the batch to the model's arguments.
+        dynamic_shapes: for each input that it names, the axes that take any size.
+    """
+    return capture(model, binder_for(model, inputs)(example), dynamic_shapes, {})
+
+
+def binder_for(model: Model, select: Select | None) -> Binder:
+    if isinstance(model, Graph):
+        floats = (described.dtype for described in model._signature.inputs if described.dtype.is_floating_point)
+        return Binder(model._signature.parameters, select, next(floats, torch.float32))
+    if isinstance(model, ExportedProgram):
+        return Binder(_program_call(model)[0], select)
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise FxqError(
+            f"The model is a {type(model).__name__}. Pass an eager nn.Module, an ExportedProgram or a Graph."
+        )
+    return Binder.for_model(_unwrapped(model), select)
+
+
+def capture(model: Model, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes) -> Graph:
+    """`varying` are axes whose size differs between batches."""
+    if isinstance(model, Graph | ExportedProgram) and dynamic_shapes is not None:
+        raise FxqError("This model is already captured, and its axes are settled. Give dynamic_shapes where it was.")
+    if isinstance(model, Graph):
+        return model.copy()
+    with quiet_tracing():
+        if isinstance(model, ExportedProgram):
+            parameters, given, result = _program_call(model)
+            return _to_graph(model, parameters, Tree.of(given, "An argument"), result, {}, None)
+        with evaluating(model := _unwrapped(model)):
+            return _capture_module(model, arguments, dynamic_shapes, varying)
+
+
+def input_names(arguments: Tree) -> list[str]:
+    return ["_".join(map(str, path)) for path in arguments.leaf_paths()]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
+
+
+class _FlatCall(nn.Module):
+    """The model as a function of a list of tensors, so that export needs to know none of the user's classes."""
+
+    def __init__(self, model: nn.Module, parameters: Parameters, arguments: Tree) -> None:
+        super().__init__()
+        self.model = model
+        results: list[Tree] = []  # export restores a module's attributes, so the answer leaves through a closure
+        self.call = lambda tensors: parameters.unbind(arguments.build(iter(tensors)))
+        self.keep, self.result = results.append, lambda: results[-1]
+
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        args, kwargs = self.call(tensors)
+        result = self.model(*args, **kwargs)
+        self.keep(tree := Tree.of(result, "The model's result"))
+        return tree.flatten(result, "The model's result")
+
+
+def _capture_module(
+    model: nn.Module, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes
+) -> Graph:
+    parameters = binder_for(model, None).parameters
+    if "use_cache" in inspect.signature(model.forward).parameters and arguments.get("use_cache") is None:
+        arguments = {**arguments, "use_cache": False}  # a key-value cache is an object, not a tensor
+    tree = Tree.of(dict(arguments), "The argument ")
+    leaves = (leaf.to(device_of(model)) for leaf in tree.flatten(arguments, "batch"))
+    examples = dict(zip(input_names(tree), leaves, strict=True))
+    if not examples:
+        raise FxqError("The batch holds no tensor. Convert it, with return_tensors='pt' for a tokenizer.")
+    flat, requested = _FlatCall(model, parameters, tree), dynamic.requested_axes(dynamic_shapes, examples)
+
+    def with_known(guess: Axes) -> Axes:
+        return {name: requested.get(name, guess.get(name, {}) | varying.get(name, {})) for name in examples}
+
+    attempts = [
+        with_known(guess) for guess in (dynamic.default_axes(model, examples), dynamic.batch_axes(examples), {})
+    ]
+    failure = None
+    for axes in (axes for index, axes in enumerate(attempts) if axes not in attempts[:index]):
+        try:
+            program = export(flat, list(examples.values()), list(axes.values()))
+        except FxqError:
+            raise
+        except Exception as error:
+            if failure is None:
+                _check_that_it_runs(flat, examples)
+            if isinstance(failure := error, GuardOnDataDependentSymNode) and axes is not attempts[0]:
+                break
+        else:
+            graph = _to_graph(program, parameters, tree, flat.result(), axes, model)
+            for described in graph._signature.inputs:
+                wanted = {0, *requested.get(described.name, ())} & attempts[0][described.name].keys()
+                graph._notes += [
+                    f"The model fixes axis {axis} of {described.name!r} at {described.shape[axis]}."
+                    for axis in sorted(wanted - described.axes.keys())
+                ]
+            return graph
+    assert failure is not None
+    raise _refusal(failure) from failure
+
+
+def _to_graph(
+    program: ExportedProgram, parameters: Parameters, arguments: Tree, result: Tree, axes: Axes, model: nn.Module | None
+) -> Graph:
+    fakes = [value for value in _user_inputs(program) if isinstance(value, Tensor)]
+    inputs, conditions = dynamic.describe_inputs(program, dict(zip(input_names(arguments), fakes, strict=True)), axes)
+    prefix, device = "" if model is None else "model.", fakes[0].device
+    converter = Converter(program, prefix, device)
+    if not make_pure(converter.module):
+        converter = Converter(program.run_decompositions({}), prefix, device)
+    finish(converter.module)
+    storage.retarget(converter.module, device)
+    signature = Signature(parameters, arguments, inputs, conditions, result, _output_names(result, inputs))
+    origin = type(program if model is None else model)
+    graph = Graph(converter.module, signature, origin.__name__, _qualified(origin))
+    graph._module_types = converter.module_types if model is None else _module_types(model)
+    if converter.has_autocast:
+        compute_in_float32(graph)
+    return graph
+
+
+def _output_names(result: Tree, inputs: tuple[Any, ...]) -> tuple[str, ...]:
+    names: list[str] = []
+    for path in result.leaf_paths():
+        name = "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
+        while name in names or any(name == described.name for described in inputs):
+            name += "_out"
+        names.append(name)
+    return tuple(names)
+
+
+def _user_inputs(program: ExportedProgram) -> list[Any]:
+    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    return [node.meta["val"] for spec, node in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def _program_call(program: ExportedProgram) -> tuple[Parameters, dict[str, Any], Tree]:
+    """The parameters, example arguments and result of a program."""
+    args, kwargs = tree_unflatten(_user_inputs(program), program.call_spec.in_spec)
+    declared = program.module_call_graph[0].signature.forward_arg_names or ()  # type: ignore[union-attr]
+    names = [*declared, *(f"input_{index}" for index in range(len(args)))][: len(args)]
+    given = dict(zip(names, args, strict=True)) | kwargs
+    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    leaves = [
+        node.meta["val"] if hasattr(node, "meta") else node
+        for spec, node in pairs
+        if spec.kind == OutputKind.USER_OUTPUT
+    ]
+    result = Tree.of(tree_unflatten(leaves, program.call_spec.out_spec), "The model's result")
+    return Parameters(tuple(given)), given, result
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside wrappers that only change where and how it runs."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model  # torch.compile
+
+
+def _qualified(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _module_types(model: nn.Module) -> dict[str, list[str]]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: [_qualified(cls) for cls in type(module).__mro__[:-1]] for path, module in modules}
+
+
+def _check_that_it_runs(flat: _FlatCall, examples: Mapping[str, Tensor]) -> None:
+    try:
+        flat(*(tensor.clone() for tensor in examples.values()))
+    except Exception as error:
+        given = ", ".join(f"{name}: {tensor.dtype}{list(tensor.shape)}" for name, tensor in examples.items())
+        raise FxqError(
+            f"A batch does not fit the model: it fails on ({given}){_where(error)}: {first_line(error)}. Pass batches "
+            "that it runs on, or inputs=, a function from a batch to its arguments."
+        ) from error
+
+
+def _refusal(error: Exception) -> FxqError:
+    parts = "quantize the parts around it with submodules=[...]"
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return FxqError(
+            f"The model's control flow depends on the values in a tensor{_where(error)}, and a graph would freeze one "
+            f"branch. Write it with torch.cond or torch.where, or {parts}."
+        )
+    return FxqError(
+        f"torch.export cannot capture the model{_where(error)}: {first_line(error)}. Change that, or {parts}."
+    )
+
+
+def _where(error: Exception) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
+    return f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""

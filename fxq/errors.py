@@ -1,0 +1,34 @@
+"""What fxq raises and warns with."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+_MOST_NAMES_LISTED = 12
+
+
+class FxqError(Exception):
+    """A refusal. Its message names the cause and the way out."""
+
+
+class AccuracyWarning(UserWarning):
+    """The quantized model is far from the float model."""
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that offers the names nearest to `name`, or the first few if none is near."""
+    names = list(valid)
+    if near := difflib.get_close_matches(str(name), names, cutoff=0.5):
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    more = ", ..." if len(names) > _MOST_NAMES_LISTED else "."
+    return f"There are: {', '.join(map(repr, names[:_MOST_NAMES_LISTED]))}{more}" if names else "There are none."
+
+
+def check_choice(what: str, value: object, valid: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in valid:
+        raise FxqError(f"Unknown {what} {value!r}. Valid: {', '.join(valid) or 'none'}.")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:400].rstrip('.')}" if lines else type(error).__name__

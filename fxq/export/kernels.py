@@ -1,0 +1,78 @@
+"""What the runtime will make of each part of a quantized graph."""
+
+import math
+from typing import Literal
+
+from fxq.ir.layers import Layer
+from fxq.ir.operators import CLAMPS, CONVOLUTIONS
+from fxq.ir.views import Operation, Variable
+from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+from fxq.targets.runtimes import Target
+
+Kernel = Literal["integer", "packed", "float"]
+
+
+def kernel_of(layer: Layer, target: Target) -> Kernel:
+    """Whether a layer multiplies integers, packed weights with a float input, or floats."""
+    weights, source = layer.weight_quantizer, layer.input.quantizer
+    if weights is None or not isinstance(source, ActivationQuantizer | DynamicQuantizer):
+        return "float"
+    if source.format.block:
+        return "packed"
+    if layer.kind in target.requantizing_layers and not _is_requantized(layer.op.output):
+        return "float"
+    return "integer" if target.has_kernel(layer.kind, weights.format, source.format) else "float"
+
+
+def needs_unsigned_weight(layer: Layer, target: Target) -> bool:
+    """Whether int8 would saturate. Kernels for two unsigned operands are slower, but never do."""
+    weights = layer.weight_quantizer
+    if weights is None or weights.paired or kernel_of(layer, target) != "integer":
+        return False
+    return target.may_saturate(layer, weights.format, layer.input.quantizer.format)  # type: ignore[union-attr,arg-type]
+
+
+def is_inside_kernel(site: Operation) -> bool:
+    """Whether a quantizer only simulates what the kernel for packed weights does by itself."""
+    return isinstance(site.quantizer, DynamicQuantizer) and site.quantizer.format.block is not None
+
+
+def is_absorbed(op: Operation) -> bool:
+    """Whether `op` is a clamp that changes no code of the quantizer after it."""
+    site = op.output.sole_consumer if op.type in CLAMPS else None
+    if not (site and isinstance(quantizer := site.quantizer, ActivationQuantizer)):
+        return False
+    bounds = (0, None) if op.type == "relu" else (op["min"], op["max"])
+    if any(isinstance(bound, Variable) and not bound.is_constant for bound in bounds):
+        return False
+    low, high = (
+        none if bound is None else float(tightest(bound.value)) if isinstance(bound, Variable) else bound
+        for bound, none, tightest in zip(
+            bounds, (-math.inf, math.inf), (lambda t: t.max(), lambda t: t.min()), strict=True
+        )
+    )
+    scale, zero_point, format = float(quantizer.scale), float(quantizer.zero_point), quantizer.format
+    covers_range = low / scale + zero_point < format.lowest + 0.5 and high / scale + zero_point > format.highest - 0.5
+    return covers_range and op.output.shape == op.inputs[0].shape
+
+
+def is_conv_padding(op: Operation) -> bool:
+    """Whether `op` pads with zeros that the convolution after it can add itself."""
+    reader = op.output.sole_consumer if op.type == "pad" and op["mode"] == "constant" else None
+    return reader is not None and reader.type in CONVOLUTIONS
+
+
+def is_global_pool(op: Operation) -> bool:
+    return op.type == "adaptive_avg_pool2d" and op["output_size"] == [1, 1] and len(op.output.shape) == 4
+
+
+def fuses_wrongly(op: Operation) -> bool:
+    """Whether ONNX Runtime would give `op` an integer kernel that computes something else."""
+    return op.type == "softmax" or (op.type.startswith("avg_pool") and op["ceil_mode"])
+
+
+def _is_requantized(output: Variable) -> bool:
+    reader = output.sole_consumer
+    if reader and reader.type in CLAMPS:
+        reader = reader.output.sole_consumer
+    return reader is not None and isinstance(reader.quantizer, ActivationQuantizer)

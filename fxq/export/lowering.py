@@ -1,0 +1,188 @@
+"""Expanding markers into QuantizeLinear, DequantizeLinear and integer tensors."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from fxq.export import kernels
+from fxq.export.markers import DOMAIN, Marker
+from fxq.ir.layers import Layer
+from fxq.numerics.formats import Format
+from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.targets.runtimes import Target
+
+_ANNOTATION = "quant_parameter_tensor_names"  # where onnx_ir keeps a value's quantization_annotation
+
+
+def lower(model: ir.Model, markers: Sequence[Marker], target: Target) -> None:
+    lowering = _Lowering(model.graph, target)
+    for node in list(model.graph):
+        if node.domain == DOMAIN:
+            lowering.expand(node, markers[node.attributes["index"].as_int()])
+    model.opset_imports.pop(DOMAIN, None)
+
+
+class _Lowering:
+    def __init__(self, graph: ir.Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self._stored: dict[tuple[Any, ...], ir.Value] = {}
+
+    def expand(self, node: ir.Node, marker: Marker) -> None:
+        self._node, self._name = node, marker.variable.name
+        result = getattr(self, f"_{marker.kind}")(marker, *node.inputs)
+        result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
+        node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
+        self.graph.remove(node, safe=True)
+
+    def _activation(self, marker: Marker, values: ir.Value) -> ir.Value:
+        quantizer = marker.variable.quantizer
+        if not isinstance(quantizer, ActivationQuantizer):
+            return self._emit(
+                "DequantizeLinear", *self._emit_node("DynamicQuantizeLinear", [values], outputs=3).outputs
+            )
+        # Always unsigned: on x86, ONNX Runtime leaves float whatever shares a signed activation.
+        format = quantizer.format
+        dtype = _container(Format(format.bits), packed=False)
+        scale = self._store("scale", quantizer.scale)
+        zero_point = self._store("zero_point", quantizer.zero_point - format.lowest, dtype)
+        if 8 < format.bits < 16:  # ONNX Runtime has no Clip for 16-bit integers
+            highest = (format.highest - quantizer.zero_point) * quantizer.scale
+            values = self._emit("Min", values, self._store("highest", highest))
+        codes = self._emit("QuantizeLinear", values, scale, zero_point)
+        if format.bits < 8:
+            _annotate(codes, scale, zero_point)
+            codes = self._emit("Clip", codes, None, self._store("highest", torch.tensor(2**format.bits - 1), dtype))
+        return self._dequantize(codes, scale, zero_point)
+
+    def _barrier(self, marker: Marker | None, values: ir.Value) -> ir.Value:
+        """An identity that ONNX Runtime does not see through, so that it fuses nothing across it."""
+        return self._emit("Sum", values)
+
+    def _weight(self, marker: Marker, *, transposed: bool = False) -> ir.Value:
+        layer = marker.layer
+        assert layer is not None and layer.weight_quantizer is not None
+        format, kernel = layer.weight_quantizer.format, kernels.kernel_of(layer, self.target)
+        tensors = self._weight_tensors(layer, _container(format, packed=kernel != "integer"), transposed)
+        axis = 1 if format.block else layer.weight_axis
+        attrs = {} if format.granularity == "tensor" else {"axis": 1 - axis if transposed else axis}
+        weight = self._dequantize(*tensors, **attrs, **({"block_size": format.block} if format.block else {}))
+        # Left to itself, the runtime would pick a kernel that rounds the input once more, or that fails.
+        return self._barrier(None, weight) if kernel == "float" and layer.kind != "recurrent" else weight
+
+    def _weight_tensors(
+        self, layer: Layer, dtype: ir.DataType, transposed: bool
+    ) -> tuple[ir.Value, ir.Value, ir.Value]:
+        quantizer, name = layer.weight_quantizer, layer.weight.name
+        assert quantizer is not None
+        codes, zero_point = quantizer.codes(layer.weight.value), quantizer.zero_point
+        if kernels.needs_unsigned_weight(layer, self.target):
+            codes, zero_point, dtype = codes + 128, zero_point + 128, ir.DataType.UINT8
+        if not transposed:
+            stored = self._store("codes", codes, dtype, name)
+        elif (table := self._stored.get(_key(_array(codes, dtype)))) and dtype.bitwidth == 8:
+            stored = self._emit("Transpose", table)  # a tied table stands once in the file
+        else:
+            stored = self._store("codes", codes.T, dtype, name)
+
+        def compact(grid: Tensor) -> Tensor:
+            if quantizer.format.block:
+                return grid.T if transposed else grid
+            return grid.reshape(() if quantizer.format.granularity == "tensor" else (-1,))
+
+        scale = self._store("scale", compact(quantizer.scale), name=name)
+        return stored, scale, self._store("zero_point", compact(zero_point), dtype, name)
+
+    def _bias(self, marker: Marker, *, as_float: bool = False) -> ir.Value:
+        layer = marker.layer
+        assert layer is not None and layer.bias is not None and layer.bias_quantizer is not None
+        quantizer, bias, name = layer.bias_quantizer, layer.bias.value, layer.bias.name
+        if as_float or quantizer.sources is None:
+            return self._store("float", quantizer(bias), name=name)
+        scale = quantizer.scale.squeeze() if quantizer.sources[1].format.granularity == "tensor" else quantizer.scale
+        codes = self._store("codes", quantizer.codes(bias), ir.DataType.INT32, name)
+        zero_point = self._store("zero_point", torch.zeros_like(scale), ir.DataType.INT32, name)
+        return self._dequantize(codes, self._store("scale", scale, name=name), zero_point, axis=0)
+
+    def _linear(self, marker: Marker, values: ir.Value) -> ir.Value:
+        layer = marker.layer
+        assert layer is not None and layer.weight_quantizer is not None
+        weight = self._weight(marker, transposed=True)
+        if not layer.bias_quantizer:
+            return self._emit("MatMul", values, weight)
+        if len(layer.input.shape) == 2 and layer.bias_quantizer.sources:
+            return self._emit("Gemm", values, weight, self._bias(marker))
+        # With static shapes the runtime turns this pair into a Gemm, whose integer kernel needs an integer bias.
+        as_float = values.shape is not None and values.shape.is_dynamic()
+        product = self._emit("MatMul", values, weight)
+        product.type, product.shape = self._node.outputs[0].type, self._node.outputs[0].shape
+        return self._emit("Add", product, self._bias(marker, as_float=as_float))
+
+    def _embedding(self, marker: Marker, indices: ir.Value) -> ir.Value:
+        """Rows are gathered first and scaled after. DequantizeLinear would expand the whole table on every call."""
+        layer = marker.layer
+        assert layer is not None and layer.weight_quantizer is not None
+        format = layer.weight_quantizer.format
+        if format.block or format.bits < 8:
+            return self._emit("Gather", self._weight(marker), indices)
+        codes, scale, zero_point = self._weight_tensors(layer, _container(format, packed=False), transposed=False)
+        _annotate(codes, scale, zero_point)
+
+        def as_float(values: ir.Value) -> ir.Value:
+            return self._emit("Cast", values, to=ir.DataType.FLOAT)
+
+        def for_rows(grid: ir.Value) -> ir.Value:
+            if format.granularity == "tensor":
+                return grid
+            last_axis = self._store("axes", torch.tensor([-1]), ir.DataType.INT64)
+            return self._emit("Unsqueeze", self._emit("Gather", grid, indices), last_axis)
+
+        rows = as_float(self._emit("Gather", codes, indices))
+        rows = rows if format.symmetric else self._emit("Sub", rows, as_float(for_rows(zero_point)))
+        return self._emit("Mul", rows, for_rows(scale))
+
+    def _dequantize(self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value, **attrs: int) -> ir.Value:
+        _annotate(codes, scale, zero_point)
+        return self._emit("DequantizeLinear", codes, scale, zero_point, **attrs)
+
+    def _emit(self, type: str, *inputs: ir.Value | None, **attrs: Any) -> ir.Value:
+        return self._emit_node(type, inputs, **attrs).outputs[0]
+
+    def _emit_node(self, type: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attrs: Any) -> ir.Node:
+        node = ir.node(type, inputs, attrs, num_outputs=outputs, name=f"{self._name}/{type}")
+        for output in node.outputs:
+            output.name = node.name
+        self.graph.insert_before(self._node, node)
+        return node
+
+    def _store(self, role: str, tensor: Tensor, dtype: ir.DataType = ir.DataType.FLOAT, name: str = "") -> ir.Value:
+        """An initializer. Equal ones are one, so that shared weights stay shared."""
+        array, name = _array(tensor, dtype), f"{name or self._name}.{role}"
+        if (key := _key(array)) not in self._stored:
+            while name in self.graph.initializers:
+                name += "_"
+            self._stored[key] = ir.val(name, dtype, array.shape, const_value=ir.Tensor(array, dtype, name=name))
+            self.graph.register_initializer(self._stored[key])
+        return self._stored[key]
+
+
+def _container(format: Format, *, packed: bool) -> ir.DataType:
+    """Integer kernels take narrow values only when they are stored in 8 bits."""
+    bits = 4 if packed and format.bits <= 4 else 8 if format.bits <= 8 else 16
+    return ir.DataType[f"{'' if format.symmetric else 'U'}INT{bits}"]
+
+
+def _array(tensor: Tensor, dtype: ir.DataType) -> np.ndarray:
+    return tensor.detach().numpy().astype(dtype.numpy(), order="C")
+
+
+def _key(array: np.ndarray) -> tuple[Any, ...]:
+    return array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+
+
+def _annotate(codes: ir.Value, scale: ir.Value, zero_point: ir.Value) -> None:
+    codes.meta[_ANNOTATION] = {"SCALE_TENSOR": scale.name, "ZERO_POINT_TENSOR": zero_point.name}

@@ -1,0 +1,116 @@
+"""A graph as PyTorch's exporter sees it: float operators, and marker nodes that `lowering` expands afterwards.
+
+The exporter thus never handles a quantized weight, and needs no type that PyTorch lacks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxq.export import kernels
+from fxq.ir import wiring
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, layers_of
+from fxq.ir.views import Operation, Variable, passes_scale
+from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, WeightQuantizer
+from fxq.targets.runtimes import Target
+
+DOMAIN = "fxq"
+
+
+@dataclass(frozen=True)
+class Marker:
+    kind: Literal["activation", "weight", "bias", "linear", "embedding", "barrier"]
+    variable: Variable  # that the marker yields
+    layer: Layer | None = None
+
+
+class MarkedGraph(nn.Module):
+    """Tracing this fills `markers`. Each marker node holds its index there."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__()
+        self.stored = graph._compiled()
+        interpreter = _Marking(graph, target)
+        self.call, self.markers = interpreter.run, lambda: interpreter.markers
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self.call(*tensors, enable_io_processing=False)
+
+
+class _Marking(fx.Interpreter):
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(graph._compiled())
+        self.extra_traceback = False
+        self.markers: list[Marker] = []
+        self._owner, self._target = graph, target
+        self._absorbed = {op._node for op in graph.operations.values() if kernels.is_absorbed(op)}
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = self._operation(Operation(self._owner, n)) if wiring.is_operation(n) else super().run_node(n)
+        variable = Variable(self._owner, n)
+        if wiring.is_variable(n) and (producer := variable.producer) and passes_scale(producer):
+            # Between two quantizers with the same scale, the runtime moves integers.
+            if isinstance(variable.quantizer, ActivationQuantizer) and not kernels.is_conv_padding(producer):
+                return self._mark(Marker("activation", variable), [value], value.shape)
+        return value
+
+    def _operation(self, op: Operation) -> Any:
+        if op._node in self._absorbed:
+            return self.env[op.inputs[0]._node]
+        if isinstance(op.quantizer, WeightQuantizer | BiasQuantizer):
+            return None  # each layer marks its own
+        if op.quantizer:
+            value = self.env[op.inputs[0]._node]
+            return (
+                value
+                if kernels.is_inside_kernel(op)
+                else self._mark(Marker("activation", op.output), [value], value.shape)
+            )
+        values = {node: self.env[node] for node in op._node.all_input_nodes}
+        for layer in layers_of(op):
+            if layer.weight_quantizer and layer.kind in ("linear", "embedding"):
+                return self._whole_layer(layer)
+            values |= self._layer_inputs(layer)
+        if kernels.fuses_wrongly(op):
+            values |= self._barred(op.inputs[0])
+        args, kwargs = fx.map_arg((op._node.args, op._node.kwargs), values.__getitem__)
+        if kernels.is_global_pool(op):  # the exporter would write ReduceMean, which has no integer kernel
+            return _node("GlobalAveragePool", args[:1], {}, (*args[0].shape[:2], 1, 1))
+        return op._node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _whole_layer(self, layer: Layer) -> Tensor:
+        values = self.env[layer.input._node]
+        if layer.kind == "embedding":
+            return self._mark(Marker("embedding", layer.op.output, layer), [values], (*values.shape, layer.channels))
+        result = self._mark(Marker("linear", layer.op.output, layer), [values], (*values.shape[:-1], layer.channels))
+        return result + self.env[layer.op["bias"]._node] if layer.bias and not layer.bias_quantizer else result
+
+    def _layer_inputs(self, layer: Layer) -> dict[fx.Node, Tensor]:
+        if not layer.weight_quantizer:
+            # Between a DequantizeLinear and a QuantizeLinear, ONNX Runtime would quantize a float weight on its own.
+            return self._barred(layer.input)
+        stored = {
+            "weight": layer.op.inputs[layer.weight_port],
+            **({"bias": layer.op["bias"]} if layer.bias_quantizer else {}),
+        }
+        return {v._node: self._mark(Marker(kind, v, layer), [], v.shape) for kind, v in stored.items()}  # type: ignore[arg-type]
+
+    def _barred(self, variable: Variable) -> dict[fx.Node, Tensor]:
+        if not variable.quantizer:
+            return {}
+        value = self.env[variable._node]
+        return {variable._node: self._mark(Marker("barrier", variable), [value], value.shape)}
+
+    def _mark(self, marker: Marker, inputs: Sequence[Tensor], shape: Sequence[Any]) -> Tensor:
+        self.markers.append(marker)
+        return _node(f"{DOMAIN}::Marker", inputs, {"index": len(self.markers) - 1}, shape)
+
+
+def _node(type: str, inputs: Sequence[Tensor], attrs: dict[str, Any], shape: Sequence[Any]) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        type, inputs, attrs, dtype=torch.float32, shape=shape, version=1 if "::" in type else None
+    )

@@ -1,0 +1,59 @@
+"""The saved file: safetensors, with a JSON document, a format version and a checksum in its metadata."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fxq._files import PathLike, replacing
+from fxq.errors import FxqError, first_line
+
+FORMAT_VERSION = 1
+
+
+def write(path: PathLike, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    try:
+        text = json.dumps(document, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise FxqError(f"Cannot save {path}: {error}. Keep only JSON data in graph.extensions.") from error
+    packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {"fxq.version": str(FORMAT_VERSION), "fxq.document": text, "fxq.sha256": _checksum(text, packed)}
+    with replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors would leave the file readable by its owner alone
+        safetensors.torch.save_file(packed, scratch, metadata)
+        scratch.chmod(mode)
+
+
+def read(path: PathLike) -> tuple[str, dict[str, Tensor]]:
+    """The text of the document, and the tensors."""
+    if not Path(path).is_file():
+        raise FxqError(f"Cannot load {path}: there is no such file.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            # Copied, since the file is mapped and may be overwritten later.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except Exception as error:
+        raise FxqError(f"{path} is cut short, or is not an fxq file ({first_line(error)}). Save it again.") from error
+    version, text = metadata.get("fxq.version"), metadata.get("fxq.document", "")
+    if version is None:
+        raise FxqError(f"{path} holds tensors, but no fxq model. Load a file that `save` wrote.")
+    if version != str(FORMAT_VERSION):
+        raise FxqError(f"{path} has format version {version:.20}; this fxq reads up to {FORMAT_VERSION}. Upgrade fxq.")
+    if metadata.get("fxq.sha256") != _checksum(text, tensors):
+        raise FxqError(f"{path} was altered or damaged: its checksum does not match. Copy or save it again.")
+    return text, tensors
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}:{tensor.dtype}:{list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

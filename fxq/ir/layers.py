@@ -1,0 +1,118 @@
+"""Operations with weights, and where their channels lie."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fxq.ir import operators
+from fxq.ir.graph import Graph
+from fxq.ir.views import Operation, Variable
+from fxq.numerics.quantizers import BiasQuantizer, WeightQuantizer
+
+Kind = Literal["conv", "conv_transpose", "linear", "matmul", "embedding", "recurrent", "custom"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One weight of an operation. It reads the graph afresh, so it stays right as quantizers are inserted."""
+
+    op: Operation
+    kind: Kind
+    weight_port: int
+    weight_axis: int = 0  # of its output channels
+
+    @property
+    def name(self) -> str:
+        return self.op.module or self.op.name
+
+    @property
+    def input_port(self) -> int:
+        return 1 if self.weight_port == 0 else 0
+
+    @property
+    def input(self) -> Variable:
+        return self.op.inputs[self.input_port]
+
+    @property
+    def weight(self) -> Variable:
+        """The float weight."""
+        return unquantized(self.op.inputs[self.weight_port])
+
+    @property
+    def weight_quantizer(self) -> WeightQuantizer | None:
+        quantizer = self.op.inputs[self.weight_port].quantizer
+        return quantizer if isinstance(quantizer, WeightQuantizer) else None
+
+    @property
+    def takes_bias(self) -> bool:
+        return self.kind in ("conv", "conv_transpose", "linear")
+
+    @property
+    def bias(self) -> Variable | None:
+        """The float bias."""
+        return unquantized(bias) if self.takes_bias and (bias := self.op["bias"]) else None
+
+    @property
+    def bias_quantizer(self) -> BiasQuantizer | None:
+        quantizer = self.op["bias"].quantizer if self.bias else None
+        return quantizer if isinstance(quantizer, BiasQuantizer) else None
+
+    @property
+    def groups(self) -> int:
+        return self.op["groups"] if self.kind in ("conv", "conv_transpose") else 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.kind == "conv" and self.weight.shape[:2] == (self.groups, 1) and self.groups > 1
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the input and the output, from the end, since a convolution may come without a batch axis."""
+        return 1 - len(self.weight.shape) if self.kind in ("conv", "conv_transpose") else -1
+
+    @property
+    def channels(self) -> int:
+        return self.op.output.shape[self.channel_axis]
+
+
+def unquantized(variable: Variable) -> Variable:
+    """What the quantizer that yields `variable` reads, if there is one."""
+    return producer.inputs[0] if (producer := variable.producer) and producer.quantizer else variable
+
+
+def layers_of(op: Operation) -> list[Layer]:
+    """The constant weights of `op`."""
+    candidates: list[Layer] = []
+    if op.type in operators.CONVOLUTIONS:
+        candidates = [Layer(op, "conv", 1)]
+    elif op.type in operators.TRANSPOSED_CONVOLUTIONS:
+        candidates = [Layer(op, "conv_transpose", 1, weight_axis=1)]
+    elif op.type == "linear":
+        candidates = [Layer(op, "linear", 1)]
+    elif op.type == "embedding":
+        candidates = [Layer(op, "embedding", 0)]
+    elif op.type == "matmul":
+        left, right = (len(variable.shape) for variable in op.inputs)
+        candidates = [Layer(op, "matmul", 0, left - 2), Layer(op, "matmul", 1, right - 1)]
+    elif op.type in operators.RECURRENT:
+        ports = range(len(op.inputs) - len(op["params"]), len(op.inputs))
+        candidates = [Layer(op, "recurrent", port) for port in ports]
+    elif (custom := operators.CUSTOM.get(op._node.target)) and custom.role == "weighted":  # type: ignore[arg-type]
+        candidates = [Layer(op, "custom", 1)]
+    return [layer for layer in candidates if _is_weight(layer.weight) and not op.output.is_constant]
+
+
+def layer_of(op: Operation | None) -> Layer | None:
+    """`op` as a convolution or linear layer, if it is one."""
+    return next((layer for layer in layers_of(op) if layer.takes_bias), None) if op else None
+
+
+def all_layers(graph: Graph) -> list[Layer]:
+    return [layer for op in graph.operations.values() for layer in layers_of(op)]
+
+
+def _is_weight(variable: Variable) -> bool:
+    return (
+        variable.is_constant and variable.dtype.is_floating_point and len(variable.shape) >= 2 and all(variable.shape)
+    )

@@ -1,0 +1,142 @@
+"""How a graph is called: the model's own parameters, mapped to a flat list of tensors."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxq.errors import FxqError
+from fxq.ir import conditions
+from fxq.ir.trees import CONSTANT_TYPES, Tree
+
+
+class ShapeMismatchError(FxqError):
+    """An input has another size on an axis that the graph holds fixed."""
+
+    differing: Mapping[str, list[int]]  # for each input, the axes on which it differs from the example
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The parameters of a model's `forward`."""
+
+    positional: tuple[str, ...]
+    keyword_only: tuple[str, ...] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    more_positional: str | None = None  # the name of `*args`
+    more_keywords: bool = False
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every argument by name, in the order of the parameters."""
+        names = [*self.positional, *(f"{self.more_positional}_{i}" for i in range(len(args) - len(self.positional)))]
+        declared = (*names, *self.keyword_only)
+        given = dict(zip(names, args, strict=False))
+        if len(args) > len(self.positional) and not self.more_positional:
+            raise FxqError(f"forward{self} cannot take {len(args)} positional arguments.")
+        if unknown := [key for key in kwargs if key in given or not (key in declared or self.more_keywords)]:
+            raise FxqError(f"forward{self} cannot take {', '.join(map(repr, unknown))}.")
+        given |= kwargs
+        if missing := [name for name in declared if name not in given and name not in self.defaults]:
+            raise FxqError(f"forward{self} needs {', '.join(map(repr, missing))}.")
+        return {name: given[name] for name in (*declared, *given) if name in given}
+
+    def unbind(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The inverse of `bind`."""
+        args, kwargs = [], dict(arguments)
+        for name in (*self.positional, *(f"{self.more_positional}_{i}" for i in range(len(arguments)))):
+            if name not in kwargs:
+                break
+            args.append(kwargs.pop(name))
+        return args, kwargs
+
+    def as_python(self) -> inspect.Signature:
+        kind = inspect.Parameter
+        kinds = [
+            *((name, kind.POSITIONAL_OR_KEYWORD) for name in self.positional),
+            *([(self.more_positional, kind.VAR_POSITIONAL)] if self.more_positional else []),
+            *((name, kind.KEYWORD_ONLY) for name in self.keyword_only),
+            *([("kwargs", kind.VAR_KEYWORD)] if self.more_keywords else []),
+        ]
+        return inspect.Signature([kind(name, how, default=self.defaults.get(name, kind.empty)) for name, how in kinds])
+
+    def __str__(self) -> str:
+        return str(self.as_python())
+
+
+@dataclass(frozen=True)
+class Input:
+    """One tensor among the arguments. `axes` names those of its axes that are dynamic."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    axes: Mapping[int, str]
+
+    def __str__(self) -> str:
+        return f"{self.name}[{', '.join(self.axes.get(axis, str(size)) for axis, size in enumerate(self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: Parameters
+    arguments: Tree  # a dict by parameter name
+    inputs: tuple[Input, ...]
+    conditions: tuple[str, ...]
+    result: Tree
+    output_names: tuple[str, ...]
+
+    def flatten(self, arguments: Mapping[str, Any]) -> list[Tensor]:
+        """The graph's inputs for one call, checked against what was captured."""
+        captured = dict(zip(self.arguments.keys, self.arguments.children, strict=True))
+        for name, value in arguments.items():
+            is_default = isinstance(value, CONSTANT_TYPES) and value == self.parameters.defaults.get(name)
+            if name not in captured and not is_default:
+                raise FxqError(f"The model was captured without {name!r}. Leave it out, or put it in every batch.")
+        tensors = []
+        for name, tree in captured.items():
+            if name in arguments:
+                tensors += tree.flatten(arguments[name], name)
+            elif tree.kind != "constant":
+                raise FxqError(f"The model was captured with {name!r}. Pass it, or leave it out of every batch.")
+        self.check(tensors)
+        return tensors
+
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        sizes: dict[str, int] = {}
+        for expected, tensor in zip(self.inputs, tensors, strict=True):
+            if not isinstance(tensor, Tensor):
+                raise FxqError(f"{expected.name!r} must be a tensor, not {type(tensor).__name__}.")
+            if tensor.dtype != expected.dtype:
+                raise FxqError(f"{expected.name!r} is {tensor.dtype}. Convert it to {expected.dtype}, as captured.")
+            if tensor.dim() != len(expected.shape):
+                raise FxqError(
+                    f"The graph takes {expected}, with {len(expected.shape)} axes, not {list(tensor.shape)}."
+                )
+            for axis, size in enumerate(tensor.shape):
+                name = expected.axes.get(axis)
+                if size != (expected.shape[axis] if name is None else sizes.setdefault(name, size)):
+                    error = ShapeMismatchError(
+                        f"The graph takes {', '.join(map(str, self.inputs))}, but {expected.name!r} is "
+                        f"{list(tensor.shape)}. Resize it or, if the model allows, free the axis with "
+                        f"dynamic_shapes={{{expected.name!r}: {sorted({*expected.axes, axis})}}}."
+                    )
+                    error.differing = {
+                        described.name: [
+                            a
+                            for a, pair in enumerate(zip(described.shape, t.shape, strict=False))
+                            if pair[0] != pair[1]
+                        ]
+                        for described, t in zip(self.inputs, tensors, strict=True)
+                    }
+                    raise error
+        for condition in self.conditions:
+            if not conditions.holds(condition, sizes):
+                raise FxqError(
+                    f"The model was captured on a path that needs {condition}, but the inputs have {sizes}. "
+                    "Pad or resize them, or quantize once for each kind of size."
+                )

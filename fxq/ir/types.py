@@ -1,0 +1,96 @@
+"""The types of a graph's values, and their inference.
+
+Types describe the example that the graph was captured with. A size that depends on data is None.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[int | None, ...]
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{str(self.dtype).removeprefix('torch.')}[{sizes}]"
+
+
+@dataclass(frozen=True)
+class ScalarType:
+    """A Python number, such as the size of a dynamic axis."""
+
+    example: int | float | bool | None
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
+Type: TypeAlias = "TensorType | ScalarType | tuple[Type, ...] | None"
+
+
+def type_of(value: object) -> Type:
+    match value:
+        case Tensor():
+            return TensorType(tuple(_example(size) for size in value.shape), value.dtype)
+        case bool() | torch.SymBool():
+            return ScalarType(_example(value), torch.bool)
+        case int() | torch.SymInt():
+            return ScalarType(_example(value), torch.int64)
+        case float() | torch.SymFloat():
+            return ScalarType(_example(value), torch.float64)
+        case tuple() | list():
+            return tuple(type_of(item) for item in value)
+    return None
+
+
+def infer(target: Callable[..., Any], arguments: tuple[Any, Any], pending: Mapping[fx.Node, Type]) -> Type:
+    """The type of `target(*args, **kwargs)`. `pending` holds the types of nodes that an edit is about to change."""
+
+    def stand_in(node: fx.Node) -> object:
+        if (kind := pending.get(node, node.meta["type"])) is None and node.op == "get_attr":
+            return node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
+        return _fake(kind)
+
+    with _fake_mode(), torch.no_grad():
+        args, kwargs = fx.map_arg(arguments, stand_in)
+        if kwargs.get("device") is not None:
+            kwargs = {**kwargs, "device": torch.device("cpu")}
+        return type_of(target(*args, **kwargs))
+
+
+def _example(number: Any) -> Any:
+    # Reading the hint, unlike int(), does not pin a symbolic size.
+    return number if isinstance(number, int | float) else number.node.hint
+
+
+@cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+
+
+def _fake(kind: Type) -> Any:
+    shapes = _fake_mode().shape_env
+    assert shapes is not None
+    match kind:
+        case TensorType(shape, dtype):
+            sizes = [shapes.create_unbacked_symint() if size is None else size for size in shape]
+            return torch.empty(sizes, dtype=dtype, device="cpu")
+        case ScalarType(None, torch.bool):
+            return shapes.create_unbacked_symbool()
+        case ScalarType(None, torch.float64):
+            return shapes.create_unbacked_symfloat()
+        case ScalarType(example):
+            return shapes.create_unbacked_symint() if example is None else example
+        case tuple():
+            return tuple(_fake(item) for item in kind)
+    return None

@@ -1,0 +1,1 @@
+"""Number formats and quantizers. Nothing here knows of graphs."""

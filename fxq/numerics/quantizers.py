@@ -1,0 +1,180 @@
+"""The modules that sit on a graph's edges and compute what the runtime will."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxq.numerics.formats import Format, fake_quantize, fit_grid, quantize, round_through
+from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
+
+# Half of int32; the other half is left for the sum of products that the bias is added to.
+_LARGEST_BIAS_CODE = 2.0**30
+
+
+class Quantizer(nn.Module):
+    """Maps a float tensor to the float values that its integer form stands for."""
+
+
+class GridQuantizer(Quantizer):
+    """A quantizer with stored scales and zero points."""
+
+    scale: Tensor
+    zero_point: Tensor
+
+    def __init__(self, format: Format, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.format = format
+        # NaN until calibrated, so that a missing calibration cannot pass for a result.
+        self.register_buffer("scale", torch.full(shape, math.nan))
+        self.register_buffer("zero_point", torch.zeros(shape))
+
+    def set_range(self, low: Tensor, high: Tensor) -> None:
+        self.scale, self.zero_point = fit_grid(self.format, low, high)
+
+    def extra_repr(self) -> str:
+        return str(self.format)
+
+
+class ActivationQuantizer(GridQuantizer):
+    """One calibrated scale for a tensor."""
+
+    def __init__(self, format: Format) -> None:
+        super().__init__(format, ())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return fake_quantize(values, self.scale, self.zero_point, self.format)
+
+
+class DynamicQuantizer(Quantizer):
+    """Takes its scale from each tensor that it meets, or from each block along that tensor's last axis."""
+
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self.format = format
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.format.block is None:
+            return fake_quantize(values, *fit_grid(self.format, *values.detach().aminmax()), self.format)
+        blocks = _in_blocks(values, self.format.block)
+        grid = fit_grid(self.format, blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True))
+        return fake_quantize(blocks, *grid, self.format).flatten(-2)[..., : values.shape[-1]]
+
+    def extra_repr(self) -> str:
+        return str(self.format)
+
+
+class WeightQuantizer(GridQuantizer):
+    """Quantizes a weight whose output channels lie along `axis`. Blocks run along the rows of a matrix.
+
+    `nudges` holds, for each element, the steps between its nearest code and the one that refinement chose. The float
+    weight is thus never overwritten. With `paired`, neighbouring codes keep to the limit in `fxq.numerics.pairs`.
+    """
+
+    nudges: Tensor
+
+    def __init__(self, format: Format, shape: tuple[int, ...], axis: int, paired: bool = False) -> None:
+        groups = [size if dim == axis and format.granularity != "tensor" else 1 for dim, size in enumerate(shape)]
+        if format.block:
+            groups[1] = math.ceil(shape[1] / format.block)
+        super().__init__(format, tuple(groups))
+        self.axis, self.paired = axis, paired
+        self.register_buffer("nudges", torch.zeros(shape, dtype=torch.int8))
+        self._cached: tuple[list[Tensor], list[tuple[int, int]], Tensor] | None = None
+
+    def grouped(self, weight: Tensor) -> Tensor:
+        """The values that each scale must cover, one row for each."""
+        if self.format.block:
+            return _in_blocks(weight, self.format.block).flatten(0, 1)
+        rows = kernel_rows(weight.movedim(self.axis, 0))
+        if self.paired:  # sums that fit the grid before rounding stay within the limit after it
+            rows = torch.cat([rows, pair_sums(rows)], dim=1)
+        return rows.reshape(self.scale.numel(), -1)
+
+    def set_range(self, low: Tensor, high: Tensor) -> None:
+        super().set_range(low.reshape(self.scale.shape), high.reshape(self.scale.shape))
+        self.nudges = torch.zeros_like(self.nudges)
+
+    def grid(self) -> tuple[Tensor, Tensor]:
+        """Scales and zero points that broadcast against the weight."""
+        if (block := self.format.block) is None:
+            return self.scale, self.zero_point
+        width = self.nudges.shape[1]
+        return self.scale.repeat_interleave(block, 1)[:, :width], self.zero_point.repeat_interleave(block, 1)[:, :width]
+
+    def codes(self, weight: Tensor) -> Tensor:
+        nearest = quantize(weight.detach(), *self.grid(), self.format)
+        return nearest.add_(self.nudges).clamp_(self.format.lowest, self.format.highest)
+
+    def set_codes(self, weight: Tensor, codes: Tensor) -> None:
+        codes = limit_pairs(codes) if self.paired else codes
+        self.nudges = (codes - quantize(weight, *self.grid(), self.format)).clamp_(-127, 127).to(torch.int8)
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and weight.requires_grad:
+            return self._dequantized(weight) + (weight - weight.detach())
+        sources = [weight, self.scale, self.zero_point, self.nudges]
+        if torch.compiler.is_compiling() or any(type(t) not in (Tensor, nn.Parameter) for t in sources):
+            return self._dequantized(weight)
+        # The cache keeps its sources alive, so that no other tensor can take their ids.
+        versions = [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in sources]
+        if self._cached is None or self._cached[1] != versions:
+            with torch.inference_mode(False):
+                self._cached = sources, versions, self._dequantized(weight)
+        return self._cached[2]
+
+    def release(self) -> None:
+        """Free the cached weight."""
+        self._cached = None
+
+    def _dequantized(self, weight: Tensor) -> Tensor:
+        scale, zero_point = self.grid()
+        return self.codes(weight).sub_(zero_point).mul_(scale)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_cached": None}
+
+
+class BiasQuantizer(Quantizer):
+    """Adds refinement's `correction` to a bias and, before an integer kernel, rounds the sum to int32.
+
+    `sources` are the quantizers of that kernel's input and weight. Without them the bias stays float.
+    """
+
+    correction: Tensor
+
+    def __init__(self, channels: int, sources: tuple[ActivationQuantizer, WeightQuantizer] | None) -> None:
+        super().__init__()
+        self.sources = sources  # in a tuple they do not become submodules, and so stand once in a state_dict
+        self.register_buffer("correction", torch.zeros(channels))
+
+    @property
+    def scale(self) -> Tensor:
+        assert self.sources is not None
+        return self.sources[0].scale * self.sources[1].scale.flatten()
+
+    def codes(self, bias: Tensor) -> Tensor:
+        return round_through((bias + self.correction) / self.scale)
+
+    def make_room(self, bias: Tensor) -> None:
+        """Enlarge the weight's scales until no bias overflows."""
+        if self.sources is None:
+            return
+        activation, weight = self.sources
+        needed = (bias + self.correction).abs() / _LARGEST_BIAS_CODE / activation.scale
+        needed = (needed if weight.scale.numel() > 1 else needed.amax()).reshape(weight.scale.shape)
+        weight.nudges = weight.nudges * (needed <= weight.scale)
+        weight.scale = torch.maximum(weight.scale, needed)
+
+    def forward(self, bias: Tensor) -> Tensor:
+        return bias + self.correction if self.sources is None else self.codes(bias) * self.scale
+
+    def extra_repr(self) -> str:
+        return "float32" if self.sources is None else "int32"
+
+
+def _in_blocks(values: Tensor, block: int) -> Tensor:
+    # Zero lies in every range, so padding a ragged last block with it changes no scale.
+    return F.pad(values, (0, -values.shape[-1] % block)).unflatten(-1, (-1, block))

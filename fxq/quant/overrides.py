@@ -1,0 +1,55 @@
+"""The user's choices for parts of their model."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from fxq.errors import FxqError, suggest
+from fxq.ir.graph import Graph
+from fxq.ir.views import Operation
+from fxq.targets.schemes import Scheme, scheme_from
+
+Overrides = Mapping[str | type, str | Scheme]
+
+
+def parse_overrides(overrides: Overrides | None) -> dict[str | type, Scheme | None]:
+    """None stands for float."""
+    if not isinstance(overrides, Mapping | None) or not all(isinstance(key, str | type) for key in overrides or ()):
+        raise FxqError(
+            "overrides maps module paths or types to schemes, such as {'head.*': 'float', nn.Embedding: 'w8'}."
+        )
+    return {key: None if choice == "float" else scheme_from(choice) for key, choice in (overrides or {}).items()}
+
+
+def resolve_overrides(graph: Graph, overrides: Overrides | None) -> dict[Operation, Scheme | None]:
+    """The choice for each operation inside a module that an override matches. Of several, the last holds."""
+    chosen: dict[Operation, Scheme | None] = {}
+    for key, scheme in parse_overrides(overrides).items():
+        modules = matching_modules(graph._module_types, key)
+        if not modules:
+            raise unmatched(graph._module_types, key)
+        inside = [op for op in graph.operations.values() if not modules.isdisjoint(_enclosing(op.module))]
+        if not inside:
+            graph._notes.append(f"The override {_name(key)!r} has no effect: what it matches was folded or never runs.")
+        chosen |= dict.fromkeys(inside, scheme)
+    return chosen
+
+
+def matching_modules(module_types: Mapping[str, list[str]], key: str | type) -> set[str]:
+    if isinstance(key, type):
+        return {path for path, types in module_types.items() if f"{key.__module__}.{key.__qualname__}" in types}
+    return {path for path in module_types if path == key or fnmatchcase(path, key) or fnmatchcase(f"{path}.", key)}
+
+
+def unmatched(module_types: Mapping[str, list[str]], key: str | type) -> FxqError:
+    classes = dict.fromkeys(types[0].rpartition(".")[2] for types in module_types.values())
+    names = classes if isinstance(key, type) else filter(None, module_types)
+    return FxqError(f"The override {_name(key)!r} matches none of the model's modules. {suggest(_name(key), names)}")
+
+
+def _name(key: str | type) -> str:
+    return key.__name__ if isinstance(key, type) else key
+
+
+def _enclosing(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]

@@ -1,0 +1,129 @@
+"""Statistics of each channel, and a model of the noise that remains when channels are scaled and shifted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxq._progress import track
+from fxq.calibration.calibrator import fit_weight
+from fxq.calibration.feeds import Feed
+from fxq.calibration.running import Runner, Watcher
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer
+from fxq.ir.views import Operation, Variable
+from fxq.numerics.formats import fit_grid
+from fxq.numerics.quantizers import ActivationQuantizer
+
+_MOST_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The extremes and moments of each channel of a tensor."""
+
+    low: Tensor
+    high: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def mapped(self, divisors: Tensor, shifts: Tensor | float = 0.0) -> "Channels":
+        """Those of `(x - shifts) / divisors`."""
+        low, high, mean = ((values - shifts) / divisors for values in (self.low, self.high, self.mean))
+        return Channels(low, high, mean, self.variance / divisors.square())
+
+    def reach(self) -> Tensor:
+        """How much of the tensor's range each channel needs, from 0 to 1."""
+        tiny = torch.finfo(torch.float32).tiny
+        span = (self.high.amax() - self.low.amin()).clamp(min=tiny)
+        # A side that is short anyway, such as the negative one of a GELU, may grow a little.
+        above, below = (end.amax().clamp(min=span / 4) for end in (self.high, -self.low))
+        return torch.maximum(self.high / above, -self.low / below).clamp(0, 1)
+
+
+def profile(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Variable, int]) -> dict[Variable, Channels]:
+    """One float pass. `axes` gives the channel axis of each variable to profile."""
+    parts: dict[Variable, list[Tensor]] = {variable: [] for variable in axes}
+
+    def watcher(variable: Variable) -> Watcher:
+        def watch(values: Tensor, feed: Feed) -> None:
+            rows = channel_rows(values, axes[variable], feed)
+            some = rows[:: max(1, len(rows) // _MOST_ROWS) | 1]
+            parts[variable].append(torch.stack([rows.amin(0), rows.amax(0), some.mean(0), some.square().mean(0)]))
+
+        return watch
+
+    run = Runner(graph, {variable: watcher(variable) for variable in axes})
+    for feed in track(feeds if axes else (), "Profiling channels"):
+        run(feed)
+    found = {}
+    for variable, stack in parts.items():
+        low, high, mean, square = torch.stack(stack).unbind(1)
+        found[variable] = Channels(low.amin(0), high.amax(0), mean.mean(0), (square.mean(0) - mean.mean(0).square()).clamp(min=0))
+    return found
+
+
+def channel_rows(values: Tensor, axis: int, feed: Feed) -> Tensor:
+    """A row of channels for each position that is not padding."""
+    rows = values.movedim(axis, -1).reshape(-1, values.shape[axis])
+    return rows[feed.real_positions.to(rows.device)] if axis == -1 and feed.real_rows(values) is not None else rows
+
+
+class Reader:
+    """A layer, reduced to what predicts the noise that quantization adds to its output."""
+
+    def __init__(self, layer: Layer) -> None:
+        assert layer.weight_quantizer is not None
+        weight = layer.weight.value
+        by_group = weight.reshape(layer.groups, -1, weight.shape[1], weight[0, 0].numel())
+        some = by_group[:, :: max(1, by_group.shape[1] // _MOST_ROWS)]
+        share = by_group.shape[1] / some.shape[1]
+        self.energy = some.square().sum((1, 3)).flatten() * share  # of the weights on each input channel
+        self._peaks = some.abs().amax(3)
+        self._rounding = share * by_group.shape[3] / 12 / (2 ** (layer.weight_quantizer.format.bits - 1)) ** 2
+
+    def weight_noise(self, inputs: Channels, divisors: Tensor) -> Tensor:
+        """With the input divided by `divisors`, and the weight multiplied. Errors in the mean are corrected later."""
+        groups = len(self._peaks)
+        ranges = (self._peaks * divisors.view(groups, 1, -1)).amax(2).square().sum(1)
+        return self._rounding * (ranges * (inputs.variance / divisors.square()).view(groups, -1).sum(1)).sum()
+
+
+def rounding_noise(site: Operation, channels: Channels, energy: Tensor, divisors: Tensor) -> Tensor:
+    """What quantizing `channels`, divided by `divisors`, adds to the output of layers with this `energy`."""
+    assert isinstance(site.quantizer, ActivationQuantizer)
+    scaled = channels.mapped(divisors)
+    step, _ = fit_grid(site.quantizer.format, scaled.low.amin(), scaled.high.amax())
+    return step.square() / 12 * (energy * divisors.square()).sum()
+
+
+def is_private(layer: Layer | None) -> bool:
+    """Whether a layer's weight and bias can be changed without copying what it shares with others."""
+    return layer is not None and all(
+        variable.is_parameter and read.sole_consumer == layer.op and (read == variable or variable.sole_consumer)
+        for variable, read in ((layer.weight, layer.op["weight"]), (layer.bias, layer.op["bias"]))
+        if variable
+    )
+
+
+def scale_inputs(layer: Layer, factors: Tensor) -> None:
+    weight = layer.weight.value
+    by_output = factors.view(layer.groups, 1, -1).expand(-1, len(weight) // layer.groups, -1).flatten(0, 1)
+    layer.weight.value = weight * by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2))
+    fit_weight(layer, clip=False)
+
+
+def scale_outputs(layer: Layer, factors: Tensor) -> None:
+    layer.weight.value = layer.weight.value * factors.view(-1, *[1] * (len(layer.weight.shape) - 1))
+    if layer.bias:
+        layer.bias.value = layer.bias.value * factors
+    if quantizer := layer.bias_quantizer:
+        quantizer.correction = quantizer.correction * factors
+    fit_weight(layer, clip=False)
+
+
+def cover(site: Operation, channels: Channels) -> None:
+    """Set a quantizer's range to the extremes of `channels`."""
+    assert isinstance(site.quantizer, ActivationQuantizer)
+    site.quantizer.set_range(channels.low.amin(), channels.high.amax())

@@ -1,0 +1,64 @@
+"""The second moments of what each output of a layer sums over, from a sample of positions."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxq.calibration.feeds import Feed
+from fxq.ir.layers import Layer
+from fxq.refine.channels import channel_rows
+
+
+class Covariance:
+    """Of a layer's inputs, in the order of its flattened weight.
+
+    A wide layer is cut into independent blocks of at most `widest` inputs, which bounds the memory, and the time of
+    the work that is cubic in the width. `moments` has a matrix for each group and block.
+    """
+
+    def __init__(self, layer: Layer, widest: int, rows_per_feed: int) -> None:
+        self.inputs = math.prod(layer.weight.shape[1:])
+        self.blocks = math.ceil(self.inputs / widest)
+        self.width = math.ceil(self.inputs / self.blocks)
+        self.moments = layer.weight.value.new_zeros(layer.groups * self.blocks, self.width, self.width)
+        self.rows = 0
+        self._rows_per_feed, self._random = rows_per_feed, torch.Generator().manual_seed(0)
+
+    def update(self, layer: Layer, values: Tensor, feed: Feed) -> None:
+        rows = self._patches(layer, values) if layer.kind == "conv" else self._some(channel_rows(values, -1, feed))
+        blocks = self.in_blocks(rows.reshape(len(rows), layer.groups, self.inputs).transpose(0, 1))
+        self.moments.baddbmm_(blocks.mT, blocks)
+        self.rows += len(rows)
+
+    def in_blocks(self, matrices: Tensor) -> Tensor:
+        """From (groups, rows, inputs) to (groups * blocks, rows, width)."""
+        spare = self.blocks * self.width - self.inputs
+        padded = F.pad(matrices, (0, spare), value=0.0) if spare else matrices
+        return padded.unflatten(2, (self.blocks, self.width)).transpose(1, 2).flatten(0, 1)
+
+    def from_blocks(self, blocks: Tensor) -> Tensor:
+        return blocks.unflatten(0, (-1, self.blocks)).transpose(1, 2).flatten(2)[..., : self.inputs]
+
+    def _pick(self, count: int, device: torch.device) -> Tensor:
+        return torch.randperm(count, generator=self._random)[: self._rows_per_feed].to(device)
+
+    def _some(self, rows: Tensor) -> Tensor:
+        return rows if len(rows) <= self._rows_per_feed else rows[self._pick(len(rows), rows.device)]
+
+    def _patches(self, layer: Layer, values: Tensor) -> Tensor:
+        kernel = layer.weight.shape[2:]
+        stride, padding, dilation = (_for_each(layer.op[name], len(kernel)) for name in ("stride", "padding", "dilation"))
+        windows = values if values.dim() == len(kernel) + 2 else values.unsqueeze(0)
+        if any(padding):
+            windows = F.pad(windows, [amount for amount in reversed(padding) for _ in range(2)])
+        for axis, (size, step, spacing) in enumerate(zip(kernel, stride, dilation, strict=True), start=2):
+            windows = windows.unfold(axis, spacing * (size - 1) + 1, step)[..., ::spacing]
+        windows = windows.movedim(1, len(kernel) + 1)  # a view: (batch, *positions, channels, *kernel)
+        positions = windows.shape[: len(kernel) + 1]
+        return windows[torch.unravel_index(self._pick(math.prod(positions), values.device), positions)]
+
+
+def _for_each(values: list[int], axes: int) -> list[int]:
+    return values * (axes // len(values))

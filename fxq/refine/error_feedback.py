@@ -1,0 +1,132 @@
+"""Rounding with error feedback (Frantar et al., "GPTQ", ICLR 2023), for linear layers and convolutions.
+
+Inputs are rounded one after another, and the error of each is made up for by those still to come, as far as they are
+correlated. This is the form of Chee et al. ("QuIP", NeurIPS 2023), which needs one Cholesky factor and no inverse.
+"""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxq._progress import track
+from fxq.calibration.calibrator import make_room_for_biases
+from fxq.calibration.feeds import Feed
+from fxq.calibration.ranges import weight_range
+from fxq.calibration.running import Runner, Watcher, full_precision
+from fxq.calibration.sample import sample_from
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers
+from fxq.ir.views import Variable
+from fxq.numerics.quantizers import WeightQuantizer
+from fxq.refine.covariance import Covariance
+
+_DAMPING = float(os.environ.get("GD", 0.01))
+_PANEL = 64
+
+
+def round_with_feedback(graph: Graph, batches: Iterable[Any]) -> bool:
+    """Choose each weight's code so that the layer's output, not the weight, stays nearest to float.
+
+    Returns whether anything changed. The float weights are kept.
+    """
+    users: dict[WeightQuantizer, list[Layer]] = defaultdict(list)
+    for layer in all_layers(graph):
+        if layer.kind in ("conv", "linear") and layer.weight_quantizer and _is_worth_rounding(layer):
+            users[layer.weight_quantizer].append(layer)
+    covariances = _covariances(graph, sample_from(graph, batches), list(users.values()))
+    with full_precision(graph.device):
+        for layers in track(users.values(), "Rounding weights"):
+            _round(layers, covariances.pop(0))
+    return bool(users)
+
+
+def _is_worth_rounding(layer: Layer) -> bool:
+    """A weight that is tied to an embedding keeps the table's codes, so that the file holds them once."""
+    is_tied = any(op.type == "embedding" for site in layer.weight.consumers for op in site.children)
+    return not is_tied and layer.weight_quantizer.format.bits <= 8  # type: ignore[union-attr]
+
+
+def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> list[Covariance]:
+    """One for each weight. Linear layers with one input, such as query, key and value, share theirs."""
+    shared: dict[object, Covariance] = {}
+    readers: dict[Variable, dict[Covariance, Layer]] = defaultdict(dict)
+    found = []
+    for layers in users:
+        is_narrow = layers[0].weight_quantizer.format.bits < 8  # type: ignore[union-attr]
+        key = (is_narrow, *(layer.input if layer.kind == "linear" else layer.op for layer in layers))
+        if key not in shared:
+            widest, rows = (4608, 32768) if is_narrow else (int(os.environ.get("GW", 800)), int(os.environ.get("GR", 6144)))
+            shared[key] = Covariance(layers[0], widest, math.ceil(rows / len(feeds)))
+        found.append(shared[key])
+        for layer in layers:
+            readers[layer.input][shared[key]] = layer
+
+    def watcher(variable: Variable) -> Watcher:
+        def watch(values: Tensor, feed: Feed) -> None:
+            for covariance, layer in readers[variable].items():
+                covariance.update(layer, values, feed)
+
+        return watch
+
+    run = Runner(graph, {variable: watcher(variable) for variable in readers})
+    for feed in track(feeds if users else (), "Measuring covariances"):
+        run(feed)
+    return found
+
+
+def _round(layers: list[Layer], covariance: Covariance) -> None:
+    quantizer, weight, groups = layers[0].weight_quantizer, layers[0].weight.value, layers[0].groups
+    assert quantizer is not None
+    format = quantizer.format
+    power = covariance.moments.diagonal(dim1=1, dim2=2)
+    if format.bits < 8:
+        importance = covariance.from_blocks(power.unsqueeze(1)).expand(-1, len(weight) // groups, -1).reshape(weight.shape)
+        quantizer.set_range(*weight_range(quantizer.grouped(weight), format, clip=True, importance=quantizer.grouped(importance)))
+    make_room_for_biases(layers)
+
+    order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
+
+    def columns(tensor: Tensor) -> Tensor:
+        """(blocks, inputs, outputs), in that order."""
+        blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
+        return blocks[torch.arange(len(order), device=order.device)[:, None], order]
+
+    scale, zero_point = quantizer.grid()
+    steps, offsets = columns(scale).clamp_(min=torch.finfo(torch.float32).tiny), columns(zero_point)
+    codes = _sweep(columns(weight), steps, format.lowest - offsets, format.highest - offsets, _feedback(covariance, order))
+    unsorted = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes + offsets)
+    quantizer.set_codes(weight, covariance.from_blocks(unsorted.mT).reshape(weight.shape))
+
+
+def _feedback(covariance: Covariance, order: Tensor) -> Tensor:
+    """Element (j, i), for i before j: the share of the error of input i that input j takes on."""
+    backward = order.flip(1)
+    block = torch.arange(len(order), device=order.device)[:, None, None]
+    moments = covariance.moments[block, backward[:, :, None], backward[:, None, :]]
+    power = moments.diagonal(dim1=1, dim2=2)
+    # The fewer rows were seen for each input, the less the correlations are to be trusted.
+    doubt = float(os.environ.get("GS", 0.1)) * covariance.width / max(1, covariance.rows)
+    power += power * doubt + _DAMPING * power.mean(1, keepdim=True) + torch.finfo(torch.float32).tiny ** 0.5
+    factor, failed = torch.linalg.cholesky_ex(moments)
+    shares = (factor / factor.diagonal(dim1=1, dim2=2).unsqueeze(1)).flip(1, 2).mT
+    return shares.where(failed[:, None, None] == 0, 0).contiguous()
+
+
+def _sweep(weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor) -> Tensor:
+    codes, errors = torch.empty_like(weights), torch.empty_like(weights)
+    rows = [tensor.split(1, dim=1) for tensor in (weights, steps, lowest, highest, codes, errors)]
+    for start in range(0, weights.shape[1], _PANEL):
+        panel = slice(start, start + _PANEL)
+        # What earlier panels pass on is one matrix product; only within a panel is the work sequential.
+        targets = torch.baddbmm(weights[:, panel], feedback[:, panel, :start], errors[:, :start])
+        for index, target in enumerate(targets.split(1, dim=1), start):
+            weight, step, low, high, code, error = (row[index] for row in rows)
+            wanted = torch.baddbmm(target, feedback[:, index : index + 1, start:index], errors[:, start:index])
+            torch.clamp(wanted.div_(step).round_(), low, high, out=code)
+            torch.addcmul(weight, code, step, value=-1, out=error)
+    return codes

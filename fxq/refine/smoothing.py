@@ -1,0 +1,180 @@
+"""Smoothing (Xiao et al., "SmoothQuant", ICML 2023) and centring (Wei et al., "Outlier Suppression+", EMNLP 2023).
+
+A few channels of a transformer's activations are far larger than the rest, or far off zero. The input of a linear layer
+becomes `(x - shift) / divisor` for each channel, and its weight and bias undo that.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxq.calibration.calibrator import activation_sites, make_room_for_biases
+from fxq.calibration.sample import sample_from
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers, layer_of
+from fxq.ir.views import Operation, Variable
+from fxq.quant.placement import quantize_bias
+from fxq.refine.channels import Channels, Reader, cover, is_private, profile, rounding_noise, scale_inputs, scale_outputs
+
+_STRENGTHS = eval(os.environ.get("SS", "(0.0, 0.2, 0.35, 0.5, 0.65, 0.8)"))
+_SMALLEST_REACH = float(os.environ.get("SR", 1 / 256))
+# The factor by which a layer's noise must fall to pay for one more operator, or for a copy of a tied weight.
+_PRICE_OF_OPERATOR = float(os.environ.get("SP", 1.25))
+_PRICE_OF_COPY = 2.0
+
+
+@dataclass(frozen=True)
+class _Producer:
+    """How the operations upstream can absorb a factor, or an offset, on each channel of a tensor."""
+
+    scale: Callable[[Tensor], None] | None = None
+    offset: Callable[[Tensor], None] | None = None
+
+
+def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool:
+    """Move outliers from the inputs of linear layers into their weights. The float result stays the same.
+
+    The strength is searched for each input. What the producer cannot absorb exactly becomes an operation of its own.
+    Returns whether anything changed. The quantizers that it touches get min-max ranges.
+    """
+    sites = {site: layers for site in activation_sites(graph) if (layers := _linear_readers(site))}
+    channels = profile(graph, sample_from(graph, batches), {site.inputs[0]: -1 for site in sites})
+    profiles = {site: channels[site.inputs[0]] for site in sites}
+    changed = [_smooth_site(site, layers, profiles[site], centre) for site, layers in sites.items()]
+    make_room_for_biases(all_layers(graph))
+    return any(changed)
+
+
+def _linear_readers(site: Operation) -> list[Layer]:
+    """The layers that read a quantizer, if they are all linear, and it does not end an integer kernel."""
+    layers = [layer_of(op) for op in site.output.consumers]
+    usable = [
+        layer
+        for layer in layers
+        if layer and layer.kind == "linear" and layer.weight_quantizer and layer.op["weight"].sole_consumer
+        and (layer.bias is None or (layer.bias_quantizer and layer.bias.sole_consumer))
+    ]  # fmt: skip
+    source = site.inputs[0].producer
+    while source and source.type in ("relu", "clamp"):
+        source = source.inputs[0].producer
+    follows_integers = source and source.type != "linear" and source.inputs and all(v.quantizer for v in source.inputs if not v.is_constant) and source.type in ("conv1d", "conv2d", "conv3d", "add", "mul", "cat", "adaptive_avg_pool2d")
+    return usable if len(usable) == len(layers) and not site.output.is_output and not follows_integers else []
+
+
+def _smooth_site(site: Operation, layers: list[Layer], channels: Channels, centre: bool) -> bool:
+    producer, readers = _producer_of(site.inputs[0]), [Reader(layer) for layer in layers]
+    energy = torch.stack([reader.energy for reader in readers]).sum(0)
+    scale_price = (1 if producer.scale else _PRICE_OF_OPERATOR) * (1 if all(map(is_private, layers)) else _PRICE_OF_COPY)
+    shift_price = 1.01 if producer.offset and all(layer.bias for layer in layers) else _PRICE_OF_OPERATOR
+    ones, middle = torch.ones_like(energy), (channels.low + channels.high) / 2
+    candidates, costs = [], []
+    for shifts in (None, middle) if centre else (None,):
+        shifted = channels if shifts is None else channels.mapped(ones, shifts)
+        for strength in _STRENGTHS:
+            divisors = shifted.reach().clamp(min=_SMALLEST_REACH) ** strength
+            noise = rounding_noise(site, shifted, energy, divisors) + sum(r.weight_noise(shifted, divisors) for r in readers)
+            candidates.append((shifts, divisors if strength else None))
+            costs.append(noise * (scale_price if strength else 1) * (1 if shifts is None else shift_price))
+    best_shifts, best_divisors = candidates[best := int(torch.stack(costs).argmin())]
+    if os.environ.get("V"): print(layers[0].name, best, [round(float(10*torch.log10(costs[0]/c)),1) for c in costs], float(channels.low.min()), float(channels.high.max()), bool(producer.scale))
+    if best_shifts is not None:
+        _shift(site, layers, producer, best_shifts)
+    if best_divisors is not None:
+        _divide(site, layers, producer, best_divisors)
+    if best:
+        cover(site, channels.mapped(ones if best_divisors is None else best_divisors, 0.0 if best_shifts is None else best_shifts))
+    return best > 0
+
+
+def _shift(site: Operation, layers: list[Layer], producer: _Producer, shifts: Tensor) -> None:
+    if producer.offset:
+        producer.offset(-shifts)
+    else:
+        _insert(site, "sub", shifts)
+    for layer in layers:
+        if layer.bias is None:
+            zeros = layer.op.graph.add_constant(f"{layer.name}.bias", shifts.new_zeros(layer.channels))
+            quantize_bias(layer, zeros, integer=True)
+        layer.bias.value = layer.bias.value + layer.weight.value @ shifts  # type: ignore[union-attr]
+
+
+def _divide(site: Operation, layers: list[Layer], producer: _Producer, divisors: Tensor) -> None:
+    was_shifted_apart = (source := site.inputs[0].producer) and source.name.startswith("smooth_sub")
+    if producer.scale and not was_shifted_apart:
+        producer.scale(1 / divisors)
+    else:
+        _insert(site, "mul", 1 / divisors)
+    for layer in layers:
+        if not layer.weight.sole_consumer:  # tied to an embedding, which must stay as it is
+            copy = layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value)
+            layer.op["weight"].producer.set_input(0, copy)
+        scale_inputs(layer, divisors)
+
+
+def _insert(site: Operation, type: str, vector: Tensor) -> None:
+    op = site.graph.add_operation(type, [site.inputs[0], vector], name=f"smooth_{type}")
+    op._node.meta["module"] = site.output.consumers[0].module
+    site.set_input(0, op.output)
+
+
+def _producer_of(variable: Variable) -> _Producer:
+    op = variable.producer
+    if op is None or not variable.sole_consumer:
+        return _Producer()
+    if op.type == "layer_norm" and len(op["normalized_shape"]) == 1 and _is_own_vector(op["weight"], variable):
+        bias = op["bias"] if _is_own_vector(op["bias"], variable) else None
+        if bias or op["bias"] is None:
+            return _Producer(lambda factors: _multiply(factors, op["weight"], bias), bias and _adder(bias))
+    if op.type == "rms_norm" and _is_own_vector(op["weight"], variable):
+        return _Producer(lambda factors: _multiply(factors, op["weight"]))
+    if (layer := layer_of(op)) and layer.kind == "linear" and is_private(layer):
+        return _Producer(lambda factors: scale_outputs(layer, factors), layer.bias and _adder(layer.bias))
+    if op.type in ("relu", "leaky_relu"):
+        return _Producer(_producer_of(op.inputs[0]).scale)
+    if op.type == "mul" and len(set(op.inputs)) == 2:  # the weight of an RMSNorm, or one branch of a gated unit
+        for factor in op.inputs:
+            if _is_own_vector(factor, variable):
+                return _Producer(lambda factors, own=factor: _multiply(factors, own))  # type: ignore[misc]
+            if factor.shape == variable.shape and (scale := _producer_of(factor).scale):
+                return _Producer(scale)
+    if op.type == "reshape" and op.inputs[0].shape[-1:] == variable.shape[-1:]:
+        return _producer_of(op.inputs[0])
+    values = _attention_values(op)
+    return _Producer(_producer_of(values).scale) if values and values.shape[-1] == variable.shape[-1] else _Producer()
+
+
+def _attention_values(merge_heads: Operation) -> Variable | None:
+    """The values of the attention whose heads `merge_heads` joins. Attention mixes positions, but never channels."""
+    variable = merge_heads.output
+    for type in ("reshape", "transpose", "scaled_dot_product_attention", "transpose", "reshape"):
+        op = variable.producer
+        if not (op and op.type == type and variable.sole_consumer):
+            return None
+        if type == "transpose" and not (len(variable.shape) == 4 and {op["dim0"] % 4, op["dim1"] % 4} == {1, 2}):
+            return None
+        if type == "scaled_dot_product_attention" and (op.inputs.count(op["value"]) > 1 or op["value"].shape[1] != variable.shape[1]):
+            return None
+        variable = op["value"] if type == "scaled_dot_product_attention" else op.inputs[0]
+        if type == "transpose":
+            width = op.output.shape[1] * op.output.shape[3] if variable.producer and variable.producer.type == "reshape" else None
+    return variable if variable.shape[-1] == width else None
+
+
+def _is_own_vector(parameter: Variable | None, scaled: Variable) -> bool:
+    return parameter is not None and parameter.is_parameter and parameter.shape == scaled.shape[-1:] and bool(parameter.sole_consumer)
+
+
+def _multiply(factors: Tensor, *parameters: Variable | None) -> None:
+    for parameter in filter(None, parameters):
+        parameter.value = parameter.value * factors
+
+
+def _adder(parameter: Variable) -> Callable[[Tensor], None]:
+    def add(offsets: Tensor) -> None:
+        parameter.value = parameter.value + offsets
+
+    return add

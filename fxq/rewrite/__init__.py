@@ -1,0 +1,1 @@
+"""The pattern matcher, and one file for each family of rules."""

@@ -1,0 +1,51 @@
+"""Operations on constants become parameters."""
+
+import math
+
+from torch import Tensor, nn
+
+from fxq.ir.views import Operation, Variable
+from fxq.rewrite.pattern import Pattern, Rule
+
+_HARMLESS_ELEMENTS = 1 << 20
+
+
+def _size(variable: Variable) -> float:
+    return math.inf if None in variable.shape else math.prod(variable.shape)
+
+
+def _is_foldable(op: Operation) -> bool:
+    return op._node.meta["constant"] and all(variable.is_tensor for variable in op.outputs)
+
+
+def _would_grow(op: Operation) -> str | None:
+    if sum(map(_size, op.outputs)) > max(_HARMLESS_ELEMENTS, sum(map(_size, op.inputs))):
+        return "its result is much larger than its inputs, and would swell the file"
+    return None
+
+
+def _fold(op: Operation) -> list[Variable]:
+    # A weight that is transformed alike for each of its uses stays one tensor.
+    for twin in op.inputs[0].consumers if op.inputs else ():
+        if twin != op and all(
+            getattr(twin._node, part) == getattr(op._node, part) for part in ("target", "args", "kwargs")
+        ):
+            for old, new in zip(twin.outputs, op.outputs, strict=True):
+                op.graph.replace(old, new)
+            op.graph._erase_unused([twin._node])
+    source = max((variable for variable in op.inputs if variable.is_parameter), key=_size, default=None)
+    values: list[Tensor] = [variable.value.contiguous() for variable in op.outputs]
+    if (
+        source
+        and source.sole_consumer
+        and len(values) == 1
+        and (values[0].shape, values[0].dtype) == (source.shape, source.dtype)
+    ):
+        source.value = values[0]  # the weight keeps the name that the user knows
+        return [source]
+    is_trained = any(variable.is_parameter and isinstance(variable.value, nn.Parameter) for variable in op.inputs)
+    add = op.graph.add_parameter if is_trained else op.graph.add_constant
+    return [add(source.name if source else op.name, value) for value in values]
+
+
+FOLD = Rule("constants", Pattern(None, name="op", where=_is_foldable), _fold, _would_grow)

@@ -1,0 +1,107 @@
+"""Running rules to a fixed point."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from fxq.errors import FxqError, check_choice
+from fxq.ir import wiring
+from fxq.ir.graph import Graph
+from fxq.ir.views import Operation, Variable
+from fxq.rewrite import batch_norm, channel_constants, constants, identities, spellings
+from fxq.rewrite.pattern import Captures, Rule
+
+_MOST_SWEEPS = 50
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One rule at one operation. `reason` says why it declined."""
+
+    rule: str
+    operation: str
+    module: str
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.rule} at {self.module or self.operation}{f': {self.reason}' if self.reason else ''}"
+
+
+@dataclass
+class Normalization:
+    """What `normalize` did."""
+
+    rewritten: list[Finding] = field(default_factory=list)
+    declined: list[Finding] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"rewrote {f}" for f in self.rewritten), *(f"declined {f}" for f in self.declined)])
+
+
+def normalize(
+    graph: Graph, *, skip: Collection[str] = (), rules: Iterable[Rule] = (), batch_norm_as_conv: bool = False
+) -> Normalization:
+    """Rewrite `graph`, in place, into its normal form. Its results stay the same within float rounding.
+
+    Args:
+        skip: names of rules to switch off.
+        rules: further rules, which are tried first.
+        batch_norm_as_conv: turn a BatchNorm that cannot fold into a depthwise convolution, not a scale and shift.
+    """
+    lowering = batch_norm.AS_CONVOLUTION if batch_norm_as_conv else batch_norm.AS_SCALE_AND_SHIFT
+    every = [*rules, *identities.RULES, *spellings.RULES, constants.FOLD, *channel_constants.RULES, batch_norm.FUSION]
+    skipped = [skip] if isinstance(skip, str) else skip
+    for name in skipped:
+        check_choice("rule", name, dict.fromkeys(rule.name for rule in (*every, lowering)))
+    report = Normalization()
+    # A BatchNorm is given up on only once nothing else can clear its way.
+    for phase in (every, [*every, lowering]):
+        _run(graph, [rule for rule in phase if rule.name not in skipped], report)
+    return report
+
+
+def _run(graph: Graph, rules: Sequence[Rule], report: Normalization) -> None:
+    @cache
+    def rooted_at(type: str) -> list[Rule]:
+        return [rule for rule in rules if rule.pattern._types is None or type in rule.pattern._types]
+
+    for _ in range(_MOST_SWEEPS):
+        done = len(report.rewritten)
+        declined = [
+            finding for op in list(graph.operations.values()) for finding in _visit(op, rooted_at(op.type), report)
+        ]
+        if len(report.rewritten) == done:  # only now is it known that no later rewrite lifts these reasons
+            report.declined = list(dict.fromkeys([*report.declined, *declined]))
+            return
+    raise FxqError(f"The rules never settle; the last was {report.rewritten[-1]}. Give it a check that ends the cycle.")
+
+
+def _visit(op: Operation, rules: Sequence[Rule], report: Normalization) -> list[Finding]:
+    """Apply the first rule that fits. Otherwise, return why those that matched declined."""
+    declined = []
+    for rule in () if op._node._erased else rules:
+        for captures in rule.pattern._matches(op, {}):
+            if reason := rule.check and rule.check(**captures):
+                declined.append(Finding(rule.name, op.name, op.module, reason))
+            else:
+                report.rewritten.append(Finding(rule.name, op.name, op.module))
+                _apply(rule, op, captures)
+                return []
+    return declined
+
+
+def _apply(rule: Rule, root: Operation, captures: Captures) -> None:
+    graph, provenance = root.graph, {"module": root.module, "source": root.source}
+    touched = [root, *(captured for captured in captures.values() if isinstance(captured, Operation))]
+    were_read = [node for op in touched for node in op._node.all_input_nodes]
+    result = rule.rewrite(**captures)
+    replacements = [result] if isinstance(result, Variable) else list(result or ())
+    for old, new in zip(root.outputs, replacements, strict=False) if replacements else ():
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise FxqError(f"Rule {rule.name!r} offers {new!r} in place of {old!r}. A rewrite must keep types.")
+        graph.replace(old, new)
+        fresh = wiring.reachable(new._node, lambda node: () if "module" in node.meta else node.all_input_nodes)
+        for node in (new._node, *fresh):
+            if wiring.is_operation(node) and "module" not in node.meta:
+                node.meta.update(provenance)
+    graph._erase_unused([*were_read, *([root._node] if replacements else [])])

@@ -1,0 +1,27 @@
+"""Reading saved graphs and models."""
+
+import json
+
+from fxq._files import PathLike
+from fxq.errors import FxqError, first_line
+from fxq.ir import archive, codec
+from fxq.ir.graph import Graph
+from fxq.model import QuantizedModel
+
+
+def load(path: PathLike) -> Graph | QuantizedModel:
+    """Read what `Graph.save` or `QuantizedModel.save` wrote, onto the CPU. No code in the file is run or imported."""
+    text, tensors = archive.read(path)
+    try:
+        document = json.loads(text)
+        graph = codec.decode(document["graph"], tensors, Graph)
+        if "quantized" not in document:
+            return graph
+        model = QuantizedModel(graph, target=document["quantized"]["target"])
+        model.sqnr = None if (sqnr := document["quantized"]["sqnr"]) is None else float(sqnr)
+    except Exception as error:  # whatever a malformed description trips over
+        cause = str(error).rstrip(".") if isinstance(error, FxqError) else first_line(error)
+        raise FxqError(
+            f"Cannot load {path}: {cause}. Register the operators that it needs, or save it again."
+        ) from error
+    return model
