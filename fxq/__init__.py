@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fxq.ir.graph import Graph
     from fxq.ir.operators import register_operator
     from fxq.ir.views import Operation, Variable
-    from fxq.model import QuantizedModel
+    from fxq.model import PartlyQuantizedModel, QuantizedModel
     from fxq.numerics.formats import Format
     from fxq.rewrite.engine import normalize
     from fxq.rewrite.pattern import Pattern, Rule
@@ -25,6 +25,7 @@ __all__ = [
     "FxqError",
     "Graph",
     "Operation",
+    "PartlyQuantizedModel",
     "Pattern",
     "QuantizedModel",
     "Rule",
@@ -43,6 +44,7 @@ _HOMES = {
     "Format": "numerics.formats",
     "Graph": "ir.graph",
     "Operation": "ir.views",
+    "PartlyQuantizedModel": "model",
     "Pattern": "rewrite.pattern",
     "QuantizedModel": "model",
     "Rule": "rewrite.pattern",

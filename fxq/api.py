@@ -1,37 +1,50 @@
 """The pipeline, top to bottom."""
 
+import dataclasses
 import inspect
-import itertools
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
 
 import torch
 
 from fxq._progress import showing_progress, track
-from fxq.analysis.layer_errors import layer_sqnrs
-from fxq.calibration.calibrator import Calibrator
-from fxq.calibration.feeds import Feed
+from fxq.analysis.verdict import warn_if_inaccurate
+from fxq.calibration.first_pass import calibrate_while_capturing
 from fxq.calibration.ranges import METHODS
-from fxq.calibration.sample import Reservoir, leading
 from fxq.capture.axes import Axes, DynamicShapes
-from fxq.capture.batches import Select, each_batch, no_batches
+from fxq.capture.batches import Binder, Select, each_batch
+from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_parts_replaced
 from fxq.capture.precision import compute_in_float32
-from fxq.capture.tracing import Model, binder_for, capture
-from fxq.errors import AccuracyWarning, FxqError, check_choice, first_line
+from fxq.capture.tracing import Model, binder_for, capture, device_of, module_types
+from fxq.errors import FxqError, check_choice, first_line
 from fxq.ir.graph import Graph
-from fxq.ir.signature import ShapeMismatchError
-from fxq.model import QuantizedModel
-from fxq.quant.overrides import Overrides, parse_overrides
+from fxq.model import PartlyQuantizedModel, QuantizedModel
+from fxq.quant.overrides import Overrides, overrides_by_part, parse_overrides
 from fxq.quant.placement import place
 from fxq.refine.efforts import EFFORTS, refine
 from fxq.rewrite.engine import normalize
 from fxq.targets.runtimes import target_from
 from fxq.targets.schemes import Scheme, scheme_from
 
-_LOWEST_GOOD_SQNR = 15.0
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    target: str
+    scheme: str | Scheme
+    effort: str
+    ranges: str | None
+    overrides: Overrides
+    dynamic_shapes: DynamicShapes
+    steps: int | None
+    device: torch.device | None
 
 
+@overload
+def quantize(model: Model, batches: Iterable[Any], *, submodules: None = None, **options: Any) -> QuantizedModel: ...
+@overload
+def quantize(
+    model: Model, batches: Iterable[Any], *, submodules: Sequence[str], **options: Any
+) -> PartlyQuantizedModel: ...
 def quantize(
     model: Model,
     batches: Iterable[Any],
@@ -43,11 +56,12 @@ def quantize(
     overrides: Overrides | None = None,
     inputs: Select | None = None,
     dynamic_shapes: DynamicShapes = None,
+    submodules: Sequence[str] | None = None,
     steps: int | None = None,
     device: str | torch.device | None = None,
     progress: bool | None = None,
     **unknown: Any,
-) -> QuantizedModel:
+) -> QuantizedModel | PartlyQuantizedModel:
     """Quantize `model`, which is left untouched.
 
     Args:
@@ -61,73 +75,60 @@ def quantize(
         overrides: a scheme or "float" for modules, by path pattern or type. Of several that match, the last holds.
         inputs: a function from a batch to the model's arguments.
         dynamic_shapes: for each input that it names, the axes that take any size.
+        submodules: for a model that cannot be captured whole, the paths of the parts to quantize. `dynamic_shapes`
+            then names their inputs as `path.input`.
         steps: how long "best" learns each block.
         device: where to work, and where the result lives. By default, where the model is.
         progress: whether to draw progress bars. By default, in terminals and notebooks.
     """
     _check_options(unknown, target, scheme, effort, ranges, overrides, steps)
-    where = _usable_device(device)
-    bind = binder_for(model.graph if isinstance(model, QuantizedModel) else model, inputs)
-
-    def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
-        graph = capture(model.graph if isinstance(model, QuantizedModel) else model, arguments, dynamic_shapes, varying)
-        graph.to(where or graph.device)
-        compute_in_float32(graph)
-        normalize(graph)
-        place(graph, target=target, scheme=scheme, overrides=overrides)
-        return graph
-
+    recipe = _Recipe(target, scheme, effort, ranges, overrides or {}, dynamic_shapes, steps, _usable_device(device))
+    model = model.graph if isinstance(model, QuantizedModel) else model
+    bind = binder_for(model, inputs)
     try:
         with showing_progress(progress), torch.inference_mode(False), torch.no_grad():
-            graph, sample = _calibrate(build, map(bind, track(each_batch(batches), "Calibrating")), ranges or "minmax")
-            graph._notes += bind.notes
-            graph, sqnr = refine(graph, sample, effort, ranges, steps)
-            if sqnr < _LOWEST_GOOD_SQNR:
-                _warn(graph, sample, sqnr, effort)
+            if submodules is not None:
+                return _quantize_parts(model, submodules, track(each_batch(batches), "Recording"), bind, recipe)
+            return _quantize(model, track(each_batch(batches), "Calibrating"), bind, recipe)
     except torch.OutOfMemoryError as error:
         raise FxqError("The device ran out of memory. Use smaller batches, effort='fast', or device='cpu'.") from error
-    quantized = QuantizedModel(graph, target=target)
+
+
+def _quantize(model: Model, batches: Iterable[Any], bind: Binder, recipe: _Recipe) -> QuantizedModel:
+    def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
+        graph = capture(model, arguments, recipe.dynamic_shapes, varying)
+        if recipe.device:
+            graph.to(recipe.device)
+        compute_in_float32(graph)
+        normalize(graph)
+        place(graph, target=recipe.target, scheme=recipe.scheme, overrides=recipe.overrides)
+        return graph
+
+    graph, sample = calibrate_while_capturing(build, map(bind, batches), recipe.ranges or "minmax")
+    graph._notes += bind.notes
+    sqnr = refine(graph, sample, recipe.effort, recipe.ranges, recipe.steps)
+    warn_if_inaccurate(graph, sample, sqnr, recipe.effort)
+    quantized = QuantizedModel(graph, target=recipe.target)
     quantized.sqnr = sqnr
     return quantized
 
 
-def _calibrate(
-    build: Callable[[Mapping[str, Any], Axes], Graph], calls: Iterator[Mapping[str, Any]], ranges: str
-) -> tuple[Graph, list[Feed]]:
-    """The one pass. When a batch shows that another axis varies, the model is captured again with that axis free."""
-    if (first := next(calls, None)) is None:
-        raise no_batches()
-    varying: Axes = {}
-    graph = build(first, varying)
-    calibrator, reservoir = Calibrator(graph, ranges), Reservoir()
-    for index, arguments in enumerate(itertools.chain([first], calls)):
+def _quantize_parts(
+    model: Any, paths: Sequence[str], batches: Iterable[Any], bind: Binder, recipe: _Recipe
+) -> PartlyQuantizedModel:
+    check_parts(model, paths)
+    overrides = overrides_by_part(module_types(model), recipe.overrides, paths)
+    parts = {}
+    for path, calls in record_calls(model, paths, batches, bind).items():
+        part = model.get_submodule(path)
+        own = dataclasses.replace(
+            recipe, overrides=overrides[path], dynamic_shapes=shapes_of_part(recipe.dynamic_shapes, path, paths)
+        )
         try:
-            try:
-                feed = Feed.bound(graph, arguments)
-            except ShapeMismatchError as mismatch:
-                for name, axes in mismatch.differing.items():
-                    varying.setdefault(name, {}).update(dict.fromkeys(axes, ""))
-                if not calibrator.move_to(graph := build(first, varying)):
-                    raise
-                feed = Feed.bound(graph, arguments)
-            calibrator.observe(feed)
+            parts[path] = _quantize(part, calls, binder_for(part, None), own).to(device_of(part))
         except FxqError as error:
-            raise FxqError(f"Batch {index} (counting from 0): {error}") from error
-        reservoir.add(graph, feed)
-    calibrator.finish()
-    return graph, reservoir.feeds()
-
-
-def _warn(graph: Graph, sample: list[Feed], sqnr: float, effort: str) -> None:
-    worst = layer_sqnrs(graph, leading(sample, 8))[:3]
-    overrides = {name: "float" for name, _ in worst}
-    more_effort = {"fast": "effort='balanced', ", "balanced": "effort='best', "}.get(effort, "")
-    message = (
-        f"The quantized model is far from the float one: {sqnr:.1f} dB on calibration samples. The worst layers are "
-        f"{', '.join(f'{name} ({own:.1f} dB)' for name, own in worst)}. Check the task's own score, and try "
-        f"{more_effort}more bits, more typical batches, or overrides={overrides}."
-    )
-    warnings.warn(message, AccuracyWarning, stacklevel=3)
+            raise FxqError(f"In the submodule {path!r}: {error}") from error
+    return PartlyQuantizedModel(with_parts_replaced(model, parts))
 
 
 def _check_options(

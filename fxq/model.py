@@ -56,5 +56,29 @@ class QuantizedModel(nn.Module):
         return self.summary()
 
 
+class PartlyQuantizedModel(nn.Module):
+    """A copy of a model in which some submodules are quantized. It is called like the model.
+
+    Attributes:
+        model: the copy.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.eval()
+
+    @property
+    def parts(self) -> dict[str, QuantizedModel]:
+        """The quantized submodules by path. Each exports and saves by itself."""
+        return {path: part for path, part in self.model.named_modules() if isinstance(part, QuantizedModel)}
+
+    def summary(self) -> str:
+        return "\n\n".join(f"{path}: {part.summary()}" for path, part in self.parts.items())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+
 def _call(graph: Graph, /, *args: Any, **kwargs: Any) -> Any:
     return graph(*args, **kwargs)

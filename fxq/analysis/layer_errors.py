@@ -1,6 +1,7 @@
 """The error that each layer causes by itself."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -20,7 +21,7 @@ def layer_sqnrs(graph: Graph, feeds: Sequence[Feed]) -> list[tuple[str, float]]:
     def watcher(layer: Layer) -> Watcher:
         quantizers = {variable._node: variable.quantizer for variable in layer.op.inputs}
 
-        def argument(node: fx.Node) -> object:
+        def argument(node: fx.Node) -> Any:
             return quantizer(run.env[node]) if (quantizer := quantizers.get(node)) else run.env[node]
 
         def watch(reference: Tensor | tuple[Tensor, ...], feed: Feed) -> None:
@@ -29,7 +30,7 @@ def layer_sqnrs(graph: Graph, feeds: Sequence[Feed]) -> list[tuple[str, float]]:
             pair = (reference, actual) if isinstance(reference, Tensor) else (reference[0], actual[0])
             totals[layer] += powers(*(thinned(values, feed) for values in pair))
 
-        return watch  # type: ignore[return-value]
+        return watch
 
     run = Runner(graph, {layer.op: watcher(layer) for layer in layers})
     for feed in feeds:

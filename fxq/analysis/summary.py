@@ -20,9 +20,8 @@ def summarize(graph: Graph, target: Target, sqnr: float | None) -> str:
     sizes = {v: math.prod(v.shape) for v in graph.variables.values() if v.is_parameter and v.dtype.is_floating_point}
     total = max(1, sum(sizes.values()))
     share = sum(sizes[weight] for weight in {layer.weight for layer in quantized}) / total
-    lines = [
-        f"{graph.name} for {target.name}: {len(quantized)} of {len(layers)} layers quantized, {share:.1%} of the parameters"
-    ]
+    counts = f"{len(quantized)} of {len(layers)} layers quantized, {share:.1%} of the parameters"
+    lines = [f"{graph.name} for {target.name}: {counts}"]
     lines += [f"  {count} x {text}" for text, count in Counter(_describe(layer, target) for layer in quantized).items()]
 
     reasons: dict[str, list[str]] = defaultdict(list)

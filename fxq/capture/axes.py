@@ -68,14 +68,15 @@ def describe_inputs(
     sizes: dict[str, int] = {}
     inputs = []
     for name, example in examples.items():
-        shape, axes = type_of(example).shape, {}  # type: ignore[union-attr]
+        shape = type_of(example).shape  # type: ignore[union-attr]
+        axes: dict[int, str] = {}
         for axis, size in enumerate(example.shape):
             if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
                 label = re.sub(r"\W|^(?=\d)", "_", wanted.get(name, {}).get(axis) or _label(axis, example.dim()))
                 if size.node.expr not in names:
                     names[size.node.expr] = label if label not in sizes else re.sub(r"\W", "_", f"{name}_{label}")
                 axes[axis] = names[size.node.expr]
-                sizes[axes[axis]] = shape[axis]  # type: ignore[assignment]
+                sizes[axes[axis]] = shape[axis]
         inputs.append(Input(name, shape, example.dtype, axes))  # type: ignore[arg-type]
     return tuple(inputs), _conditions(program, examples, names, sizes)
 

@@ -16,7 +16,7 @@ from fxq.ir.trees import CONSTANT_TYPES
 
 Select = Callable[[Any], Any]
 
-_LABEL_KEYS = ("label", "labels")
+LABEL_KEYS = ("label", "labels")
 _WAY_OUT = "Pass inputs=, a function from a batch to the model's arguments."
 
 
@@ -53,6 +53,10 @@ def parameters_of(forward: Callable[..., Any]) -> Parameters:
     )
 
 
+class Call(dict[str, Any]):
+    """The arguments of a call that really happened, by name. Nothing has to be guessed about them."""
+
+
 @dataclass
 class Binder:
     """Turns batches into arguments by name, and notes what it had to guess."""
@@ -71,6 +75,8 @@ class Binder:
         return Binder(parameters_of(model.forward), select, dtype, takes_list)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
+        if isinstance(batch, Call):
+            return self._unlabelled(batch)
         batch = self._as_tensors(self.select(batch) if self.select else batch)
         if not isinstance(batch, Tensor | tuple | list | dict):
             raise FxqError(f"A batch is a {type(batch).__name__}, not a tensor, tuple, list or mapping. {_WAY_OUT}")
@@ -85,10 +91,12 @@ class Binder:
         if not isinstance(batch, dict) and batch and self._is_keywords(batch[0]) and not self.select:
             batch = batch[0]  # a tokenizer's output, and labels
         if isinstance(batch, dict):
-            required = {*self.parameters.positional, *self.parameters.keyword_only} - self.parameters.defaults.keys()
-            dropped = set() if self.select else set(_LABEL_KEYS) - required
-            return [], {key: value for key, value in batch.items() if key not in dropped}
+            return [], batch if self.select else self._unlabelled(batch)
         return (list(batch) if self.select else self._without_labels(list(batch))), {}
+
+    def _unlabelled(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        required = {*self.parameters.positional, *self.parameters.keyword_only} - self.parameters.defaults.keys()
+        return {key: value for key, value in arguments.items() if key not in LABEL_KEYS or key in required}
 
     def _is_keywords(self, item: Any) -> bool:
         return isinstance(item, dict) and not item.keys().isdisjoint(self.parameters.positional)

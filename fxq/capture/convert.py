@@ -112,6 +112,7 @@ class Converter:
         if isinstance(target, OpOverload):
             args, kwargs = schema.as_call(target, schema.by_name(target, args, kwargs))
         stack = [(self._path(path), str(kind)) for path, kind in source.meta.get("nn_module_stack", {}).values()]
+        stack = [(path, kind) for path, kind in stack if not path.startswith("_empty_nn_module_stack")]
         self.module_types |= {path: [kind] for path, kind in stack}
         module = stack[-1][0] if stack else ""
         frames = re.findall(r'File "(.*?)", line (\d+)', source.meta.get("stack_trace") or "")

@@ -4,7 +4,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 
 import torch
 from torch import Tensor, nn
@@ -51,10 +51,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Put `model` in eval mode, then restore its modes and whatever attributes its forward or hooks set."""
     saved = [(module, dict(vars(module))) for module in model.modules()]
     try:
-        try:
+        with suppress(NotImplementedError):  # an exported module's mode is fixed
             model.eval()
-        except NotImplementedError:  # an exported module's mode is fixed
-            pass
         yield
     finally:
         for module, attributes in saved:

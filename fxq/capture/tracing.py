@@ -152,7 +152,7 @@ def _to_graph(
     signature = Signature(parameters, arguments, inputs, conditions, result, _output_names(result, inputs))
     origin = type(program if model is None else model)
     graph = Graph(converter.module, signature, origin.__name__, _qualified(origin))
-    graph._module_types = converter.module_types if model is None else _module_types(model)
+    graph._module_types = converter.module_types if model is None else module_types(model)
     if converter.has_autocast:
         compute_in_float32(graph)
     return graph
@@ -176,10 +176,10 @@ def _user_inputs(program: ExportedProgram) -> list[Any]:
 def _program_call(program: ExportedProgram) -> tuple[Parameters, dict[str, Any], Tree]:
     """The parameters, example arguments and result of a program."""
     args, kwargs = tree_unflatten(_user_inputs(program), program.call_spec.in_spec)
-    declared = program.module_call_graph[0].signature.forward_arg_names or ()  # type: ignore[union-attr]
+    declared = program.module_call_graph[0].signature.forward_arg_names or ()
     names = [*declared, *(f"input_{index}" for index in range(len(args)))][: len(args)]
     given = dict(zip(names, args, strict=True)) | kwargs
-    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    pairs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     leaves = [
         node.meta["val"] if hasattr(node, "meta") else node
         for spec, node in pairs
@@ -200,7 +200,7 @@ def _qualified(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _module_types(model: nn.Module) -> dict[str, list[str]]:
+def module_types(model: nn.Module) -> dict[str, list[str]]:
     modules = model.named_modules(remove_duplicate=False)
     return {path: [_qualified(cls) for cls in type(module).__mro__[:-1]] for path, module in modules}
 

@@ -145,7 +145,7 @@ class _Lowering:
         rows = rows if format.symmetric else self._emit("Sub", rows, as_float(for_rows(zero_point)))
         return self._emit("Mul", rows, for_rows(scale))
 
-    def _dequantize(self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value, **attrs: int) -> ir.Value:
+    def _dequantize(self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value, /, **attrs: int) -> ir.Value:
         _annotate(codes, scale, zero_point)
         return self._emit("DequantizeLinear", codes, scale, zero_point, **attrs)
 

@@ -52,10 +52,11 @@ class _Marking(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         value = self._operation(Operation(self._owner, n)) if wiring.is_operation(n) else super().run_node(n)
         variable = Variable(self._owner, n)
-        if wiring.is_variable(n) and (producer := variable.producer) and passes_scale(producer):
-            # Between two quantizers with the same scale, the runtime moves integers.
-            if isinstance(variable.quantizer, ActivationQuantizer) and not kernels.is_conv_padding(producer):
-                return self._mark(Marker("activation", variable), [value], value.shape)
+        producer = variable.producer if wiring.is_variable(n) else None
+        is_moved = producer and passes_scale(producer) and not kernels.is_conv_padding(producer)
+        # Between two quantizers with the same scale, the runtime moves integers.
+        if is_moved and isinstance(variable.quantizer, ActivationQuantizer):
+            return self._mark(Marker("activation", variable), [value], value.shape)
         return value
 
     def _operation(self, op: Operation) -> Any:
@@ -77,9 +78,10 @@ class _Marking(fx.Interpreter):
             values |= self._layer_inputs(layer)
         if kernels.fuses_wrongly(op):
             values |= self._barred(op.inputs[0])
-        args, kwargs = fx.map_arg((op._node.args, op._node.kwargs), values.__getitem__)
         if kernels.is_global_pool(op):  # the exporter would write ReduceMean, which has no integer kernel
-            return _node("GlobalAveragePool", args[:1], {}, (*args[0].shape[:2], 1, 1))
+            pooled = values[op.inputs[0]._node]
+            return _node("GlobalAveragePool", [pooled], {}, (*pooled.shape[:2], 1, 1))
+        args, kwargs = fx.map_arg((op._node.args, op._node.kwargs), values.__getitem__)
         return op._node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _whole_layer(self, layer: Layer) -> Tensor:

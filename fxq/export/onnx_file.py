@@ -65,7 +65,7 @@ def _translate(marked: MarkedGraph, signature: Signature) -> ir.Model:
                 opset_version=OPSET,
                 custom_translation_table=translations,
                 optimize=False,
-                verbose=False,  # type: ignore[arg-type]
+                verbose=False,
             )
     except Exception as error:
         cause: BaseException = error

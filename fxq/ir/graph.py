@@ -41,6 +41,7 @@ class Graph(nn.Module):
         self.origin = origin
         self.extensions: dict[str, Any] = {}
         self._signature = signature
+        self._stale = True  # whether the generated code lags behind the nodes
         self._module_types: dict[str, list[str]] = {}  # for each of the user's modules, its class and bases
         self._notes: list[str] = []  # what the user should know of how the graph was made
         self._changed()
@@ -181,6 +182,10 @@ class Graph(nn.Module):
     def _fork(self) -> Self:
         """A copy that shares tensors with this graph. Stages replace tensors, and never write to them."""
         return copy.deepcopy(self, {id(t): t for t in itertools.chain(self.parameters(), self.buffers())})
+
+    def _become(self, fork: Self) -> None:
+        self.module = fork.module
+        self._changed()
 
     def _compiled(self) -> fx.GraphModule:
         if self._stale:

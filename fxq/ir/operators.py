@@ -56,7 +56,7 @@ class CustomOperator:
     onnx: Callable[..., Any]
 
 
-CUSTOM: dict[OpOverload, CustomOperator] = {}
+CUSTOM: dict[Any, CustomOperator] = {}
 
 
 def register_operator(operator: object, *, onnx: Callable[..., Any], role: Role = "float") -> None:

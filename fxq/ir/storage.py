@@ -69,7 +69,7 @@ def map_arguments(module: fx.GraphModule, function: Callable[[Any], Any]) -> Non
     for inner in graph_modules(module):
         for node in inner.graph.nodes:
             if schema.parameters(node.target):
-                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), function)  # type: ignore[assignment]
+                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), function)
         inner.recompile()
 
 

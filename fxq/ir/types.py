@@ -56,7 +56,7 @@ def type_of(value: object) -> Type:
 def infer(target: Callable[..., Any], arguments: tuple[Any, Any], pending: Mapping[fx.Node, Type]) -> Type:
     """The type of `target(*args, **kwargs)`. `pending` holds the types of nodes that an edit is about to change."""
 
-    def stand_in(node: fx.Node) -> object:
+    def stand_in(node: fx.Node) -> Any:
         if (kind := pending.get(node, node.meta["type"])) is None and node.op == "get_attr":
             return node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
         return _fake(kind)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._ops import OpOverload
 
 from fxq.errors import FxqError
@@ -204,7 +204,7 @@ class Operation(_View):
         named = self._arguments()
         if name not in named:
             raise FxqError(f"{self.name!r} ({self.type}) has no argument {name!r}. Valid: {', '.join(named)}.")
-        value = fx.map_arg(named[name], lambda node: Variable(self.graph, node))
+        value = fx.map_arg(named[name], lambda node: Variable(self.graph, node))  # type: ignore[arg-type,return-value]
         return list(value) if isinstance(value, list) else value
 
     def set_input(self, port: int | str, variable: Variable | None) -> None:
@@ -300,7 +300,7 @@ def passes_scale(op: Operation) -> bool:
     """Whether the outputs of `op` lie on the grid that its first input lies on."""
     if op.type == "pad":
         return op["mode"] != "constant" or not op["value"]
-    custom = operators.CUSTOM.get(op._node.target)  # type: ignore[arg-type]
+    custom = operators.CUSTOM.get(op._node.target)
     return custom.role == "passing" if custom else op.type in operators.PASSING
 
 

@@ -29,7 +29,7 @@ def is_variable(node: fx.Node) -> bool:
 def nodes_in(call: Call) -> list[fx.Node]:
     """In the order of the input ports, with repeats."""
     found: list[fx.Node] = []
-    fx.map_arg(call, found.append)  # type: ignore[type-var]
+    fx.map_arg(call, found.append)
     return found
 
 

@@ -1,7 +1,7 @@
 """Integer formats, and the arithmetic of ONNX's QuantizeLinear and DequantizeLinear."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -66,9 +66,30 @@ def quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) 
 def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
     """`values` on the grid. Gradients pass straight through the rounding, to the scale too."""
     if torch.is_grad_enabled() and (values.requires_grad or scale.requires_grad):
-        codes = (round_through(values / scale) + zero_point).clamp(format.lowest, format.highest)
-        return (codes - zero_point) * scale
+        return _StraightThrough.apply(values, scale, zero_point, format)
     return quantize(values, scale, zero_point, format).sub_(zero_point).mul_(scale)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The gradients of Esser et al., "Learned Step Size Quantization" (ICLR 2020), in half the passes of autograd's."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
+        exact = values / scale
+        unclamped = exact.round().add_(zero_point)
+        codes = unclamped.clamp(format.lowest, format.highest)
+        inside = unclamped.eq_(codes)  # as floats, which multiply faster than booleans
+        steps = codes.sub_(zero_point)
+        ctx.save_for_backward(inside, exact.mul_(inside).neg_().add_(steps))
+        ctx.scale_shape = scale.shape
+        return steps.mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inside, slope = ctx.saved_tensors
+        for_values = gradient * inside if ctx.needs_input_grad[0] else None
+        for_scale = (gradient * slope).sum_to_size(ctx.scale_shape) if ctx.needs_input_grad[1] else None
+        return for_values, for_scale, None, None
 
 
 def round_through(values: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The user's choices for parts of their model."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from fxq.errors import FxqError, suggest
@@ -24,9 +25,7 @@ def resolve_overrides(graph: Graph, overrides: Overrides | None) -> dict[Operati
     """The choice for each operation inside a module that an override matches. Of several, the last holds."""
     chosen: dict[Operation, Scheme | None] = {}
     for key, scheme in parse_overrides(overrides).items():
-        modules = matching_modules(graph._module_types, key)
-        if not modules:
-            raise unmatched(graph._module_types, key)
+        modules = _matching_modules(graph._module_types, key)
         inside = [op for op in graph.operations.values() if not modules.isdisjoint(_enclosing(op.module))]
         if not inside:
             graph._notes.append(f"The override {_name(key)!r} has no effect: what it matches was folded or never runs.")
@@ -34,16 +33,30 @@ def resolve_overrides(graph: Graph, overrides: Overrides | None) -> dict[Operati
     return chosen
 
 
-def matching_modules(module_types: Mapping[str, list[str]], key: str | type) -> set[str]:
+def overrides_by_part(
+    module_types: Mapping[str, list[str]], overrides: Overrides, parts: Sequence[str]
+) -> dict[str, Overrides]:
+    """Overrides in terms of a whole model, restated by the paths within each of its parts."""
+    restated: dict[str, dict[str | type, str | Scheme]] = {part: {} for part in parts}
+    for key, choice in overrides.items():
+        for path, part in itertools.product(sorted(_matching_modules(module_types, key)), parts):
+            if part in _enclosing(path) or path in _enclosing(part):
+                inner = path[len(part) + 1 :]
+                restated[part].pop(inner, None)  # so that it comes last
+                restated[part][inner] = choice
+    return dict(restated)
+
+
+def _matching_modules(module_types: Mapping[str, list[str]], key: str | type) -> set[str]:
     if isinstance(key, type):
-        return {path for path, types in module_types.items() if f"{key.__module__}.{key.__qualname__}" in types}
-    return {path for path in module_types if path == key or fnmatchcase(path, key) or fnmatchcase(f"{path}.", key)}
-
-
-def unmatched(module_types: Mapping[str, list[str]], key: str | type) -> FxqError:
-    classes = dict.fromkeys(types[0].rpartition(".")[2] for types in module_types.values())
-    names = classes if isinstance(key, type) else filter(None, module_types)
-    return FxqError(f"The override {_name(key)!r} matches none of the model's modules. {suggest(_name(key), names)}")
+        found = {path for path, types in module_types.items() if f"{key.__module__}.{key.__qualname__}" in types}
+        names = list(dict.fromkeys(types[0].rpartition(".")[2] for types in module_types.values()))
+    else:
+        found = {path for path in module_types if path == key or fnmatchcase(path, key) or fnmatchcase(f"{path}.", key)}
+        names = list(filter(None, module_types))
+    if not found:
+        raise FxqError(f"The override {_name(key)!r} matches none of the model's modules. {suggest(_name(key), names)}")
+    return found
 
 
 def _name(key: str | type) -> str:

@@ -133,7 +133,10 @@ class _Placer:
         scheme, op = self.schemes[layer], layer.op
         weights = WeightQuantizer(scheme.weights, layer.weight.shape, layer.weight_axis, self._limits_pairs(layer))
         # A table has its own quantizer, so that a tied layer can be refined without it.
-        op.set_input(layer.weight_port, self._once(layer.weight, weights, layer.kind == "embedding", weights.axis, weights.paired))
+        op.set_input(
+            layer.weight_port,
+            self._once(layer.weight, weights, layer.kind == "embedding", weights.axis, weights.paired),
+        )
         if format := self._static_format(layer):
             source = layer.input.quantizer
             if not isinstance(source, ActivationQuantizer) or source.format != format:

@@ -17,40 +17,54 @@ from fxq.numerics.formats import fit_grid
 from fxq.numerics.quantizers import ActivationQuantizer
 
 _MOST_ROWS = 256
+_SMALLEST_REACH = 1 / 256
+# A clipped peak has neighbours that are clipped too, and their errors add up where rounding errors cancel.
+_WEIGHT_OF_PEAK = 8.0
 
 
 @dataclass(frozen=True)
 class Channels:
-    """The extremes and moments of each channel of a tensor."""
+    """Each channel of a tensor: its extremes in each feed, and its variance. A feed has about `rows` positions."""
 
-    low: Tensor
-    high: Tensor
-    mean: Tensor
+    lows: Tensor
+    highs: Tensor
     variance: Tensor
+    rows: float
 
-    def mapped(self, divisors: Tensor, shifts: Tensor | float = 0.0) -> "Channels":
+    @property
+    def middle(self) -> Tensor:
+        return (self.lows.amin(0) + self.highs.amax(0)) / 2
+
+    def mapped(self, divisors: Tensor | float = 1.0, shifts: Tensor | float = 0.0) -> "Channels":
         """Those of `(x - shifts) / divisors`."""
-        low, high, mean = ((values - shifts) / divisors for values in (self.low, self.high, self.mean))
-        return Channels(low, high, mean, self.variance / divisors.square())
+        lows, highs = ((ends - shifts) / divisors for ends in (self.lows, self.highs))
+        return Channels(lows, highs, self.variance / divisors**2, self.rows)
+
+    def half(self, which: int) -> "Channels":
+        """Of every other feed."""
+        feeds = slice(which % len(self.lows), None, 2)
+        return Channels(self.lows[feeds], self.highs[feeds], self.variance, self.rows)
 
     def reach(self) -> Tensor:
-        """How much of the tensor's range each channel needs, from 0 to 1."""
-        tiny = torch.finfo(torch.float32).tiny
-        span = (self.high.amax() - self.low.amin()).clamp(min=tiny)
+        """How much of the tensor's range each channel needs, up to 1."""
+        low, high = self.lows.amin(0), self.highs.amax(0)
+        span = (high.amax() - low.amin()).clamp(min=torch.finfo(torch.float32).tiny)
         # A side that is short anyway, such as the negative one of a GELU, may grow a little.
-        above, below = (end.amax().clamp(min=span / 4) for end in (self.high, -self.low))
-        return torch.maximum(self.high / above, -self.low / below).clamp(0, 1)
+        above, below = (end.amax().clamp(min=span / 4) for end in (high, -low))
+        return torch.maximum(high / above, -low / below).clamp(_SMALLEST_REACH, 1)
 
 
 def profile(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Variable, int]) -> dict[Variable, Channels]:
     """One float pass. `axes` gives the channel axis of each variable to profile."""
     parts: dict[Variable, list[Tensor]] = {variable: [] for variable in axes}
+    counts = dict.fromkeys(axes, 0)
 
     def watcher(variable: Variable) -> Watcher:
         def watch(values: Tensor, feed: Feed) -> None:
             rows = channel_rows(values, axes[variable], feed)
-            some = rows[:: max(1, len(rows) // _MOST_ROWS) | 1]
+            some = rows[:: len(rows) // _MOST_ROWS | 1]
             parts[variable].append(torch.stack([rows.amin(0), rows.amax(0), some.mean(0), some.square().mean(0)]))
+            counts[variable] += len(rows)
 
         return watch
 
@@ -59,8 +73,9 @@ def profile(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Variable, int]) -
         run(feed)
     found = {}
     for variable, stack in parts.items():
-        low, high, mean, square = torch.stack(stack).unbind(1)
-        found[variable] = Channels(low.amin(0), high.amax(0), mean.mean(0), (square.mean(0) - mean.mean(0).square()).clamp(min=0))
+        lows, highs, means, squares = torch.stack(stack).unbind(1)
+        variance = (squares.mean(0) - means.mean(0).square()).clamp(min=0)
+        found[variable] = Channels(lows, highs, variance, counts[variable] / len(feeds))
     return found
 
 
@@ -90,12 +105,17 @@ class Reader:
         return self._rounding * (ranges * (inputs.variance / divisors.square()).view(groups, -1).sum(1)).sum()
 
 
-def rounding_noise(site: Operation, channels: Channels, energy: Tensor, divisors: Tensor) -> Tensor:
-    """What quantizing `channels`, divided by `divisors`, adds to the output of layers with this `energy`."""
+def activation_noise(site: Operation, seen: Channels, unseen: Channels, energy: Tensor, divisors: Tensor) -> Tensor:
+    """What a quantizer adds to the output of layers with this `energy`, with its channels divided by `divisors`.
+
+    Its range is fitted to `seen`, and clips `unseen`. That is the price of stretching a channel that seldom fires.
+    """
     assert isinstance(site.quantizer, ActivationQuantizer)
-    scaled = channels.mapped(divisors)
-    step, _ = fit_grid(site.quantizer.format, scaled.low.amin(), scaled.high.amax())
-    return step.square() / 12 * (energy * divisors.square()).sum()
+    seen, unseen = seen.mapped(divisors), unseen.mapped(divisors)
+    low, high = seen.lows.amin().clamp(max=0), seen.highs.amax().clamp(min=0)
+    step, _ = fit_grid(site.quantizer.format, low, high)
+    clipped = ((unseen.highs - high).relu().square() + (low - unseen.lows).relu().square()).mean(0)
+    return (energy * divisors.square() * (step.square() / 12 + clipped * _WEIGHT_OF_PEAK / unseen.rows)).sum()
 
 
 def is_private(layer: Layer | None) -> bool:
@@ -126,4 +146,4 @@ def scale_outputs(layer: Layer, factors: Tensor) -> None:
 def cover(site: Operation, channels: Channels) -> None:
     """Set a quantizer's range to the extremes of `channels`."""
     assert isinstance(site.quantizer, ActivationQuantizer)
-    site.quantizer.set_range(channels.low.amin(), channels.high.amax())
+    site.quantizer.set_range(channels.lows.amin(), channels.highs.amax())

@@ -29,6 +29,7 @@ class Covariance:
     def update(self, layer: Layer, values: Tensor, feed: Feed) -> None:
         rows = self._patches(layer, values) if layer.kind == "conv" else self._some(channel_rows(values, -1, feed))
         blocks = self.in_blocks(rows.reshape(len(rows), layer.groups, self.inputs).transpose(0, 1))
+        blocks = blocks.contiguous()
         self.moments.baddbmm_(blocks.mT, blocks)
         self.rows += len(rows)
 
@@ -49,7 +50,9 @@ class Covariance:
 
     def _patches(self, layer: Layer, values: Tensor) -> Tensor:
         kernel = layer.weight.shape[2:]
-        stride, padding, dilation = (_for_each(layer.op[name], len(kernel)) for name in ("stride", "padding", "dilation"))
+        stride, padding, dilation = (
+            _for_each(layer.op[name], len(kernel)) for name in ("stride", "padding", "dilation")
+        )
         windows = values if values.dim() == len(kernel) + 2 else values.unsqueeze(0)
         if any(padding):
             windows = F.pad(windows, [amount for amount in reversed(padding) for _ in range(2)])

@@ -4,7 +4,6 @@ A positive factor on a channel passes unchanged through ReLU, pooling and residu
 channel can stretch it to fill its quantizer's range, and the layers that read it shrink it back, at no cost when run.
 """
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,11 +17,19 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layer_of
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer
-from fxq.refine.channels import Channels, Reader, cover, is_private, profile, rounding_noise, scale_inputs, scale_outputs
+from fxq.refine.channels import (
+    Channels,
+    Reader,
+    activation_noise,
+    cover,
+    is_private,
+    profile,
+    scale_inputs,
+    scale_outputs,
+)
 
 # Short of 1, a quiet channel keeps headroom for inputs that calibration did not see.
-_STRENGTHS = eval(os.environ.get("ES", "(0.0, 0.25, 0.5, 0.65, 0.8)"))
-_SMALLEST_REACH = float(os.environ.get("ER", 1 / 32))
+_STRENGTHS = (0.0, 0.25, 0.5, 0.65, 0.8)
 _SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "upsample_")
 
 
@@ -49,7 +56,9 @@ def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
     """
     spaces = _closed_spaces(graph)
     axes = {site.inputs[0]: space.axes[site.output] for space in spaces for site in space.sites()}
-    axes |= {reader.input: reader.channel_axis for space in spaces for reader in space.readers if not reader.input.producer.quantizer}  # type: ignore[union-attr]
+    readers = (reader for space in spaces for reader in space.readers)
+    quantized = {site.output for space in spaces for site in space.sites()}
+    axes |= {reader.input: reader.channel_axis for reader in readers if reader.input not in quantized}
     channels = profile(graph, sample_from(graph, batches), axes)
     channels |= {site.output: channels[site.inputs[0]] for space in spaces for site in space.sites()}
     for space in spaces:
@@ -83,7 +92,9 @@ def _explore(start: Variable, axis: int) -> _Space:
             if layer := layer_of(op):
                 (space.writers if is_producer else space.readers)[layer] = None
                 fits = layer.kind != "conv_transpose" and layer.channel_axis == axis and is_private(layer)
-                space.is_closed &= fits and (is_producer or (layer.input == variable and layer.weight_quantizer is not None))
+                space.is_closed &= fits and (
+                    is_producer or (layer.input == variable and layer.weight_quantizer is not None)
+                )
             elif (linked := _linked(op, axis, is_producer)) is not None and variable in dict(linked):
                 waiting += linked
             else:
@@ -113,21 +124,31 @@ def _pooled(variable: Variable) -> Operation | None:
     producer = variable.producer
     if producer and producer.quantizer:
         return _pooled(producer.inputs[0])
-    return producer if producer and producer.type.startswith("adaptive_avg_pool") and set(producer["output_size"]) == {1} else None
+    return (
+        producer
+        if producer and producer.type.startswith("adaptive_avg_pool") and set(producer["output_size"]) == {1}
+        else None
+    )
 
 
 def _best_divisors(space: _Space, channels: Mapping[Variable, Channels]) -> Tensor:
     readers = {layer: Reader(layer) for layer in space.readers}
     energy = torch.stack([reader.energy for reader in readers.values()]).sum(0)
-    reach = torch.stack([channels[site.output].reach() for site in space.sites()]).amax(0).clamp(min=_SMALLEST_REACH)
+    sites = {site: channels[site.output] for site in space.sites()}
 
-    def noise(divisors: Tensor) -> Tensor:
-        rounding = [rounding_noise(site, channels[site.output], energy, divisors) for site in space.sites()]
-        weights = [reader.weight_noise(channels[layer.input], divisors) for layer, reader in readers.items()]
-        return torch.stack([*rounding, *weights]).sum()
+    def reach(profiles: Iterable[Channels]) -> Tensor:
+        return torch.stack([own.reach() for own in profiles]).amax(0)
 
-    candidates = torch.stack([reach**strength for strength in _STRENGTHS])
-    return candidates[torch.stack([noise(divisors) for divisors in candidates]).argmin(keepdim=True)][0]
+    def noise(strength: float, half: int) -> Tensor:
+        divisors = reach(own.half(half) for own in sites.values()) ** strength
+        terms = [
+            activation_noise(site, own.half(half), own.half(1 - half), energy, divisors) for site, own in sites.items()
+        ]
+        terms += [reader.weight_noise(channels[layer.input], divisors) for layer, reader in readers.items()]
+        return torch.stack(terms).sum()
+
+    best = torch.stack([noise(strength, 0) + noise(strength, 1) for strength in _STRENGTHS]).argmin()
+    return reach(sites.values()) ** energy.new_tensor(_STRENGTHS).take(best)
 
 
 def _apply(space: _Space, divisors: Tensor, channels: Mapping[Variable, Channels]) -> None:

@@ -5,7 +5,6 @@ correlated. This is the form of Chee et al. ("QuIP", NeurIPS 2023), which needs 
 """
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -25,8 +24,10 @@ from fxq.ir.views import Variable
 from fxq.numerics.quantizers import WeightQuantizer
 from fxq.refine.covariance import Covariance
 
-_DAMPING = float(os.environ.get("GD", 0.01))
+_DAMPING = 0.01
 _PANEL = 64
+# The widest covariance, and the rows that it is measured from. At 8 bits, weights cause only part of the error.
+_THOROUGH, _QUICK = (4608, 32768), (800, 6144)
 
 
 def round_with_feedback(graph: Graph, batches: Iterable[Any]) -> bool:
@@ -36,7 +37,7 @@ def round_with_feedback(graph: Graph, batches: Iterable[Any]) -> bool:
     """
     users: dict[WeightQuantizer, list[Layer]] = defaultdict(list)
     for layer in all_layers(graph):
-        if layer.kind in ("conv", "linear") and layer.weight_quantizer and _is_worth_rounding(layer):
+        if layer.kind in ("conv", "linear") and layer.weight_quantizer and is_worth_rounding(layer):
             users[layer.weight_quantizer].append(layer)
     covariances = _covariances(graph, sample_from(graph, batches), list(users.values()))
     with full_precision(graph.device):
@@ -45,7 +46,7 @@ def round_with_feedback(graph: Graph, batches: Iterable[Any]) -> bool:
     return bool(users)
 
 
-def _is_worth_rounding(layer: Layer) -> bool:
+def is_worth_rounding(layer: Layer) -> bool:
     """A weight that is tied to an embedding keeps the table's codes, so that the file holds them once."""
     is_tied = any(op.type == "embedding" for site in layer.weight.consumers for op in site.children)
     return not is_tied and layer.weight_quantizer.format.bits <= 8  # type: ignore[union-attr]
@@ -60,7 +61,8 @@ def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> l
         is_narrow = layers[0].weight_quantizer.format.bits < 8  # type: ignore[union-attr]
         key = (is_narrow, *(layer.input if layer.kind == "linear" else layer.op for layer in layers))
         if key not in shared:
-            widest, rows = (4608, 32768) if is_narrow else (int(os.environ.get("GW", 800)), int(os.environ.get("GR", 6144)))
+            widest, rows = _THOROUGH if is_narrow else _QUICK
+            rows = min(rows, 64 * math.prod(layers[0].weight.shape[1:]))  # plenty for a narrow layer
             shared[key] = Covariance(layers[0], widest, math.ceil(rows / len(feeds)))
         found.append(shared[key])
         for layer in layers:
@@ -85,8 +87,12 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
     format = quantizer.format
     power = covariance.moments.diagonal(dim1=1, dim2=2)
     if format.bits < 8:
-        importance = covariance.from_blocks(power.unsqueeze(1)).expand(-1, len(weight) // groups, -1).reshape(weight.shape)
-        quantizer.set_range(*weight_range(quantizer.grouped(weight), format, clip=True, importance=quantizer.grouped(importance)))
+        importance = (
+            covariance.from_blocks(power.unsqueeze(1)).expand(-1, len(weight) // groups, -1).reshape(weight.shape)
+        )
+        quantizer.set_range(
+            *weight_range(quantizer.grouped(weight), format, clip=True, importance=quantizer.grouped(importance))
+        )
     make_room_for_biases(layers)
 
     order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
@@ -98,7 +104,9 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
 
     scale, zero_point = quantizer.grid()
     steps, offsets = columns(scale).clamp_(min=torch.finfo(torch.float32).tiny), columns(zero_point)
-    codes = _sweep(columns(weight), steps, format.lowest - offsets, format.highest - offsets, _feedback(covariance, order))
+    codes = _sweep(
+        columns(weight), steps, format.lowest - offsets, format.highest - offsets, _feedback(covariance, order)
+    )
     unsorted = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes + offsets)
     quantizer.set_codes(weight, covariance.from_blocks(unsorted.mT).reshape(weight.shape))
 
@@ -110,7 +118,7 @@ def _feedback(covariance: Covariance, order: Tensor) -> Tensor:
     moments = covariance.moments[block, backward[:, :, None], backward[:, None, :]]
     power = moments.diagonal(dim1=1, dim2=2)
     # The fewer rows were seen for each input, the less the correlations are to be trusted.
-    doubt = float(os.environ.get("GS", 0.1)) * covariance.width / max(1, covariance.rows)
+    doubt = 0.1 * covariance.width / max(1, covariance.rows)
     power += power * doubt + _DAMPING * power.mean(1, keepdim=True) + torch.finfo(torch.float32).tiny ** 0.5
     factor, failed = torch.linalg.cholesky_ex(moments)
     shares = (factor / factor.diagonal(dim1=1, dim2=2).unsqueeze(1)).flip(1, 2).mT

@@ -1,5 +1,6 @@
 """Running a graph on many feeds at once, a few nodes at a time, so that a layer can change before the next one runs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import fx
 
 from fxq.calibration.feeds import Feed
 from fxq.calibration.running import Runner, full_precision
+from fxq.ir import wiring
 from fxq.ir.graph import Graph
 
 Values = dict[fx.Node, Any]
@@ -19,20 +21,34 @@ class Lockstep:
     def __init__(self, graph: Graph, feeds: Sequence[Feed], *, quantized: bool) -> None:
         self._runner, self._device = Runner(graph, quantized=quantized), graph.device
         placeholders = graph.module.graph.find_nodes(op="placeholder")
+        self._spent_after: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        steps = [*steps_of(graph), graph.module.graph.output_node()]
+        for value, reader in {value: node for node in steps for value in node.all_input_nodes}.items():
+            self._spent_after[reader].append(value)
         self.feeds = [feed.to(self._device) for feed in feeds]
         self.values: list[Values] = [dict(zip(placeholders, feed.inputs, strict=True)) for feed in self.feeds]
 
     def advance(self, nodes: Sequence[fx.Node]) -> None:
-        """Run `nodes`, which must be the next in the graph's order."""
+        """Run `nodes`, which must be the next in the order of `steps_of`."""
         with torch.no_grad(), full_precision(self._device):
             for values in self.values:
                 self._runner.env = values
                 for node in nodes:
                     values[node] = self._runner.run_node(node)
-                    for spent in self._runner.user_to_last_uses.get(node, ()):
+                    for spent in self._spent_after[node]:
                         del values[spent]
         self._runner.env = {}
 
 
 def steps_of(graph: Graph) -> list[fx.Node]:
-    return [node for node in graph.module.graph.nodes if node.op not in ("placeholder", "output")]
+    """The nodes to run, in order. Weights and their quantizers come as late as they can, just before their layer."""
+    steps: dict[fx.Node, None] = {}
+    for node in graph.module.graph.nodes:
+        if node.op != "placeholder" and not _is_stored(node):
+            stored = wiring.reachable(node, lambda reader: filter(_is_stored, reader.all_input_nodes))
+            steps |= dict.fromkeys([*sorted(stored), node])
+    return [node for node in steps if node.op != "output"]
+
+
+def _is_stored(node: fx.Node) -> bool:
+    return node.meta.get("constant") or (node.op == "call_module" and node.all_input_nodes[0].meta["constant"])

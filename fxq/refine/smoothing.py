@@ -4,7 +4,7 @@ A few channels of a transformer's activations are far larger than the rest, or f
 becomes `(x - shift) / divisor` for each channel, and its weight and bias undo that.
 """
 
-import os
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +16,23 @@ from fxq.calibration.calibrator import activation_sites, make_room_for_biases
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layer_of
+from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, Variable
 from fxq.quant.placement import quantize_bias
-from fxq.refine.channels import Channels, Reader, cover, is_private, profile, rounding_noise, scale_inputs, scale_outputs
+from fxq.refine.channels import (
+    Channels,
+    Reader,
+    activation_noise,
+    cover,
+    is_private,
+    profile,
+    scale_inputs,
+    scale_outputs,
+)
 
-_STRENGTHS = eval(os.environ.get("SS", "(0.0, 0.2, 0.35, 0.5, 0.65, 0.8)"))
-_SMALLEST_REACH = float(os.environ.get("SR", 1 / 256))
+_STRENGTHS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
 # The factor by which a layer's noise must fall to pay for one more operator, or for a copy of a tied weight.
-_PRICE_OF_OPERATOR = float(os.environ.get("SP", 1.25))
+_PRICE_OF_OPERATOR = 1.25
 _PRICE_OF_COPY = 2.0
 
 
@@ -58,36 +67,52 @@ def _linear_readers(site: Operation) -> list[Layer]:
         if layer and layer.kind == "linear" and layer.weight_quantizer and layer.op["weight"].sole_consumer
         and (layer.bias is None or (layer.bias_quantizer and layer.bias.sole_consumer))
     ]  # fmt: skip
-    source = site.inputs[0].producer
-    while source and source.type in ("relu", "clamp"):
-        source = source.inputs[0].producer
-    follows_integers = source and source.type != "linear" and source.inputs and all(v.quantizer for v in source.inputs if not v.is_constant) and source.type in ("conv1d", "conv2d", "conv3d", "add", "mul", "cat", "adaptive_avg_pool2d")
-    return usable if len(usable) == len(layers) and not site.output.is_output and not follows_integers else []
+    return usable if len(usable) == len(layers) and not site.output.is_output and not _ends_kernel(site) else []
+
+
+def _ends_kernel(site: Operation) -> bool:
+    """Whether the operation before a quantizer runs on integers only because that quantizer follows at once."""
+    op = site.inputs[0].producer
+    if op and op.type in CLAMPS:
+        op = op.inputs[0].producer
+    return (
+        op is not None
+        and op.type != "linear"
+        and all(variable.quantizer for variable in op.inputs if variable.is_tensor)
+    )
 
 
 def _smooth_site(site: Operation, layers: list[Layer], channels: Channels, centre: bool) -> bool:
     producer, readers = _producer_of(site.inputs[0]), [Reader(layer) for layer in layers]
     energy = torch.stack([reader.energy for reader in readers]).sum(0)
-    scale_price = (1 if producer.scale else _PRICE_OF_OPERATOR) * (1 if all(map(is_private, layers)) else _PRICE_OF_COPY)
+    scale_price = (1 if producer.scale else _PRICE_OF_OPERATOR) * (
+        1 if all(map(is_private, layers)) else _PRICE_OF_COPY
+    )
     shift_price = 1.01 if producer.offset and all(layer.bias for layer in layers) else _PRICE_OF_OPERATOR
-    ones, middle = torch.ones_like(energy), (channels.low + channels.high) / 2
-    candidates, costs = [], []
-    for shifts in (None, middle) if centre else (None,):
-        shifted = channels if shifts is None else channels.mapped(ones, shifts)
-        for strength in _STRENGTHS:
-            divisors = shifted.reach().clamp(min=_SMALLEST_REACH) ** strength
-            noise = rounding_noise(site, shifted, energy, divisors) + sum(r.weight_noise(shifted, divisors) for r in readers)
-            candidates.append((shifts, divisors if strength else None))
-            costs.append(noise * (scale_price if strength else 1) * (1 if shifts is None else shift_price))
-    best_shifts, best_divisors = candidates[best := int(torch.stack(costs).argmin())]
-    if os.environ.get("V"): print(layers[0].name, best, [round(float(10*torch.log10(costs[0]/c)),1) for c in costs], float(channels.low.min()), float(channels.high.max()), bool(producer.scale))
-    if best_shifts is not None:
-        _shift(site, layers, producer, best_shifts)
-    if best_divisors is not None:
-        _divide(site, layers, producer, best_divisors)
-    if best:
-        cover(site, channels.mapped(ones if best_divisors is None else best_divisors, 0.0 if best_shifts is None else best_shifts))
-    return best > 0
+
+    def cost(centred: bool, strength: float, half: int) -> Tensor:
+        shifted = channels.mapped(shifts=channels.half(half).middle) if centred else channels
+        seen, unseen = shifted.half(half), shifted.half(1 - half)
+        divisors = seen.reach() ** strength
+        noise = activation_noise(site, seen, unseen, energy, divisors) + sum(
+            r.weight_noise(seen, divisors) for r in readers
+        )
+        return noise * (scale_price if strength else 1) * (shift_price if centred else 1)
+
+    candidates = [(centred, strength) for centred in ((False, True) if centre else (False,)) for strength in _STRENGTHS]
+    costs = torch.stack([cost(*candidate, 0) + cost(*candidate, 1) for candidate in candidates])
+    centred, strength = candidates[int(costs.argmin())]
+    if centred:
+        _shift(site, layers, producer, channels.middle)
+        channels = channels.mapped(shifts=channels.middle)
+    if strength:
+        divisors = channels.reach() ** strength
+        # A factor can go upstream only if the shift went there too.
+        _divide(site, layers, producer if producer.offset or not centred else _Producer(), divisors)
+        channels = channels.mapped(divisors)
+    if centred or strength:
+        cover(site, channels)
+    return centred or strength > 0
 
 
 def _shift(site: Operation, layers: list[Layer], producer: _Producer, shifts: Tensor) -> None:
@@ -103,8 +128,7 @@ def _shift(site: Operation, layers: list[Layer], producer: _Producer, shifts: Te
 
 
 def _divide(site: Operation, layers: list[Layer], producer: _Producer, divisors: Tensor) -> None:
-    was_shifted_apart = (source := site.inputs[0].producer) and source.name.startswith("smooth_sub")
-    if producer.scale and not was_shifted_apart:
+    if producer.scale:
         producer.scale(1 / divisors)
     else:
         _insert(site, "mul", 1 / divisors)
@@ -128,11 +152,11 @@ def _producer_of(variable: Variable) -> _Producer:
     if op.type == "layer_norm" and len(op["normalized_shape"]) == 1 and _is_own_vector(op["weight"], variable):
         bias = op["bias"] if _is_own_vector(op["bias"], variable) else None
         if bias or op["bias"] is None:
-            return _Producer(lambda factors: _multiply(factors, op["weight"], bias), bias and _adder(bias))
+            return _Producer(lambda factors: _multiply(factors, op["weight"], bias), _adder(bias))
     if op.type == "rms_norm" and _is_own_vector(op["weight"], variable):
         return _Producer(lambda factors: _multiply(factors, op["weight"]))
     if (layer := layer_of(op)) and layer.kind == "linear" and is_private(layer):
-        return _Producer(lambda factors: scale_outputs(layer, factors), layer.bias and _adder(layer.bias))
+        return _Producer(lambda factors: scale_outputs(layer, factors), _adder(layer.bias))
     if op.type in ("relu", "leaky_relu"):
         return _Producer(_producer_of(op.inputs[0]).scale)
     if op.type == "mul" and len(set(op.inputs)) == 2:  # the weight of an RMSNorm, or one branch of a gated unit
@@ -143,29 +167,38 @@ def _producer_of(variable: Variable) -> _Producer:
                 return _Producer(scale)
     if op.type == "reshape" and op.inputs[0].shape[-1:] == variable.shape[-1:]:
         return _producer_of(op.inputs[0])
-    values = _attention_values(op)
-    return _Producer(_producer_of(values).scale) if values and values.shape[-1] == variable.shape[-1] else _Producer()
+    values = _attention_values(variable)
+    return _Producer(_producer_of(values).scale) if values else _Producer()
 
 
-def _attention_values(merge_heads: Operation) -> Variable | None:
-    """The values of the attention whose heads `merge_heads` joins. Attention mixes positions, but never channels."""
-    variable = merge_heads.output
+def _attention_values(merged: Variable) -> Variable | None:
+    """The values of the attention whose heads are joined in `merged`. Attention mixes positions, never channels."""
+    path = [merged]
     for type in ("reshape", "transpose", "scaled_dot_product_attention", "transpose", "reshape"):
-        op = variable.producer
-        if not (op and op.type == type and variable.sole_consumer):
+        op = path[-1].producer
+        while op and op.type == "reshape" and op.output.sole_consumer and op.inputs[0].shape == op.output.shape:
+            op = op.inputs[0].producer
+        if not (op and op.type == type and op.output.sole_consumer):
             return None
-        if type == "transpose" and not (len(variable.shape) == 4 and {op["dim0"] % 4, op["dim1"] % 4} == {1, 2}):
+        if type == "transpose" and (len(op.output.shape), {op["dim0"] % 4, op["dim1"] % 4}) != (4, {1, 2}):
             return None
-        if type == "scaled_dot_product_attention" and (op.inputs.count(op["value"]) > 1 or op["value"].shape[1] != variable.shape[1]):
+        path.append(op["value"] if type == "scaled_dot_product_attention" else op.inputs[0])
+        if op.inputs.count(path[-1]) > 1:
             return None
-        variable = op["value"] if type == "scaled_dot_product_attention" else op.inputs[0]
-        if type == "transpose":
-            width = op.output.shape[1] * op.output.shape[3] if variable.producer and variable.producer.type == "reshape" else None
-    return variable if variable.shape[-1] == width else None
+    _, joined, _, _, split, values = path
+    same_heads = (
+        joined.shape[2:] == split.shape[2:] and math.prod(split.shape[2:]) == merged.shape[-1] == values.shape[-1]
+    )
+    return values if same_heads else None
 
 
 def _is_own_vector(parameter: Variable | None, scaled: Variable) -> bool:
-    return parameter is not None and parameter.is_parameter and parameter.shape == scaled.shape[-1:] and bool(parameter.sole_consumer)
+    return (
+        parameter is not None
+        and parameter.is_parameter
+        and parameter.shape == scaled.shape[-1:]
+        and bool(parameter.sole_consumer)
+    )
 
 
 def _multiply(factors: Tensor, *parameters: Variable | None) -> None:
@@ -173,8 +206,5 @@ def _multiply(factors: Tensor, *parameters: Variable | None) -> None:
         parameter.value = parameter.value * factors
 
 
-def _adder(parameter: Variable) -> Callable[[Tensor], None]:
-    def add(offsets: Tensor) -> None:
-        parameter.value = parameter.value + offsets
-
-    return add
+def _adder(parameter: Variable | None) -> Callable[[Tensor], None] | None:
+    return parameter and (lambda offsets: parameter.graph._assign(parameter, parameter.value + offsets))

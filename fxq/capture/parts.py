@@ -1,0 +1,93 @@
+"""Recording the calls of submodules, for models that cannot be captured whole."""
+
+import copy
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fxq.capture.axes import DynamicShapes
+from fxq.capture.batches import Binder, Call, parameters_of
+from fxq.capture.exporting import evaluating
+from fxq.capture.tracing import device_of
+from fxq.errors import FxqError, first_line, suggest
+
+_MOST_CALLS = 256
+_MOST_BYTES = 512 << 20
+
+
+def check_parts(model: object, paths: Sequence[str]) -> None:
+    if not isinstance(model, nn.Module) or isinstance(paths, str) or not paths:
+        raise FxqError("submodules is a list of paths within an nn.Module, such as ['backbone', 'head'].")
+    known = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
+    for index, path in enumerate(paths):
+        if path not in known:
+            raise FxqError(f"The model has no submodule {path!r}. {suggest(path, known)}")
+        if outer := [other for other in (*paths[:index], *paths[index + 1 :]) if f"{path}.".startswith(f"{other}.")]:
+            raise FxqError(f"The submodule {path!r} lies within {outer[0]!r}. Name only one of them.")
+
+
+def record_calls(model: nn.Module, paths: Sequence[str], batches: Iterable[Any], bind: Binder) -> dict[str, list[Any]]:
+    """Run the model, and return for each part a bounded, seeded sample of the arguments that it was called with."""
+    recorders = {path: _Recorder() for path in paths}
+    device = device_of(model)
+    hooks = [model.get_submodule(path).register_forward_pre_hook(recorders[path], with_kwargs=True) for path in paths]
+    try:
+        with evaluating(model), torch.no_grad():
+            for index, batch in enumerate(batches):
+                args, kwargs = bind.parameters.unbind(
+                    tree_map_only(Tensor, lambda t: t.to(device, copy=True), bind(batch))
+                )
+                try:
+                    model(*args, **kwargs)
+                except Exception as error:
+                    raise FxqError(
+                        f"The model fails on batch {index}: {first_line(error)}. Check it, or pass inputs=."
+                    ) from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if silent := [path for path, recorder in recorders.items() if not recorder.calls]:
+        raise FxqError(f"The submodule {silent[0]!r} was never called. Pass batches that reach it, or leave it out.")
+    return {path: [Call(arguments) for _, arguments in recorder.calls] for path, recorder in recorders.items()}
+
+
+def shapes_of_part(dynamic_shapes: DynamicShapes, path: str, paths: Sequence[str]) -> DynamicShapes:
+    if dynamic_shapes is None:
+        return None
+    if not isinstance(dynamic_shapes, Mapping) or any(name.rpartition(".")[0] not in paths for name in dynamic_shapes):
+        raise FxqError(
+            f"With submodules, dynamic_shapes names inputs by their part, such as {{'{path}.x': [0, 2, 3]}}."
+        )
+    return {name.rpartition(".")[2]: axes for name, axes in dynamic_shapes.items() if name.rpartition(".")[0] == path}
+
+
+def with_parts_replaced(model: nn.Module, parts: Mapping[str, nn.Module]) -> nn.Module:
+    """A copy of `model`, in eval mode."""
+    replacements: dict[int, Any] = {id(model.get_submodule(path)): part for path, part in parts.items()}
+    # Weight norm leaves computed tensors on its modules, which deepcopy refuses.
+    computed = (
+        t for module in model.modules() for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf
+    )
+    try:
+        return copy.deepcopy(model, replacements | {id(tensor): tensor.detach().clone() for tensor in computed}).eval()
+    except Exception as error:
+        raise FxqError(f"The model cannot be copied: {first_line(error)}. Quantize each part by itself.") from error
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.calls: list[tuple[float, dict[str, Any]]] = []
+        self._random = random.Random(0)
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments = tree_map_only(Tensor, Tensor.clone, parameters_of(module.forward).bind(args, kwargs))
+        self.calls.append((self._random.random(), arguments))
+        while len(self.calls) > _MOST_CALLS or (len(self.calls) > 4 and self._bytes() > _MOST_BYTES):
+            self.calls.pop(min(range(len(self.calls)), key=lambda index: self.calls[index][0]))
+
+    def _bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in tree_leaves(self.calls) if isinstance(leaf, Tensor))

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch import nn
+
+import fxq
+from fxq.calibration.ranges import METHODS
+from fxq.calibration.sample import sample_from
+from fxq.calibration.statistics import Statistics
+from fxq.numerics.formats import fake_quantize, fit_grid
+from tests.support import SmallResNet, images, sqnr
+
+
+def chosen(method, values, format):
+    statistics = Statistics(torch.device("cpu"), histogram=True)
+    for part in values.chunk(5):
+        statistics.update(part)
+    return METHODS[method](statistics, format)
+
+
+def test_percentile_is_the_quantile_of_the_data():
+    values = torch.randn(1_000_000)
+    expected = values.quantile(torch.tensor([1e-5, 1 - 1e-5])).tolist()
+    assert list(map(float, chosen("percentile", values, fxq.Format()))) == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("bits", [3, 4, 8])
+def test_mse_is_as_good_as_a_search_on_the_data_itself(bits):
+    values, format = torch.distributions.Laplace(0, 1).sample((100_000,)), fxq.Format(bits)
+
+    def quality(low, high):
+        return sqnr(values, fake_quantize(values, *fit_grid(format, low, high), format))
+
+    searched = max(quality(-end, end) for end in torch.linspace(1, 14, 60))
+    assert quality(*chosen("mse", values, format)) > searched - 0.2
+
+
+def test_kl_ignores_a_far_outlier():
+    low, high = chosen("kl", torch.cat([torch.randn(200_000), torch.tensor([500.0])]), fxq.Format())
+    assert low < -2.5 and 2.5 < high < 50
+
+
+@pytest.mark.parametrize("ranges", METHODS)
+def test_every_method_quantizes_a_network(ranges):
+    model, batches = SmallResNet(), images()
+    assert sqnr(model(batches[0]), fxq.quantize(model, batches, ranges=ranges)(batches[0])) > 30
+
+
+def test_ranges_see_every_batch_while_the_sample_stays_bounded():
+    batches = [torch.full((8, 2), 255.0 if index == 700 else 1.0) for index in range(1000)]
+    graph = fxq.quantize(nn.Linear(2, 2), iter(batches), effort="fast").graph
+
+    assert graph.operations["linear"]["input"].quantizer.scale == 1
+    assert sum(len(feed.inputs[0]) for feed in sample_from(graph, batches)) <= 512

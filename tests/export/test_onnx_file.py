@@ -1,0 +1,89 @@
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import fxq
+from fxq import Format, Scheme
+from tests.support import Lambda, SmallResNet, check_export, images, kernels, mlp, noise, run, sqnr
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    fxq.quantize(SmallResNet(), images()).export(path)
+    return path
+
+
+def test_versions_names_and_no_local_paths(exported):
+    model = onnx.load(exported)
+    assert (model.ir_version, [(o.domain, o.version) for o in model.opset_import]) == (10, [("", 21)])
+    assert [value.name for value in (*model.graph.input, *model.graph.output)] == ["image", "output"]
+    assert b".py" not in exported.read_bytes()
+
+
+def test_weights_are_integers_and_every_quantized_tensor_is_annotated(exported):
+    graph = onnx.load(exported).graph
+    notes = {
+        a.tensor_name: [entry.value for entry in a.quant_parameter_tensor_names] for a in graph.quantization_annotation
+    }
+
+    assert all(t.data_type != onnx.TensorProto.FLOAT for t in graph.initializer if len(t.dims) > 1)
+    assert notes == {node.input[0]: list(node.input[1:]) for node in graph.node if node.op_type == "DequantizeLinear"}
+
+
+SCHEMES = {
+    "w8a8": "MatMulIntegerToFloat",
+    "w4a8": "MatMulIntegerToFloat",
+    "w4a4": "MatMulIntegerToFloat",
+    "w2a6": "MatMulIntegerToFloat",
+    "w8a8-dynamic": "DynamicQuantizeMatMul",
+    "w8": "MatMulNBits",
+    "w4": "MatMulNBits",
+    "w3": "MatMulNBits",
+    "w8a16": None,
+    "w12a12": None,
+    "w16": None,
+    Scheme(Format(8), Format(8, symmetric=True)): "MatMulIntegerToFloat",
+    Scheme(Format(6, granularity="channel"), Format(5, symmetric=True)): "MatMulIntegerToFloat",
+    Scheme(Format(4, symmetric=True, granularity=16), Format(8)): None,
+    Scheme(Format(4, granularity=24)): None,
+}
+
+
+@pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
+@pytest.mark.parametrize(
+    ("scheme", "kernel"), SCHEMES.items(), ids=lambda value: value if isinstance(value, str) else ""
+)
+def test_every_scheme_runs_as_simulated(scheme, kernel, path):
+    convolutions = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()
+    )
+    model = Lambda(lambda m, x: m.head(m.convolutions(x).flatten(2)), convolutions=convolutions, head=mlp(9, 40, 40, 5))
+    batches = images()
+    check_export(model, fxq.quantize(model, batches, scheme=scheme), path, batches[0], least_db=8, nearer_db=10)
+    assert kernel is None or kernel in kernels(path)
+
+
+def test_a_large_model_keeps_its_tensors_beside_the_file(monkeypatch, path):
+    monkeypatch.setattr("fxq.export.onnx_file._MOST_EMBEDDED_BYTES", 1000)
+    model, batches = mlp(64, 64, 8), noise(8, 64)
+    quantized = fxq.quantize(model, batches, effort="fast")
+    for _ in range(2):  # the second time over the first
+        check_export(model, quantized, path, batches[0])
+    assert sorted(file.name for file in path.parent.iterdir()) == ["model.onnx", "model.onnx.data"]
+
+
+def test_a_guard_against_division_by_zero_survives(path):
+    model = Lambda(lambda m, x: m.fc(x) + x / (x.abs() + 1e-9), fc=nn.Linear(4, 4))
+    fxq.quantize(model, noise(8, 4)).export(path)
+    assert sqnr(model(torch.zeros(1, 4)), run(path, torch.zeros(1, 4))) > 30
+
+
+def test_refusals_leave_no_file(path):
+    quantized = fxq.quantize(Lambda(lambda m, x: m.fc(x).digamma(), fc=nn.Linear(4, 4)), noise(8, 4), scheme="w16")
+    with pytest.raises(fxq.FxqError, match="no folder"):
+        quantized.export(path.parent / "missing" / "model.onnx")
+    with pytest.raises(fxq.FxqError, match="digamma"):
+        quantized.export(path)
+    assert not list(path.parent.iterdir())

@@ -1,0 +1,106 @@
+import pytest
+from torch import nn
+
+import fxq
+from fxq import stages
+from tests.support import Lambda, SmallResNet, images, mlp, noise, sqnr, types_of
+
+
+def calibrated(model, batches, scheme="w8a8"):
+    graph = fxq.trace(model, batches[0])
+    fxq.normalize(graph)
+    stages.place(graph, scheme=scheme)
+    stages.calibrate(graph, batches)
+    return graph
+
+
+def gain(stage, model, batches, scheme="w8a8", **options):
+    """In dB, on a batch that the stage did not see. The float reference must survive it."""
+    unseen, *seen = batches
+    graph = calibrated(model, seen, scheme)
+    before = sqnr(model(unseen), graph(unseen))
+    assert stage(graph, seen, **options)
+    after = sqnr(model(unseen), graph(unseen))
+    for op in list(graph.operations.values()):
+        if op.quantizer:
+            graph.remove(op)
+    assert sqnr(model(unseen), graph(unseen)) > 80
+    return after - before
+
+
+def narrow(bits, input_bits=8):
+    return fxq.Scheme(fxq.Format(bits, symmetric=True, granularity="channel"), fxq.Format(input_bits), edge_bits=2)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+def test_equalization_rescues_quiet_channels(activation):
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3), activation(), nn.Conv2d(16, 16, 3, groups=16), nn.ReLU(), nn.Conv2d(16, 8, 1)
+    )
+    for tensor, factor in ((model[0].weight, 0.02), (model[0].bias, 0.02), (model[2].weight, 50)):
+        tensor.data[::2] *= factor
+    assert gain(stages.equalize, model, images(16)) > 6
+
+
+def test_smoothing_folds_into_the_norm_and_tames_its_outliers():
+    model, batches = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)), noise(8, 5, 32, count=12)
+    model[0].weight.data[3], model[0].bias.data[7] = 40, 60
+    model[1].weight.data[:, [3, 7]] /= 40
+    assert gain(stages.smooth, model, batches) > 10
+    stages.smooth(graph := calibrated(model, batches), batches)
+    assert set(types_of(graph)) == {"layer_norm", "quantize", "linear"}
+
+
+def test_smoothing_passes_through_attention_into_the_values():
+    def attend(m, x):
+        heads = [layer(x).view(x.shape[0], 5, 2, 16).transpose(1, 2) for layer in (m.q, m.k, m.v)]
+        return m.out(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(x.shape))
+
+    model, batches = (
+        Lambda(attend, **{name: nn.Linear(32, 32) for name in ("q", "k", "v", "out")}),
+        noise(8, 5, 32, count=12),
+    )
+    model.v.weight.data[3] *= 50
+    model.out.weight.data[:, 3] /= 50
+    assert gain(stages.smooth, model, batches) > 6
+    stages.smooth(graph := calibrated(model, batches), batches, centre=False)
+    assert "mul" not in types_of(graph)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(3, 12, 3, padding=1),
+        lambda: nn.Conv2d(3, 12, 3, stride=2, dilation=2, groups=3),
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(768, 12)),
+    ],
+)
+def test_error_feedback_beats_rounding_to_nearest(layer):
+    assert gain(stages.round_with_feedback, layer(), images(24, size=16), narrow(4)) > 4
+
+
+def test_bias_correction_removes_the_error_of_the_mean():
+    assert gain(stages.correct_biases, mlp(32, 32, 8), [x + 3 for x in noise(16, 32, count=8)], narrow(4)) > 4
+
+
+def test_learned_rounding_helps_at_four_bits():
+    assert gain(stages.learn_rounding, SmallResNet(), images(16), narrow(4, 4), steps=100) > 2
+
+
+def test_more_effort_is_more_accurate():
+    model, [unseen, *seen] = SmallResNet(), images(17)
+    options = [{"effort": "fast"}, {}, {"effort": "best", "steps": 60}]
+    fast, balanced, best = (fxq.quantize(model, seen, scheme="w3a4", **own) for own in options)
+    assert sqnr(model(unseen), fast(unseen)) + 3 < min(sqnr(model(unseen), q(unseen)) for q in (balanced, best))
+    assert best.sqnr >= balanced.sqnr
+
+
+def test_a_step_that_hurts_is_not_kept(monkeypatch):
+    def ruin(graph, batches):
+        weight = graph.operations["head_linear"]["weight"].quantizer
+        weight.scale = weight.scale * 50
+        return True
+
+    monkeypatch.setattr("fxq.refine.efforts.correct_biases", ruin)
+    quantized = fxq.quantize(SmallResNet(), images(8))
+    assert quantized.sqnr > 35 and "bias correction" not in quantized.summary()
