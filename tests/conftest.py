@@ -6,10 +6,15 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
-    "fxq", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "fxq",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],  # shrinking a failure would trace hundreds of networks
 )
 settings.load_profile("fxq")
 

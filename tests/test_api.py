@@ -65,7 +65,7 @@ def test_takes_models_that_are_already_captured(capture, path):
 
 def test_an_axis_that_differs_between_batches_becomes_dynamic(path):
     model = SmallResNet()
-    quantized = fxq.quantize(model, iter([*images(2, size=8), *images(2, size=10)]))
+    quantized = fxq.quantize(model, iter([*images(8, size=8), *images(8, size=10)]))
     check_export(model, quantized, path, images(1, size=13)[0])
 
 

@@ -55,9 +55,8 @@ def kl(statistics: Statistics, format: Format) -> Range:
     levels, parts = min(2**format.bits, 1024), 8
     # The divergence ignores how far clipped values move, so it may not cut deeper than a thousandth of them.
     least = torch.stack(_between_quantiles(values, counts, 1e-3)).abs().amax()
-    thresholds = torch.maximum(-statistics.low, statistics.high).lerp(
-        least, torch.linspace(0, 1, 64, device=least.device)
-    )
+    peak, way = torch.maximum(-statistics.low, statistics.high), torch.linspace(0, 1, 64, device=least.device)
+    thresholds = peak ** (1 - way) * least**way
     low, high = statistics.low.maximum(-thresholds), statistics.high.minimum(thresholds)
     edges = low[:, None].lerp(high[:, None], torch.linspace(0, 1, levels * parts + 1, device=low.device))
     below = _cumulative(counts)[torch.searchsorted(values, edges, right=True)]

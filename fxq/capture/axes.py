@@ -73,12 +73,19 @@ def describe_inputs(
         for axis, size in enumerate(example.shape):
             if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
                 label = re.sub(r"\W|^(?=\d)", "_", wanted.get(name, {}).get(axis) or _label(axis, example.dim()))
+                # Where the model broadcasts one input against another, tracing does not tie their batch axes.
+                is_same_batch = label == "batch" and sizes.get(label) == shape[axis] and _is_mask(name)
                 if size.node.expr not in names:
-                    names[size.node.expr] = label if label not in sizes else re.sub(r"\W", "_", f"{name}_{label}")
+                    is_free = label not in sizes or is_same_batch
+                    names[size.node.expr] = label if is_free else re.sub(r"\W", "_", f"{name}_{label}")
                 axes[axis] = names[size.node.expr]
                 sizes[axes[axis]] = shape[axis]
         inputs.append(Input(name, shape, example.dtype, axes))  # type: ignore[arg-type]
     return tuple(inputs), _conditions(program, examples, names, sizes)
+
+
+def _is_mask(name: str) -> bool:
+    return name.endswith(("attention_mask", "padding_mask", "token_type_ids"))
 
 
 def _label(axis: int, rank: int) -> str:

@@ -3,7 +3,9 @@
 Types describe the example that the graph was captured with. A size that depends on data is None.
 """
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
@@ -61,11 +63,29 @@ def infer(target: Callable[..., Any], arguments: tuple[Any, Any], pending: Mappi
             return node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
         return _fake(kind)
 
-    with _fake_mode(), torch.no_grad():
+    with _fake_mode(), torch.no_grad(), _without_logged_tracebacks():
         args, kwargs = fx.map_arg(arguments, stand_in)
+        _check_float_types(target, args)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": torch.device("cpu")}
         return type_of(target(*args, **kwargs))
+
+
+def _check_float_types(target: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    """The real kernels of these operators promote nothing, which their fake ones overlook."""
+    is_strict = getattr(target, "_opname", "").startswith(("conv", "linear", "matmul", "mm", "bmm", "addmm"))
+    if is_strict and len({arg.dtype for arg in args if isinstance(arg, Tensor)}) > 1:
+        raise TypeError("its inputs must have one dtype")
+
+
+@contextmanager
+def _without_logged_tracebacks() -> Iterator[None]:
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def _example(number: Any) -> Any:
