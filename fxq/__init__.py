@@ -7,7 +7,11 @@ from fxq.errors import AccuracyWarning, FxqError
 
 if TYPE_CHECKING:
     from fxq import stages
-    from fxq.api import quantize
+    from fxq.analysis.analyzing import analyze
+    from fxq.analysis.report import Report
+    from fxq.analysis.verifying import Verification, verify
+    from fxq.api import prepare_qat, quantize
+    from fxq.capture.recording import record
     from fxq.capture.tracing import trace
     from fxq.ir.graph import Graph
     from fxq.ir.operators import register_operator
@@ -18,6 +22,8 @@ if TYPE_CHECKING:
     from fxq.rewrite.pattern import Pattern, Rule
     from fxq.saving import load
     from fxq.targets.schemes import Scheme
+    from fxq.targets.target import Target
+    from fxq.trainable import TrainableModel
 
 __all__ = [
     "AccuracyWarning",
@@ -28,15 +34,23 @@ __all__ = [
     "PartlyQuantizedModel",
     "Pattern",
     "QuantizedModel",
+    "Report",
     "Rule",
     "Scheme",
+    "Target",
+    "TrainableModel",
     "Variable",
+    "Verification",
+    "analyze",
     "load",
     "normalize",
+    "prepare_qat",
     "quantize",
+    "record",
     "register_operator",
     "stages",
     "trace",
+    "verify",
 ]
 
 # Names load on first use, so that `import fxq` and `fxq --help` do not wait for PyTorch.
@@ -47,14 +61,22 @@ _HOMES = {
     "PartlyQuantizedModel": "model",
     "Pattern": "rewrite.pattern",
     "QuantizedModel": "model",
+    "Report": "analysis.report",
     "Rule": "rewrite.pattern",
     "Scheme": "targets.schemes",
+    "Target": "targets.target",
+    "TrainableModel": "trainable",
     "Variable": "ir.views",
+    "Verification": "analysis.verifying",
+    "analyze": "analysis.analyzing",
     "load": "saving",
     "normalize": "rewrite.engine",
+    "prepare_qat": "api",
     "quantize": "api",
+    "record": "capture.recording",
     "register_operator": "ir.operators",
     "trace": "capture.tracing",
+    "verify": "analysis.verifying",
 }
 
 

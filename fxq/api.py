@@ -1,42 +1,39 @@
 """The pipeline, top to bottom."""
 
 import dataclasses
-import inspect
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import torch
+from torch import nn
 
+from fxq._distributed import across_ranks, gathered
 from fxq._progress import showing_progress, track
+from fxq.analysis.budget import Budget, meet_budget
 from fxq.analysis.verdict import warn_if_inaccurate
-from fxq.calibration.first_pass import calibrate_while_capturing
-from fxq.calibration.ranges import METHODS
+from fxq.calibration.first_pass import FirstPass
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
 from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_parts_replaced
 from fxq.capture.precision import compute_in_float32
 from fxq.capture.tracing import Model, binder_for, capture, device_of, module_types
-from fxq.errors import FxqError, check_choice, first_line
+from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.model import PartlyQuantizedModel, QuantizedModel
-from fxq.quant.overrides import Overrides, overrides_by_part, parse_overrides
-from fxq.quant.placement import place
-from fxq.refine.efforts import EFFORTS, refine
+from fxq.quant.overrides import Overrides, overrides_by_part
+from fxq.quant.placement import place, without_quantizers
+from fxq.recipe import Recipe
+from fxq.refine.efforts import refine
 from fxq.rewrite.engine import normalize
-from fxq.targets.runtimes import target_from
-from fxq.targets.schemes import Scheme, scheme_from
+from fxq.targets.schemes import Scheme
+from fxq.targets.target import Target
+from fxq.trainable import NORM_MODES, TrainableModel
+from fxq.training.quantizers import SCALE_MODES
+from fxq.training.transplant import Donor
+from fxq.training.variants import build_variants, user_paths
 
-
-@dataclasses.dataclass(frozen=True)
-class _Recipe:
-    target: str
-    scheme: str | Scheme
-    effort: str
-    ranges: str | None
-    overrides: Overrides
-    dynamic_shapes: DynamicShapes
-    steps: int | None
-    device: torch.device | None
+Pipeline = Callable[[Model, Iterator[Any], Binder, Recipe], QuantizedModel]
 
 
 @overload
@@ -49,16 +46,20 @@ def quantize(
     model: Model,
     batches: Iterable[Any],
     *,
-    target: str = "onnxruntime",
+    target: str | Target = "onnxruntime",
     scheme: str | Scheme = "w8a8",
     effort: str = "balanced",
     ranges: str | None = None,
     overrides: Overrides | None = None,
+    min_sqnr: float | None = None,
+    metric: Callable[[nn.Module], float] | None = None,
+    max_drop: float | None = None,
     inputs: Select | None = None,
     dynamic_shapes: DynamicShapes = None,
     submodules: Sequence[str] | None = None,
     steps: int | None = None,
     device: str | torch.device | None = None,
+    distributed: bool = True,
     progress: bool | None = None,
     **unknown: Any,
 ) -> QuantizedModel | PartlyQuantizedModel:
@@ -68,56 +69,130 @@ def quantize(
         model: an `nn.Module`, a `torch.fx.GraphModule`, an `ExportedProgram` or a `Graph`.
         batches: typical inputs, about 100 samples, read once. A batch is a tensor, an array, a tuple or list of
             arguments, or a mapping of keyword arguments. Labels are dropped.
-        target: the runtime.
-        scheme: `w<bits>a<bits>`, `w<bits>` for weights only, `w8a8-dynamic`, or a `Scheme`.
+        target: the runtime, by name or as a `Target`.
+        scheme: `w<bits>a<bits>`, `w<bits>` for weights only, `w8a8-dynamic`, `fp8`, `fp8-e5m2`, or a `Scheme`.
         effort: "fast" only calibrates; "balanced" adds closed-form refinement; "best" adds learned rounding.
         ranges: "minmax", "percentile", "mse" or "kl". By default, what the effort calls for.
         overrides: a scheme or "float" for modules, by path pattern or type. Of several that match, the last holds.
+        min_sqnr: raise the precision of the cheapest layers until the output has this SQNR, in dB.
+        metric: a function from a model to a score, where higher is better.
+        max_drop: raise the precision of the cheapest layers until `metric` is at most this far below the float model's.
         inputs: a function from a batch to the model's arguments.
         dynamic_shapes: for each input that it names, the axes that take any size.
         submodules: for a model that cannot be captured whole, the paths of the parts to quantize. `dynamic_shapes`
             then names their inputs as `path.input`.
         steps: how long "best" learns each block.
         device: where to work, and where the result lives. By default, where the model is.
+        distributed: whether, in a process group, every rank makes this call with its shard of the batches.
         progress: whether to draw progress bars. By default, in terminals and notebooks.
     """
-    _check_options(unknown, target, scheme, effort, ranges, overrides, steps)
-    recipe = _Recipe(target, scheme, effort, ranges, overrides or {}, dynamic_shapes, steps, _usable_device(device))
+    options = {name: value for name, value in locals().items() if name not in ("model", "batches", "unknown")}
+    return _run(_quantize, model, batches, Recipe.of(options | unknown))
+
+
+@overload
+def prepare_qat(model: Model, batches: Iterable[Any], *, submodules: None = None, **options: Any) -> TrainableModel: ...
+@overload
+def prepare_qat(
+    model: Model, batches: Iterable[Any], *, submodules: Sequence[str], **options: Any
+) -> PartlyQuantizedModel: ...
+def prepare_qat(
+    model: Model, batches: Iterable[Any], *, scales: str = "learned", batch_norm: str = "frozen", **options: Any
+) -> TrainableModel | PartlyQuantizedModel:
+    """Quantize `model`, which is left untouched, into a module that trains. It is returned in train mode.
+
+    If the batches hold `labels` and the model takes them, the result takes them too.
+
+    Args:
+        scales: "learned" with the weights, "averaged" over recent batches, or "frozen".
+        batch_norm: "frozen" folds the statistics as they are; "updated" keeps updating them.
+        options: those of `quantize`.
+    """
+    recipe = Recipe.of(options, "scales", "batch_norm")
+    check_choice("kind of scales", scales, SCALE_MODES)
+    check_choice("batch_norm mode", batch_norm, NORM_MODES)
+
+    def pipeline(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> TrainableModel:
+        return _prepare(model, batches, bind, recipe, updates_norms=batch_norm == "updated").configure(scales=scales)
+
+    return _run(pipeline, model, batches, recipe).train()  # type: ignore[return-value]
+
+
+def _run(
+    pipeline: Pipeline, model: Model, batches: Iterable[Any], recipe: Recipe
+) -> QuantizedModel | PartlyQuantizedModel:
     model = model.graph if isinstance(model, QuantizedModel) else model
-    bind = binder_for(model, inputs)
+    bind = binder_for(model, recipe.inputs)
     try:
-        with showing_progress(progress), torch.inference_mode(False), torch.no_grad():
-            if submodules is not None:
-                return _quantize_parts(model, submodules, track(each_batch(batches), "Recording"), bind, recipe)
-            return _quantize(model, track(each_batch(batches), "Calibrating"), bind, recipe)
+        with (
+            showing_progress(recipe.progress),
+            across_ranks(recipe.distributed),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            if recipe.submodules is not None:
+                return _run_on_parts(pipeline, model, track(each_batch(batches), "Recording"), bind, recipe)
+            return pipeline(model, track(each_batch(batches), "Calibrating"), bind, recipe)
     except torch.OutOfMemoryError as error:
         raise FxqError("The device ran out of memory. Use smaller batches, effort='fast', or device='cpu'.") from error
 
 
-def _quantize(model: Model, batches: Iterable[Any], bind: Binder, recipe: _Recipe) -> QuantizedModel:
+def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
+    return _refined(_calibrated(model, batches, bind, recipe), recipe, for_training=False)
+
+
+def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> FirstPass:
     def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
-        graph = capture(model, arguments, recipe.dynamic_shapes, varying)
-        if recipe.device:
-            graph.to(recipe.device)
+        graph = capture(model, arguments, recipe.dynamic_shapes, varying).to(recipe.device)
         compute_in_float32(graph)
         normalize(graph)
         place(graph, target=recipe.target, scheme=recipe.scheme, overrides=recipe.overrides)
         return graph
 
-    graph, sample = calibrate_while_capturing(build, map(bind, batches), recipe.ranges or "minmax")
-    graph._notes += bind.notes
-    sqnr = refine(graph, sample, recipe.effort, recipe.ranges, recipe.steps)
-    warn_if_inaccurate(graph, sample, sqnr, recipe.effort)
+    calibrated = FirstPass(build, map(bind, batches), recipe.ranges or "minmax")
+    calibrated.graph._notes += bind.notes
+    return calibrated
+
+
+def _refined(calibrated: FirstPass, recipe: Recipe, *, for_training: bool) -> QuantizedModel:
+    graph, sample = calibrated.graph, calibrated.sample
+    sqnr = refine(graph, sample, recipe.effort, recipe.ranges, recipe.steps, for_training=for_training)
+    if recipe.min_sqnr is not None or recipe.metric is not None:
+        budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop)
+        sqnr = meet_budget(graph, sample, budget, recipe.runtime, recipe.scheme, recipe.overrides)
+    if not for_training:  # training is the remedy
+        warn_if_inaccurate(graph, sample, sqnr, recipe.effort)
     quantized = QuantizedModel(graph, target=recipe.target)
     quantized.sqnr = sqnr
     return quantized
 
 
-def _quantize_parts(
-    model: Any, paths: Sequence[str], batches: Iterable[Any], bind: Binder, recipe: _Recipe
+def _prepare(
+    model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, *, updates_norms: bool
+) -> TrainableModel:
+    first = list(itertools.islice(batches, 1))
+    labels = next(filter(None, gathered(bind.labels(first[0]) if first else {})), {})
+    calibrated = _calibrated(model, itertools.chain(first, batches), bind, recipe)
+    teacher = without_quantizers(calibrated.graph)
+    donor = Donor(_refined(calibrated, recipe, for_training=True).graph)
+
+    def captured(training: bool, labelled: bool) -> Graph:
+        arguments = bind.parameters.bind((), {**calibrated.example, **(labels if labelled else {})})
+        graph = capture(model, arguments, recipe.dynamic_shapes, calibrated.varying, training=training, gradients=True)
+        return graph.to(teacher.device)
+
+    variants = build_variants(donor, captured, labelled=bool(labels), updates_norms=updates_norms)
+    trainable = TrainableModel(variants, donor, user_paths(model), teacher, recipe.runtime)
+    trainable._averages_ranks = recipe.distributed
+    return trainable
+
+
+def _run_on_parts(
+    pipeline: Pipeline, model: Any, batches: Iterator[Any], bind: Binder, recipe: Recipe
 ) -> PartlyQuantizedModel:
+    paths = recipe.submodules or ()
     check_parts(model, paths)
-    overrides = overrides_by_part(module_types(model), recipe.overrides, paths)
+    overrides = overrides_by_part(module_types(model), recipe.overrides or {}, paths)
     parts = {}
     for path, calls in record_calls(model, paths, batches, bind).items():
         part = model.get_submodule(path)
@@ -125,38 +200,7 @@ def _quantize_parts(
             recipe, overrides=overrides[path], dynamic_shapes=shapes_of_part(recipe.dynamic_shapes, path, paths)
         )
         try:
-            parts[path] = _quantize(part, calls, binder_for(part, None), own).to(device_of(part))
+            parts[path] = pipeline(part, iter(calls), binder_for(part, None), own).to(device_of(part))
         except FxqError as error:
             raise FxqError(f"In the submodule {path!r}: {error}") from error
     return PartlyQuantizedModel(with_parts_replaced(model, parts))
-
-
-def _check_options(
-    unknown: Mapping[str, Any],
-    target: str,
-    scheme: str | Scheme,
-    effort: str,
-    ranges: str | None,
-    overrides: Overrides | None,
-    steps: int | None,
-) -> None:
-    """Refuse before any work is done, and before a one-shot generator is touched."""
-    options = [p.name for p in inspect.signature(quantize).parameters.values() if p.kind == p.KEYWORD_ONLY]
-    for name in unknown:
-        check_choice("option", name, options)
-    target_from(target)
-    scheme_from(scheme)
-    parse_overrides(overrides)
-    check_choice("effort", effort, EFFORTS)
-    check_choice("range method", "minmax" if ranges is None else ranges, METHODS)
-    if steps is not None and (effort != "best" or type(steps) is not int or steps < 1):
-        raise FxqError(f"steps={steps!r} must be a positive integer, and goes with effort='best'.")
-
-
-def _usable_device(device: str | torch.device | None) -> torch.device | None:
-    try:
-        return None if device is None else torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise FxqError(
-            f"Cannot use device {device!r}: {first_line(error)}. Valid: 'cpu', or 'cuda' with a GPU."
-        ) from error

@@ -1,17 +1,20 @@
 """The result of quantization."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxq._files import PathLike
-from fxq.analysis.summary import summarize
 from fxq.errors import FxqError
+from fxq.export.summary import summarize
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.numerics.quantizers import GridQuantizer
 from fxq.targets.runtimes import target_from
+from fxq.targets.target import Target
 
 
 class QuantizedModel(nn.Module):
@@ -25,32 +28,54 @@ class QuantizedModel(nn.Module):
         sqnr: the output's signal-to-noise ratio on calibration samples, in dB, if `quantize` measured it.
     """
 
-    def __init__(self, graph: Graph, *, target: str = "onnxruntime") -> None:
+    def __init__(self, graph: Graph, *, target: str | Target = "onnxruntime") -> None:
         super().__init__()
-        if any(isinstance(module, GridQuantizer) and module.scale.isnan().any() for module in graph.modules()):
+        scales = [module.scale.sum() for module in graph.modules() if isinstance(module, GridQuantizer)]
+        if scales and torch.stack(scales).isnan().any():
             raise FxqError(f"{graph.name} has quantizers without scales. Run fxq.stages.calibrate on it first.")
         self.graph = graph
-        self.target = target_from(target).name
+        self._target = target_from(target)
         self.sqnr: float | None = None
         # Tools such as the transformers Trainer pick a batch's columns by the signature of `forward`.
         self.forward = functools.partial(_call, graph)
         self.forward.__signature__ = graph._signature.parameters.as_python()  # type: ignore[attr-defined]
         self.eval()
 
+    @property
+    def target(self) -> str:
+        return self._target.name
+
+    @target.setter
+    def target(self, target: str | Target) -> None:
+        self._target = target_from(target)
+
     def summary(self) -> str:
         """What was quantized, what stayed float and why, and the measured error."""
-        return summarize(self.graph, target_from(self.target), self.sqnr)
+        return summarize(self.graph, self._target, self.sqnr)
 
-    def export(self, path: PathLike) -> None:
-        """Write QDQ ONNX. Past 2 GiB, the tensors go beside it, into a file whose name has `.data` added."""
+    def export(
+        self, path: PathLike, *, format: str | None = None, opset: int = 21, sizes: Mapping[str, int] | None = None
+    ) -> None:
+        """Write ONNX. Past 2 GiB, the tensors go beside it, into a file whose name has `.data` added.
+
+        Args:
+            format: "qdq" has QuantizeLinear and DequantizeLinear nodes. "encodings" and "ncnn" write a float graph,
+                and beside it a file that ends in `.encodings` or `.table`. By default, what the target reads.
+            opset: 13 to 21.
+            sizes: fixes dynamic axes by name, such as `{"batch": 1}`. A target that needs static shapes has the
+                others fixed at the first batch's.
+        """
         from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
 
-        write_onnx(self.graph, target_from(self.target), path)
+        write_onnx(
+            self.graph, self._target, path, file_format=format or self._target.file_format, opset=opset, sizes=sizes
+        )
 
     def save(self, path: PathLike) -> None:
         """Write one file that `fxq.load` reads without the model's source."""
         description, tensors = codec.encode(self.graph)
-        archive.write(path, {"graph": description, "quantized": {"target": self.target, "sqnr": self.sqnr}}, tensors)
+        quantized = {"target": self._target._as_data(), "sqnr": self.sqnr}
+        archive.write(path, {"graph": description, "quantized": quantized}, tensors)
 
     def __repr__(self) -> str:
         return self.summary()

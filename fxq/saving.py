@@ -7,6 +7,7 @@ from fxq.errors import FxqError, first_line
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.model import QuantizedModel
+from fxq.targets.target import Target
 
 
 def load(path: PathLike) -> Graph | QuantizedModel:
@@ -17,7 +18,8 @@ def load(path: PathLike) -> Graph | QuantizedModel:
         graph = codec.decode(document["graph"], tensors, Graph)
         if "quantized" not in document:
             return graph
-        model = QuantizedModel(graph, target=document["quantized"]["target"])
+        target = document["quantized"]["target"]
+        model = QuantizedModel(graph, target=Target._from_data(target) if isinstance(target, dict) else target)
         model.sqnr = None if (sqnr := document["quantized"]["sqnr"]) is None else float(sqnr)
     except Exception as error:  # whatever a malformed description trips over
         cause = str(error).rstrip(".") if isinstance(error, FxqError) else first_line(error)

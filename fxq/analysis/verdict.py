@@ -8,12 +8,12 @@ from fxq.calibration.sample import leading
 from fxq.errors import AccuracyWarning
 from fxq.ir.graph import Graph
 
-_LOWEST_GOOD_SQNR = 15.0
+LOWEST_GOOD_SQNR = 15.0
 _MORE_EFFORT = {"fast": "effort='balanced', ", "balanced": "effort='best', "}
 
 
 def warn_if_inaccurate(graph: Graph, sample: list[Feed], sqnr: float, effort: str) -> None:
-    if sqnr >= _LOWEST_GOOD_SQNR:
+    if sqnr >= LOWEST_GOOD_SQNR:
         return
     worst = layer_sqnrs(graph, leading(sample, 2))[:3]
     overrides = {name: "float" for name, _ in worst}
@@ -22,4 +22,4 @@ def warn_if_inaccurate(graph: Graph, sample: list[Feed], sqnr: float, effort: st
         f"{', '.join(f'{name} ({own:.1f} dB)' for name, own in worst)}. Check the task's own score, and try "
         f"{_MORE_EFFORT.get(effort, '')}more bits, more typical batches, or overrides={overrides}."
     )
-    warnings.warn(message, AccuracyWarning, stacklevel=4)
+    warnings.warn(message, AccuracyWarning, stacklevel=6)

@@ -1,12 +1,16 @@
 """One pass over the batches, and scales for every quantizer."""
 
+import functools
 import math
+import operator
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxq._distributed import failing_together
 from fxq._progress import track
 from fxq.calibration.feeds import Feed, feeds_from
 from fxq.calibration.ranges import METHODS, weight_range
@@ -48,9 +52,15 @@ class Calibrator:
         self._run(feed)
 
     def finish(self) -> None:
-        self._check_finite()
+        with failing_together():
+            self._check_finite()
+        for statistics in self._statistics.values():
+            statistics.merge_ranks()
+        covered: dict[ActivationQuantizer, list[Statistics]] = {}
         for op in activation_sites(self._graph):
-            set_activation_range(op, self._statistics[self._keys[op.inputs[0]]], self._ranges)
+            covered.setdefault(op.quantizer, []).append(self._statistics[self._keys[op.inputs[0]]])  # type: ignore[arg-type]
+        for quantizer, records in covered.items():
+            _set_range(quantizer, functools.reduce(operator.add, records), self._ranges)
         layers = all_layers(self._graph)
         for layer in layers:
             fit_weight(layer, clip=self._ranges == "mse")
@@ -116,10 +126,16 @@ def activation_sites(graph: Graph) -> list[Operation]:
     return [op for op in graph.operations.values() if isinstance(op.quantizer, ActivationQuantizer)]
 
 
-def set_activation_range(site: Operation, statistics: Statistics, ranges: str) -> None:
-    quantizer = site.quantizer
-    assert isinstance(quantizer, ActivationQuantizer)
-    low, high = METHODS[ranges](statistics, quantizer.format)
+def free_sites(graph: Graph) -> list[Operation]:
+    """Those whose range is theirs alone to change."""
+    sites = activation_sites(graph)
+    uses = Counter(site.quantizer for site in sites)
+    return [site for site in sites if uses[site.quantizer] == 1 and not site.quantizer.fixed]  # type: ignore[union-attr]
+
+
+def _set_range(quantizer: ActivationQuantizer, statistics: Statistics, ranges: str) -> None:
+    # Clipping buys finer steps, but a float format's steps follow the value, not the range.
+    low, high = METHODS["minmax" if quantizer.format.exponent_bits else ranges](statistics, quantizer.format)
     # A tensor that was always zero gets an ordinary scale: a vanishing one would leave no room for the next bias.
     quantizer.set_range(low, high.where(high.clamp(min=0) > low.clamp(max=0), 1.0))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq.capture.batches import each_batch, no_batches
+from fxq.capture.batches import Select, each_batch, no_batches
 from fxq.capture.tracing import binder_for
 from fxq.ir.graph import Graph
 
@@ -57,8 +57,8 @@ class Feed:
         return values if (real := self.real_rows(values)) is None else values.where(real.unsqueeze(-1), 0)
 
 
-def feeds_from(graph: Graph, batches: Iterable[Any]) -> Iterator[Feed]:
-    bind, feed = binder_for(graph, None), None
+def feeds_from(graph: Graph, batches: Iterable[Any], inputs: Select | None = None) -> Iterator[Feed]:
+    bind, feed = binder_for(graph, inputs), None
     for batch in each_batch(batches):
         yield (feed := batch if isinstance(batch, Feed) else Feed.bound(graph, bind(batch)))
     if feed is None:

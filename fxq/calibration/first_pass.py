@@ -1,9 +1,15 @@
 """The one pass over the user's batches, during which it may turn out that more axes are dynamic."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fxq._distributed import failing_together, gathered, is_merging
 from fxq.calibration.calibrator import Calibrator
 from fxq.calibration.feeds import Feed
 from fxq.calibration.sample import Reservoir
@@ -16,33 +22,73 @@ from fxq.ir.signature import ShapeMismatchError
 Arguments = Mapping[str, Any]
 
 
-def calibrate_while_capturing(
-    build: Callable[[Arguments, Axes], Graph], calls: Iterator[Arguments], ranges: str
-) -> tuple[Graph, list[Feed]]:
-    """A calibrated graph, and a sample of the batches. `build` makes a placed graph with the given axes free."""
-    if (first := next(calls, None)) is None:
-        raise no_batches()
-    varying: Axes = {}
-    graph = build(first, varying)
-    calibrator, reservoir = Calibrator(graph, ranges), Reservoir()
+class FirstPass:
+    """Calibrates the graph that `build` captures and places, given an example and the axes to leave free.
 
-    def bound(arguments: Arguments) -> Feed:
-        nonlocal graph
+    Attributes:
+        graph: the calibrated graph.
+        sample: a bounded sample of the batches.
+        example: the arguments that the graph was captured with, the same on every rank.
+        varying: the axes whose size differs between batches.
+    """
+
+    def __init__(self, build: Callable[[Arguments, Axes], Graph], calls: Iterator[Arguments], ranges: str) -> None:
+        with failing_together():
+            first = next(calls, None)
+        examples = gathered(tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), first))
+        if (example := next((example for example in examples if example is not None), None)) is None:
+            raise no_batches()
+        self.example, self._build, reservoir = example, build, Reservoir()
+        self.varying: Axes = {}
+        with failing_together():
+            self.graph = build(example, self.varying)
+            self._calibrator = Calibrator(self.graph, ranges)
+            # A rank whose shard is empty repeats the example, which moves no extreme.
+            for index, arguments in enumerate(itertools.chain([example if first is None else first], calls)):
+                try:
+                    self._calibrator.observe(feed := self._bound(arguments))
+                except FxqError as error:
+                    raise FxqError(f"In batch {index} (counting from 0): {error}") from error
+                reservoir.add(self.graph, feed)
+        if is_merging():
+            self._agree()
+        self._calibrator.finish()
+        self.sample = reservoir.feeds()
+
+    def _bound(self, arguments: Arguments) -> Feed:
         try:
-            return Feed.bound(graph, arguments)
+            return Feed.bound(self.graph, arguments)
         except ShapeMismatchError as mismatch:
-            for name, axes in mismatch.differing.items():
-                varying.setdefault(name, {}).update(dict.fromkeys(axes, ""))
-            if not calibrator.move_to(graph := build(first, varying)):
+            if not self._free(mismatch.differing):
                 raise
-        return Feed.bound(graph, arguments)
+        return Feed.bound(self.graph, arguments)
 
-    for index, arguments in enumerate(itertools.chain([first], calls)):
-        try:
-            feed = bound(arguments)
-            calibrator.observe(feed)
-        except FxqError as error:
-            raise FxqError(f"In batch {index} (counting from 0): {error}") from error
-        reservoir.add(graph, feed)
-    calibrator.finish()
-    return graph, reservoir.feeds()
+    def _free(self, axes: Mapping[str, Any]) -> bool:
+        """Capture again with these axes dynamic. Returns whether the statistics so far still apply."""
+        for name, own in axes.items():
+            self.varying.setdefault(name, {}).update(dict.fromkeys(own, ""))
+        self.graph = self._build(self.example, self.varying)
+        return self._calibrator.move_to(self.graph)
+
+    def _agree(self) -> None:
+        """Give every rank the same graph."""
+        seen = gathered(self.varying)
+        everywhere = {name: {axis for own in seen for axis in own.get(name, ())} for axes in seen for name in axes}
+        with failing_together():
+            if any(axes - self.varying.get(name, {}).keys() for name, axes in everywhere.items()) and not self._free(
+                everywhere
+            ):
+                raise FxqError("The ranks' batches differ in a size that changes the model. Pad them alike.")
+        if len(set(gathered(_fingerprint(self.graph)))) > 1:
+            raise FxqError(
+                "The ranks hold different weights. Load or seed them alike, or pass distributed=False to quantize "
+                "each by itself."
+            )
+
+
+def _fingerprint(graph: Graph) -> bytes:
+    digest = hashlib.sha256()
+    for parameter in graph.parameters():
+        # Coarse, since folding may round its last bit otherwise on another processor.
+        digest.update(parameter.detach().flatten()[:64].sign().to("cpu", torch.int8).numpy().data)
+    return digest.digest()

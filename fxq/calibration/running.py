@@ -1,11 +1,11 @@
 """Running a graph, in float or quantized, while watching its values."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxq.calibration.feeds import Feed
 from fxq.errors import FxqError, first_line
@@ -19,12 +19,17 @@ Watcher = Callable[[Tensor, Feed], Tensor | None]
 
 
 class Runner(fx.Interpreter):
-    """Calls a graph on feeds. Unless `quantized`, it passes over the quantizers and so gives the float reference."""
+    """Calls a graph on feeds. Unless `quantized`, it passes over the quantizers and so gives the float reference.
 
-    def __init__(self, graph: Graph, watchers: Mapping[Any, Watcher] | None = None, *, quantized: bool = False) -> None:
+    `quantized` may also be the set of those quantizers that are to act.
+    """
+
+    def __init__(
+        self, graph: Graph, watchers: Mapping[Any, Watcher] | None = None, *, quantized: bool | Set[nn.Module] = False
+    ) -> None:
         super().__init__(graph._compiled())
         self.extra_traceback = False
-        self._owner, self._device, self._quantized = graph, graph.device, quantized
+        self._owner, self._device, self.quantized = graph, graph.device, quantized
         self._watchers = {variable._node: watcher for variable, watcher in (watchers or {}).items()}
 
     def __call__(self, feed: Feed) -> list[Any]:
@@ -49,7 +54,9 @@ class Runner(fx.Interpreter):
         return value if replacement is None else replacement
 
     def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return super().call_module(target, args, kwargs) if self._quantized else args[0]
+        quantizer = self.fetch_attr(target)
+        acts = self.quantized if isinstance(self.quantized, bool) else quantizer in self.quantized
+        return quantizer(*args) if acts else args[0]
 
 
 @contextmanager

@@ -51,10 +51,14 @@ def samples_in(feed: Feed) -> int:
     return max(1, len(feed.inputs[0])) if feed.inputs[0].dim() else 1
 
 
-def leading(feeds: list[Feed], samples: int) -> list[Feed]:
+def leading(feeds: Iterable[Feed], samples: int) -> list[Feed]:
     """The fewest leading feeds that hold `samples`, or all."""
-    totals = itertools.accumulate(map(samples_in, feeds), initial=0)
-    return [feed for feed, before in zip(feeds, totals, strict=False) if before < samples]
+    taken = []
+    for feed in feeds:
+        taken.append(feed)
+        if (samples := samples - samples_in(feed)) <= 0:
+            break
+    return taken
 
 
 def pieces(graph: Graph, feed: Feed, size: int) -> Iterator[Feed]:

@@ -1,9 +1,12 @@
 """What is remembered of a tensor's values. It has a fixed size, stays on the device, and is never read by the host."""
 
+import copy
 import math
 
 import torch
 from torch import Tensor
+
+from fxq._distributed import is_merging, reduced
 
 # A bin is the leading 16 bits of a float32: 128 to an octave. No range is needed beforehand, and histograms simply add.
 _DROPPED_BITS = 16
@@ -31,6 +34,17 @@ class Statistics:
                 weights = values.new_full((), step).expand(len(bins))
                 self._counts += torch.zeros_like(self._counts).scatter_add_(0, bins.long(), weights)
         self.finite_batches += (self.high - self.low).isfinite()
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        both = copy.copy(self)
+        both.low, both.high = torch.minimum(self.low, other.low), torch.maximum(self.high, other.high)
+        both._counts = None if self._counts is None or other._counts is None else self._counts + other._counts
+        return both
+
+    def merge_ranks(self) -> None:
+        if is_merging():
+            self.low, self.high = reduced(torch.stack([self.low, -self.high]), "MIN") * self.low.new_tensor([1, -1])
+            self._counts = None if self._counts is None else reduced(self._counts)
 
     def histogram(self) -> tuple[Tensor, Tensor]:
         """Ascending values and their counts. Exact zeros are left out: every grid holds them."""

@@ -85,6 +85,15 @@ class Binder:
         except FxqError as error:
             raise FxqError(f"A batch does not fit the model: {error} {_WAY_OUT}") from None
 
+    def labels(self, batch: Any) -> dict[str, Any]:
+        """Those that `__call__` drops from a mapping, if the model takes them."""
+        declared = (*self.parameters.positional, *self.parameters.keyword_only)
+        if self.select or not isinstance(batch, Mapping):
+            return {}
+        return {
+            key: self._as_tensors(batch[key]) for key in LABEL_KEYS if key in declared and batch.get(key) is not None
+        }
+
     def _split(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
         if isinstance(batch, Tensor) or (self.takes_list and batch and _is_images(batch)):
             return [batch], {}

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
-from fxq.ir.types import type_of
+from fxq.ir.types import TensorType, type_of
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 _FXQ_FOLDER = str(Path(__file__).parents[1])
@@ -99,7 +99,9 @@ class Converter:
                 values[node] = storage.get(source, node.target)
             elif name in _REGIONS:
                 self.has_autocast |= name == "wrap_with_autocast" and bool(args[2])
-                values[node] = self._copy(args[_REGIONS[name]], into, args[_REGIONS[name] + 1 :])
+                results = self._copy(args[_REGIONS[name]], into, args[_REGIONS[name] + 1 :])
+                stops_gradients = name == "wrap_with_set_grad_enabled" and not args[0] and torch.is_grad_enabled()
+                values[node] = fx.map_arg(results, _detached) if stops_gradients else results
             elif node.target is operator.getitem and not isinstance(args[0], fx.Node):
                 values[node] = args[0][args[1]]
             elif node.op == "call_function" and not name.startswith(("_assert", "sym_constrain")):
@@ -145,6 +147,14 @@ def finish(module: fx.GraphModule) -> None:
             if node.op == "call_function":
                 node.meta["constant"] = wiring.is_constant(node.target, (node.args, node.kwargs))
                 wiring.unpack(node)
+
+
+def _detached(node: fx.Node) -> fx.Node:
+    if not isinstance(node.meta["type"], TensorType):
+        return node
+    detach = node.graph.create_node("call_function", torch.ops.aten.detach.default, (node,), {}, f"{node.name}_detach")
+    detach.meta.update(node.meta)
+    return detach
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from torch.fx.experimental import _config as shape_config
 
 
 @contextmanager
-def quiet_tracing() -> Iterator[None]:
+def quiet_tracing(*, gradients: bool = False) -> Iterator[None]:
     """The setting in which PyTorch keeps axes dynamic, less its warnings and its dumps of failed graphs."""
     recurrent = torch.ops.aten.lstm.input, torch.ops.aten.gru.input
     logger = logging.getLogger("torch")
@@ -24,7 +24,7 @@ def quiet_tracing() -> Iterator[None]:
             warnings.catch_warnings(action="ignore"),
             redirect_stderr(io.StringIO()),
             torch.inference_mode(False),
-            torch.no_grad(),
+            torch.set_grad_enabled(gradients),
             shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]  # else a size of 1 is fixed
             _patches.register_lstm_while_loop_decomposition(),  # else the length is fixed
             _patches.register_gru_while_loop_decomposition(),
@@ -47,12 +47,18 @@ def export(module: nn.Module, tensors: Sequence[Tensor], axes: Sequence[Mapping[
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put `model` in eval mode, then restore its modes and whatever attributes its forward or hooks set."""
+def in_mode(model: nn.Module, *, training: bool = False) -> Iterator[None]:
+    """Put `model` in a mode, then restore its modes and whatever attributes its forward or hooks set.
+
+    Norms that have running statistics always use them.
+    """
     saved = [(module, dict(vars(module))) for module in model.modules()]
     try:
         with suppress(NotImplementedError):  # an exported module's mode is fixed
-            model.eval()
+            model.train(training)
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._NormBase):
+                module.training = False
         yield
     finally:
         for module, attributes in saved:

@@ -1,22 +1,20 @@
 """Recording the calls of submodules, for models that cannot be captured whole."""
 
 import copy
-import random
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from fxq.capture.axes import DynamicShapes
-from fxq.capture.batches import Binder, Call, parameters_of
-from fxq.capture.exporting import evaluating
+from fxq.capture.batches import Binder, Call
+from fxq.capture.exporting import in_mode
+from fxq.capture.recording import record
 from fxq.capture.tracing import device_of
 from fxq.errors import FxqError, first_line, suggest
-
-_MOST_CALLS = 256
-_MOST_BYTES = 512 << 20
 
 
 def check_parts(model: object, paths: Sequence[str]) -> None:
@@ -30,29 +28,22 @@ def check_parts(model: object, paths: Sequence[str]) -> None:
             raise FxqError(f"The submodule {path!r} lies within {outer[0]!r}. Name only one of them.")
 
 
-def record_calls(model: nn.Module, paths: Sequence[str], batches: Iterable[Any], bind: Binder) -> dict[str, list[Any]]:
+def record_calls(model: nn.Module, paths: Sequence[str], batches: Iterable[Any], bind: Binder) -> dict[str, list[Call]]:
     """Run the model, and return for each part a bounded, seeded sample of the arguments that it was called with."""
-    recorders = {path: _Recorder() for path in paths}
     device = device_of(model)
-    hooks = [model.get_submodule(path).register_forward_pre_hook(recorders[path], with_kwargs=True) for path in paths]
-    try:
-        with evaluating(model), torch.no_grad():
-            for index, batch in enumerate(batches):
-                args, kwargs = bind.parameters.unbind(
-                    tree_map_only(Tensor, lambda t: t.to(device, copy=True), bind(batch))
-                )
-                try:
-                    model(*args, **kwargs)
-                except Exception as error:
-                    raise FxqError(
-                        f"The model fails on batch {index}: {first_line(error)}. Check it, or pass inputs=."
-                    ) from error
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if silent := [path for path, recorder in recorders.items() if not recorder.calls]:
+    with ExitStack() as stack, in_mode(model), torch.no_grad():
+        calls = {path: stack.enter_context(record(model.get_submodule(path))) for path in paths}
+        for index, batch in enumerate(batches):
+            args, kwargs = bind.parameters.unbind(tree_map_only(Tensor, lambda t: t.to(device, copy=True), bind(batch)))
+            try:
+                model(*args, **kwargs)
+            except Exception as error:
+                raise FxqError(
+                    f"The model fails on batch {index}: {first_line(error)}. Check it, or pass inputs=."
+                ) from error
+    if silent := [path for path, own in calls.items() if not own]:
         raise FxqError(f"The submodule {silent[0]!r} was never called. Pass batches that reach it, or leave it out.")
-    return {path: [Call(arguments) for _, arguments in recorder.calls] for path, recorder in recorders.items()}
+    return calls
 
 
 def shapes_of_part(dynamic_shapes: DynamicShapes, path: str, paths: Sequence[str]) -> DynamicShapes:
@@ -76,18 +67,3 @@ def with_parts_replaced(model: nn.Module, parts: Mapping[str, nn.Module]) -> nn.
         return copy.deepcopy(model, replacements | {id(tensor): tensor.detach().clone() for tensor in computed}).eval()
     except Exception as error:
         raise FxqError(f"The model cannot be copied: {first_line(error)}. Quantize each part by itself.") from error
-
-
-class _Recorder:
-    def __init__(self) -> None:
-        self.calls: list[tuple[float, dict[str, Any]]] = []
-        self._random = random.Random(0)
-
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        arguments = tree_map_only(Tensor, Tensor.clone, parameters_of(module.forward).bind(args, kwargs))
-        self.calls.append((self._random.random(), arguments))
-        while len(self.calls) > _MOST_CALLS or (len(self.calls) > 4 and self._bytes() > _MOST_BYTES):
-            self.calls.pop(min(range(len(self.calls)), key=lambda index: self.calls[index][0]))
-
-    def _bytes(self) -> int:
-        return sum(leaf.nbytes for leaf in tree_leaves(self.calls) if isinstance(leaf, Tensor))

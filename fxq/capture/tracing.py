@@ -17,7 +17,7 @@ from fxq.capture import axes as dynamic
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select
 from fxq.capture.convert import Converter, finish, is_user_file
-from fxq.capture.exporting import evaluating, export, quiet_tracing
+from fxq.capture.exporting import export, in_mode, quiet_tracing
 from fxq.capture.mutation import make_pure
 from fxq.capture.precision import compute_in_float32
 from fxq.errors import FxqError, first_line
@@ -53,20 +53,28 @@ def binder_for(model: Model, select: Select | None) -> Binder:
         raise FxqError(
             f"The model is a {type(model).__name__}. Pass an eager nn.Module, an ExportedProgram or a Graph."
         )
-    return Binder.for_model(_unwrapped(model), select)
+    return Binder.for_model(unwrapped(model), select)
 
 
-def capture(model: Model, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes) -> Graph:
-    """`varying` are axes whose size differs between batches."""
+def capture(
+    model: Model,
+    arguments: Mapping[str, Any],
+    dynamic_shapes: DynamicShapes,
+    varying: Axes,
+    *,
+    training: bool = False,
+    gradients: bool = False,
+) -> Graph:
+    """`varying` are axes whose size differs between batches. With `gradients`, a `no_grad` region ends in `detach`."""
     if isinstance(model, Graph | ExportedProgram) and dynamic_shapes is not None:
         raise FxqError("This model is already captured, and its axes are settled. Give dynamic_shapes where it was.")
     if isinstance(model, Graph):
         return model.copy()
-    with quiet_tracing():
+    with quiet_tracing(gradients=gradients):
         if isinstance(model, ExportedProgram):
             parameters, given, result = _program_call(model)
             return _to_graph(model, parameters, Tree.of(given, "An argument"), result, {}, None)
-        with evaluating(model := _unwrapped(model)):
+        with in_mode(model := unwrapped(model), training=training):
             return _capture_module(model, arguments, dynamic_shapes, varying)
 
 
@@ -189,11 +197,11 @@ def _program_call(program: ExportedProgram) -> tuple[Parameters, dict[str, Any],
     return Parameters(tuple(given)), given, result
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside wrappers that only change where and how it runs."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    return _unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model  # torch.compile
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model  # torch.compile
 
 
 def _qualified(cls: type) -> str:

@@ -1,5 +1,6 @@
 """`fxq example`: train a small residual network on handwritten digits, quantize it, and measure both."""
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -7,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._extras import require
 from fxq._files import writable
+from fxq.analysis.sessions import export_float, latencies, megabytes, open_session
 from fxq.api import quantize
-from fxq.cli.extras import require
-from fxq.cli.measuring import export_float, latencies, megabytes, open_session
 
 _WIDTH, _EPOCHS, _BATCH_SIZE = 64, 5, 32
 
@@ -39,30 +40,34 @@ def digits_network() -> nn.Module:
     )
 
 
-def run_example(output: Path | None) -> None:
-    if output:
+def shuffled_digits() -> tuple[Tensor, Tensor]:
+    digits = require("sklearn.datasets", "example").load_digits()
+    order = torch.randperm(len(digits.target))
+    return torch.tensor(digits.images).float().unsqueeze(1)[order] / 16, torch.tensor(digits.target)[order]
+
+
+def run_example(arguments: argparse.Namespace) -> None:
+    if output := arguments.output:
         writable(output)
     require("onnxruntime", "example")
     torch.manual_seed(0)
-    digits = require("sklearn.datasets", "example").load_digits()
-    order = torch.randperm(len(digits.target))
-    images, labels = torch.tensor(digits.images).float().unsqueeze(1)[order] / 16, torch.tensor(digits.target)[order]
+    images, labels = shuffled_digits()
     train, test = slice(400, None), slice(400)
 
     print(f"Training on {len(labels[train])} of scikit-learn's handwritten digits ...", flush=True)
-    model = _trained(digits_network(), images[train], labels[train])
+    model = trained(digits_network(), images[train], labels[train])
     quantized = quantize(model, images[train][:256].split(_BATCH_SIZE))
     print(quantized.summary())
 
     with tempfile.TemporaryDirectory() as folder:
         paths = {"float": Path(folder, "float.onnx"), "int8": output or Path(folder, "int8.onnx")}
-        export_float(quantized, paths["float"])
+        export_float(quantized.graph, quantized._target, paths["float"])
         quantized.export(paths["int8"])
         sessions = [open_session(path) for path in paths.values()]
         print(f"\nIn ONNX Runtime, on {len(labels[test])} other digits; latency for a batch of 64:")
         print(f"{'':6}{'accuracy':>10}{'size':>11}{'latency':>11}")
         for (name, path), run, latency in zip(paths.items(), sessions, latencies(sessions, [images[:64]]), strict=True):
-            accuracy = (run([images[test]])[0].argmax(1) == labels[test].numpy()).mean()
+            accuracy = (run([images[test]])[0].argmax(1) == labels[test]).float().mean()
             print(f"{name:6}{accuracy:10.2%}{megabytes(path):8.2f} MB{latency:8.1f} ms")
 
 
@@ -70,10 +75,10 @@ def _convolution(inputs: int, outputs: int, stride: int = 1) -> tuple[nn.Module,
     return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs)
 
 
-def _trained(model: nn.Module, images: Tensor, labels: Tensor) -> nn.Module:
+def trained(model: nn.Module, images: Tensor, labels: Tensor, rate: float = 3e-3) -> nn.Module:
     batches = [batch for _ in range(_EPOCHS) for batch in torch.randperm(len(labels)).split(_BATCH_SIZE)]
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=len(batches))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=len(batches))
     for batch in batches:
         optimizer.zero_grad()
         F.cross_entropy(model(images[batch]), labels[batch]).backward()

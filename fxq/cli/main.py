@@ -1,32 +1,33 @@
 """The `fxq` command: its arguments, and how it ends."""
 
 import argparse
+import importlib
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
 from fxq.errors import FxqError
 
+Add = Callable[..., object]
+
+_MODEL_FORMS = "package.module:callable, file.py:callable, file.pt2, timm:NAME or hf:NAME"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 if all is well, 1 for a refusal, 2 for wrong arguments, and 3 if a check fails."""
     arguments = _parser().parse_args(argv)
     try:
         # Imported late, so that --help does not wait for PyTorch.
-        if arguments.command == "example":
-            from fxq.cli.example import run_example
-
-            run_example(arguments.output)
-        else:
-            from fxq.cli.quantize import run_quantize
-
-            run_quantize(arguments)
+        module = importlib.import_module(f"fxq.cli.{arguments.module}")
+        return getattr(module, f"run_{arguments.command}")(arguments) or 0
     except FxqError as error:
         print(f"fxq: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,11 +37,35 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"fxq {version('fxq')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    example = commands.add_parser("example", help="train, quantize and measure a small network", allow_abbrev=False)
-    example.add_argument("-o", "--output", type=Path, metavar="OUT.onnx", help="keep the quantized file")
+    def command(name: str, module: str, help: str) -> Add:
+        own = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        own.set_defaults(module=module)
+        return own.add_argument
 
-    add = commands.add_parser("quantize", help="quantize a model and write it as ONNX", allow_abbrev=False).add_argument
-    add("model", metavar="MODEL", help="package.module:callable, file.py:callable, file.pt2, timm:NAME or hf:NAME")
+    add = command("example", "example", "train, quantize and measure a small network")
+    add("-o", "--output", type=Path, metavar="OUT.onnx", help="keep the quantized file")
+
+    add = command("quantize", "quantize", "quantize a model and write it as ONNX")
+    add("model", metavar="MODEL", help=_MODEL_FORMS)
+    _data_arguments(add, samples=512)
+    _quantize_arguments(add)
+
+    add = command("analyze", "checks", "show which layers hurt; exits with 3 below --min-sqnr")
+    _check_arguments(add, samples=16)
+    add("-o", "--output", type=Path, metavar="REPORT", help="also write the report, as .html or .json")
+
+    add = command(
+        "verify", "checks", "run a file in its runtime; exits with 3 if it is wrong, slow or below --min-sqnr"
+    )
+    _check_arguments(add, samples=32)
+    add("file", type=Path, metavar="FILE.onnx", help="the exported file")
+    add("--allow-slower", action="store_true", help="pass a file that is slower than float")
+
+    command("targets", "targets", "list the built-in targets")
+    return parser
+
+
+def _data_arguments(add: Add, samples: int) -> None:
     add(
         "--data",
         type=Path,
@@ -48,10 +73,36 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="a folder of images, a text file with one sample a line, or .npy, .npz or .safetensors",
     )
+    add(
+        "--samples",
+        type=_positive,
+        default=samples,
+        metavar="N",
+        help="the most samples to use, spread over the data (default: %(default)s)",
+    )
+    add("--batch-size", type=_positive, default=8, metavar="N", help="(default: %(default)s)")
+    add(
+        "--image-size",
+        type=_positive,
+        metavar="N",
+        help="resize and crop images to N pixels a side, for a model without its own preprocessing",
+    )
+    add("--inputs", metavar="FILE.py:FUNCTION", help="a function from a batch to the model's arguments")
+
+
+def _check_arguments(add: Add, samples: int) -> None:
+    add("saved", type=Path, metavar="MODEL.fxq", help="what quantize wrote with --save")
+    _data_arguments(add, samples)
+    add("--model", metavar="MODEL", help="whose preprocessing to use (default: the one that quantize used)")
+    add("--min-sqnr", type=_number, metavar="DB", help="the least output SQNR that passes")
+    add("--json", action="store_true", help="print JSON")
+
+
+def _quantize_arguments(add: Add) -> None:
     add("-o", "--output", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
     add("--save", type=Path, metavar="OUT.fxq", help="also save the quantized model, for fxq.load")
-    add("--target", default="onnxruntime", help="the runtime (default: %(default)s)")
-    add("--scheme", default="w8a8", help="w<bits>a<bits>, w<bits> or w8a8-dynamic (default: %(default)s)")
+    add("--target", default="onnxruntime", help="a name from `fxq targets`, or FILE.py:TARGET (default: %(default)s)")
+    add("--scheme", default="w8a8", help="w<bits>a<bits>, w<bits>, w8a8-dynamic or fp8 (default: %(default)s)")
     add("--effort", default="balanced", help="fast, balanced or best (default: %(default)s)")
     add("--ranges", help="minmax, percentile, mse or kl (default: what the effort calls for)")
     add("--steps", type=_positive, metavar="N", help="how long --effort best learns each block")
@@ -78,24 +129,26 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="quantize only this part, into OUT.PATH.onnx; may be repeated",
     )
-    add("--inputs", metavar="FILE.py:FUNCTION", help="a function from a batch to the model's arguments")
+    add("--min-sqnr", type=_number, metavar="DB", help="raise the cheapest layers until the output has this SQNR")
+    add("--metric", metavar="FILE.py:FUNCTION", help="a function from a model to a score, where higher is better")
+    add("--max-drop", type=_number, metavar="X", help="raise the cheapest layers until --metric drops by at most X")
+    add("--format", help="qdq, encodings or ncnn (default: what the target reads)")
+    add("--opset", type=int, choices=range(13, 22), default=21, metavar="N", help="13 to 21 (default: %(default)s)")
+    add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="fix an axis in the file, as batch=1")
     add("--device", help="cpu or cuda (default: where the model is)")
     add("--progress", action=argparse.BooleanOptionalAction, help="draw progress bars (default: in a terminal)")
-    add(
-        "--samples",
-        type=_positive,
-        default=512,
-        metavar="N",
-        help="the most samples to use, spread over the data (default: %(default)s)",
-    )
-    add("--batch-size", type=_positive, default=8, metavar="N", help="(default: %(default)s)")
-    add(
-        "--image-size",
-        type=_positive,
-        metavar="N",
-        help="resize and crop images to N pixels a side, for a model without its own preprocessing",
-    )
-    return parser
+
+
+def _number(text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 27.5")
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, size = _pair(text)
+    return name, _positive(size)
 
 
 def _positive(text: str) -> int:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from fxq._extras import require
 from fxq.capture.tracing import Model
-from fxq.cli.extras import require
 from fxq.errors import FxqError, first_line, suggest
+from fxq.targets.target import Target
 
 _FORMS = "package.module:callable, file.py:callable, file.pt2, timm:NAME or hf:NAME"
 _MOST_TOKENS = 512
@@ -48,10 +50,23 @@ def load_model(spec: str) -> Source:
     return Source(model)
 
 
+def is_published(spec: object) -> bool:
+    """Whether `spec` names a model on a hub. Loading that runs no code of the user's, and the name is no local path."""
+    return isinstance(spec, str) and bool(re.fullmatch(r"(timm|hf):\w[\w.-]*(/\w[\w.-]*)?", spec))
+
+
 def load_callable(spec: str) -> Callable[..., Any]:
+    return _load(spec, "callable", callable)
+
+
+def load_target(spec: str) -> Target:
+    return _load(spec, "Target", lambda value: isinstance(value, Target))
+
+
+def _load(spec: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     where, _, name = spec.rpartition(":")
     if not where:
-        raise FxqError(f"{spec!r} names no callable. Valid forms: {_FORMS}.")
+        raise FxqError(f"{spec!r} names no {kind}. Valid forms: {_FORMS}.")
     try:
         if where.endswith(".py"):
             module = _run_file(_existing(where))
@@ -63,9 +78,9 @@ def load_callable(spec: str) -> Callable[..., Any]:
     except Exception as error:
         raise FxqError(f"Cannot import {where}: {first_line(error)}. Check that it imports in Python.") from error
     found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
-    if not callable(found):
-        public = (key for key, value in vars(module).items() if callable(value) and not key.startswith("_"))
-        raise FxqError(f"{where} has no callable {name!r}. {suggest(name, public)}")
+    if not fits(found):
+        public = (key for key, value in vars(module).items() if fits(value) and not key.startswith("_"))
+        raise FxqError(f"{where} has no {kind} {name!r}. {suggest(name, public)}")
     return found
 
 

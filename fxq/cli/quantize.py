@@ -7,33 +7,39 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from fxq._files import writable
+from fxq.analysis.sessions import export_float, latencies, megabytes, open_session, resized
 from fxq.api import quantize
 from fxq.calibration.feeds import Feed
 from fxq.capture.tracing import binder_for
 from fxq.cli.data import read_batches
-from fxq.cli.measuring import export_float, latencies, megabytes, open_session
-from fxq.cli.models import load_callable, load_model
-from fxq.errors import AccuracyWarning, FxqError, first_line, suggest
+from fxq.cli.models import is_published, load_callable, load_model, load_target
+from fxq.errors import AccuracyWarning, FxqError, check_choice, first_line, suggest
 from fxq.model import QuantizedModel
+from fxq.targets.target import FILE_FORMATS
 
 
 def run_quantize(arguments: argparse.Namespace) -> None:
     _check_destinations(arguments)
+    check_choice("format", arguments.format or "qdq", FILE_FORMATS)
     source = load_model(arguments.model)
     reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size")}
     batches = read_batches(arguments.data, source, **reading)
     first = next(batches)
     options = {
         name: getattr(arguments, name)
-        for name in ("target", "scheme", "effort", "ranges", "steps", "device", "progress")
+        for name in ("target", "scheme", "effort", "ranges", "steps", "device", "progress", "min_sqnr", "max_drop")
     }
     options["overrides"] = {_override_key(key): scheme for key, scheme in arguments.override}
     options["dynamic_shapes"] = dict(arguments.dynamic_shapes) or None
-    options["inputs"] = arguments.inputs and load_callable(arguments.inputs)
+    options |= {name: (spec := getattr(arguments, name)) and load_callable(spec) for name in ("inputs", "metric")}
+    if "." in arguments.target:  # a user's own, as FILE.py:NAME or package.module:NAME
+        options["target"] = load_target(arguments.target)
+    exporting = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
         if arguments.submodule:
@@ -41,12 +47,19 @@ def run_quantize(arguments: argparse.Namespace) -> None:
                 source.model, itertools.chain([first], batches), submodules=arguments.submodule, **options
             ).parts
             for path, part in parts.items():
-                _write(part, _for_part(arguments.output, path), arguments.save and _for_part(arguments.save, path))
+                _write(
+                    part,
+                    _for_part(arguments.output, path),
+                    arguments.save and _for_part(arguments.save, path),
+                    exporting,
+                )
         else:
             quantized = quantize(source.model, itertools.chain([first], batches), **options)
-            _write(quantized, arguments.output, arguments.save)
+            if is_published(arguments.model):
+                quantized.graph.extensions["fxq.preprocessing"] = arguments.model
+            _write(quantized, arguments.output, arguments.save, exporting)
             feed = Feed.bound(quantized.graph, binder_for(source.model, options["inputs"])(first))
-            print(_measured(quantized, arguments.output, feed))
+            print(_measured(quantized, arguments.output, feed, exporting))
     for warning in caught:
         if warning.category is AccuracyWarning:
             print(f"fxq: warning: {warning.message}", file=sys.stderr)
@@ -76,26 +89,29 @@ def _for_part(path: Path, part: str) -> Path:
     return path.with_name(f"{path.stem}.{part}{path.suffix}")
 
 
-def _write(quantized: QuantizedModel, output: Path, save: Path | None) -> None:
+def _write(quantized: QuantizedModel, output: Path, save: Path | None, exporting: dict[str, Any]) -> None:
     if save:
         quantized.save(save)
-    quantized.export(output)
+    quantized.export(output, **exporting)
     float_size = sum(variable.value.nbytes for variable in quantized.graph.variables.values() if variable.is_parameter)
     print(quantized.summary())
     print(f"Wrote {output}: {megabytes(output):.1f} MB, from {float_size / 1e6:.1f} MB of float weights")
 
 
-def _measured(quantized: QuantizedModel, output: Path, feed: Feed) -> str:
-    if not importlib.util.find_spec("onnxruntime"):
-        return "Latency was not measured: install the 'onnxruntime' extra for that."
+def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: dict[str, Any]) -> str:
+    target = quantized._target
+    if target.runtime == "other" or (exporting["format"] or target.file_format) != "qdq":
+        return "Latency was not measured: the file is for another toolchain."
+    if not importlib.util.find_spec(target.runtime):
+        return f"Latency was not measured: install the {target.runtime!r} extra for that."
+    feed = resized(quantized.graph, feed, exporting["sizes"])
     with tempfile.TemporaryDirectory() as folder:
-        export_float(quantized, Path(folder, "float.onnx"))
+        export_float(quantized.graph, target, Path(folder, "float.onnx"), exporting["sizes"])
         try:
-            sessions = [open_session(path) for path in (Path(folder, "float.onnx"), output)]
+            sessions = [open_session(path, target.runtime) for path in (Path(folder, "float.onnx"), output)]
             before, after = latencies(sessions, feed.inputs)
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise FxqError(f"{output} was written, but ONNX Runtime cannot run it: {first_line(error)}.") from error
+        except Exception as error:  # a runtime's errors share no base class
+            raise FxqError(f"{output} was written, but {target.runtime} cannot run it: {first_line(error)}.") from error
     verdict = f"{before / after:.1f} times as fast" if after < before else "no faster"
-    return (
-        f"Latency in ONNX Runtime for {list(feed.inputs[0].shape)}: {after:.1f} ms, float {before:.1f} ms ({verdict})"
-    )
+    shape = list(feed.inputs[0].shape)
+    return f"Latency in {target.runtime} for {shape}: {after:.1f} ms, float {before:.1f} ms ({verdict})"

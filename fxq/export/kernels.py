@@ -1,13 +1,12 @@
 """What the runtime will make of each part of a quantized graph."""
 
-import math
 from typing import Literal
 
 from fxq.ir.layers import Layer
 from fxq.ir.operators import CLAMPS, CONVOLUTIONS
-from fxq.ir.views import Operation, Variable
+from fxq.ir.views import Operation, Variable, clamp_bounds
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.targets.runtimes import Target
+from fxq.targets.target import Target
 
 Kernel = Literal["integer", "packed", "float"]
 
@@ -19,9 +18,9 @@ def kernel_of(layer: Layer, target: Target) -> Kernel:
         return "float"
     if source.format.block:
         return "packed"
-    if layer.kind in target.requantizing_layers and not _is_requantized(layer.op.output):
+    if layer.kind in target.requantizing_layers and not _is_requantized(layer.op.output, target):
         return "float"
-    return "integer" if target.has_kernel(layer.kind, weights.format, source.format) else "float"
+    return "integer" if target._has_kernel(layer.kind, weights.format, source.format) else "float"
 
 
 def needs_unsigned_weight(layer: Layer, target: Target) -> bool:
@@ -29,7 +28,7 @@ def needs_unsigned_weight(layer: Layer, target: Target) -> bool:
     weights = layer.weight_quantizer
     if weights is None or weights.paired or kernel_of(layer, target) != "integer":
         return False
-    return target.may_saturate(layer, weights.format, layer.input.quantizer.format)  # type: ignore[union-attr,arg-type]
+    return target._may_saturate(layer, weights.format, layer.input.quantizer.format)  # type: ignore[union-attr,arg-type]
 
 
 def is_inside_kernel(site: Operation) -> bool:
@@ -42,15 +41,9 @@ def is_absorbed(op: Operation) -> bool:
     site = op.output.sole_consumer if op.type in CLAMPS else None
     if not (site and isinstance(quantizer := site.quantizer, ActivationQuantizer)):
         return False
-    bounds = (0, None) if op.type == "relu" else (op["min"], op["max"])
-    if any(isinstance(bound, Variable) and not bound.is_constant for bound in bounds):
+    if (bounds := clamp_bounds(op)) is None:
         return False
-    low, high = (
-        none if bound is None else float(tightest(bound.value)) if isinstance(bound, Variable) else bound
-        for bound, none, tightest in zip(
-            bounds, (-math.inf, math.inf), (lambda t: t.max(), lambda t: t.min()), strict=True
-        )
-    )
+    low, high = bounds
     scale, zero_point, format = float(quantizer.scale), float(quantizer.zero_point), quantizer.format
     covers_range = low / scale + zero_point < format.lowest + 0.5 and high / scale + zero_point > format.highest - 0.5
     return covers_range and op.output.shape == op.inputs[0].shape
@@ -71,8 +64,8 @@ def fuses_wrongly(op: Operation) -> bool:
     return op.type == "softmax" or (op.type.startswith("avg_pool") and op["ceil_mode"])
 
 
-def _is_requantized(output: Variable) -> bool:
+def _is_requantized(output: Variable, target: Target) -> bool:
     reader = output.sole_consumer
-    if reader and reader.type in CLAMPS:
+    if reader and reader.type in target.fused_activations:
         reader = reader.output.sole_consumer
     return reader is not None and isinstance(reader.quantizer, ActivationQuantizer)

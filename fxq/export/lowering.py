@@ -14,28 +14,27 @@ from fxq.export.markers import DOMAIN, Marker
 from fxq.ir.layers import Layer
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer
-from fxq.targets.runtimes import Target
+from fxq.targets.target import Target
 
 _ANNOTATION = "quant_parameter_tensor_names"  # where onnx_ir keeps a value's quantization_annotation
 
 
-def lower(model: ir.Model, markers: Sequence[Marker], target: Target) -> None:
-    lowering = _Lowering(model.graph, target)
-    for node in list(model.graph):
-        if node.domain == DOMAIN:
-            lowering.expand(node, markers[node.attributes["index"].as_int()])
-    model.opset_imports.pop(DOMAIN, None)
-
-
-class _Lowering:
-    def __init__(self, graph: ir.Graph, target: Target) -> None:
-        self.graph, self.target = graph, target
+class Lowering:
+    def __init__(self, graph: ir.Graph, target: Target, opset: int) -> None:
+        self.graph, self.target, self.opset = graph, target, opset
         self._stored: dict[tuple[Any, ...], ir.Value] = {}
 
-    def expand(self, node: ir.Node, marker: Marker) -> None:
+    def run(self, markers: Sequence[Marker]) -> None:
+        for node in list(self.graph):
+            if node.domain == DOMAIN:
+                self._expand(node, markers[node.attributes["index"].as_int()])
+        self.graph.opset_imports.pop(DOMAIN, None)
+
+    def _expand(self, node: ir.Node, marker: Marker) -> None:
         self._node, self._name = node, marker.variable.name
         result = getattr(self, f"_{marker.kind}")(marker, *node.inputs)
-        result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
+        if not result.is_initializer() and result not in node.inputs:
+            result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
         node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
         self.graph.remove(node, safe=True)
 
@@ -45,29 +44,36 @@ class _Lowering:
             return self._emit(
                 "DequantizeLinear", *self._emit_node("DynamicQuantizeLinear", [values], outputs=3).outputs
             )
-        # Always unsigned: on x86, ONNX Runtime leaves float whatever shares a signed activation.
-        format = quantizer.format
-        dtype = _container(Format(format.bits), packed=False)
+        format, is_for_ort = quantizer.format, self.target.runtime == "onnxruntime"
+        # On x86, ONNX Runtime leaves float whatever shares a signed activation.
+        stored = Format(format.bits) if is_for_ort and not format.exponent_bits else format
+        dtype = _container(stored, packed=False)
         scale = self._store("scale", quantizer.scale)
-        zero_point = self._store("zero_point", quantizer.zero_point - format.lowest, dtype)
+        zero_point = self._store("zero_point", quantizer.zero_point - format.lowest + stored.lowest, dtype)
+        if format.exponent_bits:  # or ONNX Runtime would delete a ReLU before it
+            values = self._barrier(None, values)
         if 8 < format.bits < 16:  # ONNX Runtime has no Clip for 16-bit integers
-            highest = (format.highest - quantizer.zero_point) * quantizer.scale
-            values = self._emit("Min", values, self._store("highest", highest))
+            ends = ((end - quantizer.zero_point) * quantizer.scale for end in (format.lowest, format.highest))
+            values = self._emit("Clip", values, *(self._store("end", end) for end in ends))
+            values = self._barrier(None, values)
         codes = self._emit("QuantizeLinear", values, scale, zero_point)
         if format.bits < 8:
-            _annotate(codes, scale, zero_point)
-            codes = self._emit("Clip", codes, None, self._store("highest", torch.tensor(2**format.bits - 1), dtype))
+            annotate(codes, scale, zero_point)
+            ends = (torch.tensor(end) for end in (stored.lowest, stored.highest))
+            codes = self._emit("Clip", codes, *(self._store("end", end, dtype) for end in ends))
         return self._dequantize(codes, scale, zero_point)
 
     def _barrier(self, marker: Marker | None, values: ir.Value) -> ir.Value:
         """An identity that ONNX Runtime does not see through, so that it fuses nothing across it."""
-        return self._emit("Sum", values)
+        return self._emit("Sum", values) if self.target.runtime == "onnxruntime" else values
 
     def _weight(self, marker: Marker, *, transposed: bool = False) -> ir.Value:
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
         format, kernel = layer.weight_quantizer.format, kernels.kernel_of(layer, self.target)
-        tensors = self._weight_tensors(layer, _container(format, packed=kernel != "integer"), transposed)
+        tensors = self._weight_tensors(
+            layer, _container(format, packed=kernel != "integer" and self.opset >= 21), transposed
+        )
         axis = 1 if format.block else layer.weight_axis
         attrs = {} if format.granularity == "tensor" else {"axis": 1 - axis if transposed else axis}
         weight = self._dequantize(*tensors, **attrs, **({"block_size": format.block} if format.block else {}))
@@ -84,7 +90,7 @@ class _Lowering:
             codes, zero_point, dtype = codes + 128, zero_point + 128, ir.DataType.UINT8
         if not transposed:
             stored = self._store("codes", codes, dtype, name)
-        elif (table := self._stored.get(_key(_array(codes, dtype)))) and dtype.bitwidth == 8:
+        elif dtype.bitwidth == 8 and dtype.is_integer() and (table := self._stored.get(_key(_array(codes, dtype)))):
             stored = self._emit("Transpose", table)  # a tied table stands once in the file
         else:
             stored = self._store("codes", codes.T, dtype, name)
@@ -117,7 +123,7 @@ class _Lowering:
         if len(layer.input.shape) == 2 and layer.bias_quantizer.sources:
             return self._emit("Gemm", values, weight, self._bias(marker))
         # With static shapes the runtime turns this pair into a Gemm, whose integer kernel needs an integer bias.
-        as_float = values.shape is not None and values.shape.is_dynamic()
+        as_float = self.target.runtime == "onnxruntime" and values.shape is not None and values.shape.is_dynamic()
         product = self._emit("MatMul", values, weight)
         product.type, product.shape = self._node.outputs[0].type, self._node.outputs[0].shape
         return self._emit("Add", product, self._bias(marker, as_float=as_float))
@@ -127,10 +133,10 @@ class _Lowering:
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
         format = layer.weight_quantizer.format
-        if format.block or format.bits < 8:
+        if format.block or format.bits < 8 or format.exponent_bits:
             return self._emit("Gather", self._weight(marker), indices)
         codes, scale, zero_point = self._weight_tensors(layer, _container(format, packed=False), transposed=False)
-        _annotate(codes, scale, zero_point)
+        annotate(codes, scale, zero_point)
 
         def as_float(values: ir.Value) -> ir.Value:
             return self._emit("Cast", values, to=ir.DataType.FLOAT)
@@ -146,7 +152,7 @@ class _Lowering:
         return self._emit("Mul", rows, for_rows(scale))
 
     def _dequantize(self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value, /, **attrs: int) -> ir.Value:
-        _annotate(codes, scale, zero_point)
+        annotate(codes, scale, zero_point)
         return self._emit("DequantizeLinear", codes, scale, zero_point, **attrs)
 
     def _emit(self, type: str, *inputs: ir.Value | None, **attrs: Any) -> ir.Value:
@@ -172,6 +178,8 @@ class _Lowering:
 
 def _container(format: Format, *, packed: bool) -> ir.DataType:
     """Integer kernels take narrow values only when they are stored in 8 bits."""
+    if format.exponent_bits:
+        return ir.DataType.FLOAT8E4M3FN if format.exponent_bits == 4 else ir.DataType.FLOAT8E5M2
     bits = 4 if packed and format.bits <= 4 else 8 if format.bits <= 8 else 16
     return ir.DataType[f"{'' if format.symmetric else 'U'}INT{bits}"]
 
@@ -184,5 +192,5 @@ def _key(array: np.ndarray) -> tuple[Any, ...]:
     return array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
 
 
-def _annotate(codes: ir.Value, scale: ir.Value, zero_point: ir.Value) -> None:
+def annotate(codes: ir.Value, scale: ir.Value, zero_point: ir.Value) -> None:
     codes.meta[_ANNOTATION] = {"SCALE_TENSOR": scale.name, "ZERO_POINT_TENSOR": zero_point.name}

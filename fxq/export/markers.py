@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxq.export import kernels
+from fxq.export.translation import call_for_export
 from fxq.ir import wiring
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, WeightQuantizer
-from fxq.targets.runtimes import Target
 
 DOMAIN = "fxq"
 
@@ -31,10 +31,10 @@ class Marker:
 class MarkedGraph(nn.Module):
     """Tracing this fills `markers`. Each marker node holds its index there."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, *, absorb_clamps: bool) -> None:
         super().__init__()
         self.stored = graph._compiled()
-        interpreter = _Marking(graph, target)
+        interpreter = _Marking(graph, absorb_clamps)
         self.call, self.markers = interpreter.run, lambda: interpreter.markers
 
     def forward(self, *tensors: Tensor) -> Any:
@@ -42,12 +42,12 @@ class MarkedGraph(nn.Module):
 
 
 class _Marking(fx.Interpreter):
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, absorb_clamps: bool) -> None:
         super().__init__(graph._compiled())
         self.extra_traceback = False
         self.markers: list[Marker] = []
-        self._owner, self._target = graph, target
-        self._absorbed = {op._node for op in graph.operations.values() if kernels.is_absorbed(op)}
+        self._owner = graph
+        self._absorbed = {op._node for op in graph.operations.values() if absorb_clamps and kernels.is_absorbed(op)}
 
     def run_node(self, n: fx.Node) -> Any:
         value = self._operation(Operation(self._owner, n)) if wiring.is_operation(n) else super().run_node(n)
@@ -82,7 +82,7 @@ class _Marking(fx.Interpreter):
             pooled = values[op.inputs[0]._node]
             return _node("GlobalAveragePool", [pooled], {}, (*pooled.shape[:2], 1, 1))
         args, kwargs = fx.map_arg((op._node.args, op._node.kwargs), values.__getitem__)
-        return op._node.target(*args, **kwargs)  # type: ignore[operator]
+        return call_for_export(op._node.target, args, kwargs)
 
     def _whole_layer(self, layer: Layer) -> Tensor:
         values = self.env[layer.input._node]

@@ -1,7 +1,10 @@
 """From a graph to an ONNX file."""
 
+import dataclasses
 import re
+from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -11,72 +14,104 @@ from onnx_ir.passes import common as passes
 from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
 
 from fxq._files import PathLike, replacing, writable
-from fxq.capture.exporting import export, quiet_tracing
-from fxq.errors import FxqError, first_line
-from fxq.export.lowering import lower
+from fxq.errors import FxqError, check_choice, suggest
+from fxq.export import opsets, side_files
+from fxq.export.lowering import Lowering
 from fxq.export.markers import MarkedGraph
-from fxq.ir import operators
+from fxq.export.side_files import FloatLowering
+from fxq.export.translation import translate
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
-from fxq.targets.runtimes import Target
+from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.targets.target import FILE_FORMATS, Target
 
-OPSET, IR_VERSION = 21, 10
 # Protobuf stops at 2 GiB; the rest is left for the nodes.
 _MOST_EMBEDDED_BYTES = (2 << 30) - (64 << 20)
 
 
-def write_onnx(graph: Graph, target: Target, path: PathLike) -> None:
+def write_onnx(
+    graph: Graph,
+    target: Target,
+    path: PathLike,
+    *,
+    file_format: str = "qdq",
+    opset: int = opsets.DEFAULT_OPSET,
+    sizes: Mapping[str, int] | None = None,
+) -> None:
     writable(path)
-    model = _to_onnx(graph if graph.device.type == "cpu" else graph.copy().cpu(), target)
-    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-    with replacing(path) as scratch:
-        external = f"{scratch.name}.data" if size > _MOST_EMBEDDED_BYTES else None
-        ir.save(model, scratch, format="protobuf", external_data=external)
-
-
-def _to_onnx(graph: Graph, target: Target) -> ir.Model:
-    marked = MarkedGraph(graph, target)
-    model = _translate(marked, graph._signature)
+    _check_format(graph, file_format, Path(path))
+    opsets.check_opset(graph, opset, has_qdq=file_format == "qdq")
+    signature = _with_sizes(graph._signature, sizes or {}, fix_all=target.static_graph)
+    marked = MarkedGraph(
+        graph if graph.device.type == "cpu" else graph.copy().cpu(), absorb_clamps=file_format == "qdq"
+    )
+    model = translate(marked, signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
     _simplify(model)
-    lower(model, marked.markers(), target)
+    lowering = (Lowering if file_format == "qdq" else FloatLowering)(model.graph, target, opset)
+    lowering.run(marked.markers())
+    if opset < opsets.LOWEST_TRANSLATED:
+        opsets.downgrade(model, opset)
     passes.RemoveUnusedNodesPass()(model)
-    _name_interface(model, graph._signature)
+    _name_interface(model, signature)
+    _describe(model, graph.name, opset)
+    with replacing(path) as scratch:
+        if isinstance(lowering, FloatLowering):
+            lowering.annotate()
+            text = lowering.ncnn() if file_format == "ncnn" else lowering.encodings()
+            scratch.with_suffix(side_files.SUFFIXES[file_format]).write_text(text, encoding="utf-8")
+        save_model(model, scratch)
+        if opset < opsets.LOWEST_TRANSLATED:
+            opsets.check_downgraded(scratch, opset)
+
+
+def save_model(model: ir.Model, path: Path) -> None:
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > _MOST_EMBEDDED_BYTES else None)
+
+
+def _check_format(graph: Graph, file_format: str, path: Path) -> None:
+    check_choice("format", file_format, FILE_FORMATS)
+    if file_format != "qdq":
+        side_files.check_describable(graph, file_format)
+        if path.suffix == side_files.SUFFIXES[file_format]:
+            raise FxqError(f"{path} is the name of the side file. Name the graph, such as {path.with_suffix('.onnx')}.")
+        return
+    for module in graph.modules():
+        if isinstance(module, ActivationQuantizer) and module.format.rounding != "half_even":
+            raise FxqError(
+                f"QuantizeLinear rounds half to even, not {module.format.rounding}. Export with format='encodings', "
+                "whose side file holds the mode."
+            )
+
+
+def _with_sizes(signature: Signature, sizes: Mapping[str, int], *, fix_all: bool) -> Signature:
+    """With the axes in `sizes` fixed. `fix_all` fixes the others at the example's size."""
+    names = dict.fromkeys(name for described in signature.inputs for name in described.axes.values())
+    for name, size in sizes.items():
+        if name not in names:
+            raise FxqError(f"The model has no dynamic axis {name!r}. {suggest(name, names)}")
+        if type(size) is not int or size < 1:
+            raise FxqError(f"The size of {name!r} must be a positive integer, not {size!r}.")
+    inputs = tuple(
+        dataclasses.replace(
+            described,
+            shape=tuple(sizes.get(described.axes.get(axis, ""), size) for axis, size in enumerate(described.shape)),
+            axes={axis: name for axis, name in described.axes.items() if name not in sizes and not fix_all},
+        )
+        for described in signature.inputs
+    )
+    signature.check([torch.empty(described.shape, dtype=described.dtype, device="meta") for described in inputs])
+    return dataclasses.replace(signature, inputs=inputs)
+
+
+def _describe(model: ir.Model, name: str, opset: int) -> None:
     # The exporter's metadata holds stack traces, with local paths.
     passes.ClearMetadataAndDocStringPass()(model)
-    for value in (
-        *model.graph.inputs,
-        *model.graph.initializers.values(),
-        *(v for n in model.graph.all_nodes() for v in n.outputs),
-    ):
+    computed = (value for node in model.graph.all_nodes() for value in node.outputs)
+    for value in (*model.graph.inputs, *model.graph.initializers.values(), *computed):
         value.metadata_props.clear()
-    model.graph.name, model.ir_version = graph.name, IR_VERSION
+    model.graph.name, model.ir_version = name, opsets.IR_VERSIONS[opset]
     model.producer_name, model.producer_version = "fxq", version("fxq")
-    return model
-
-
-def _translate(marked: MarkedGraph, signature: Signature) -> ir.Model:
-    examples = [torch.empty(described.shape, dtype=described.dtype) for described in signature.inputs]
-    translations = {target: custom.onnx for target, custom in operators.CUSTOM.items()}
-    try:
-        with quiet_tracing():
-            program = export(marked, examples, [described.axes for described in signature.inputs])
-            result = torch.onnx.export(
-                program,
-                opset_version=OPSET,
-                custom_translation_table=translations,
-                optimize=False,
-                verbose=False,
-            )
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise FxqError(
-            f"The model cannot be written as ONNX: {first_line(cause)}. Use other operators there, or give yours a "
-            "translation with fxq.register_operator."
-        ) from error
-    assert result is not None
-    return result.model
 
 
 def _simplify(model: ir.Model) -> None:

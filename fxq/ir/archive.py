@@ -13,7 +13,8 @@ from torch import Tensor
 from fxq._files import PathLike, replacing
 from fxq.errors import FxqError, first_line
 
-FORMAT_VERSION = 1
+# Version 2 only adds fields, whose defaults mean what version 1 did.
+FORMAT_VERSION = 2
 
 
 def write(path: PathLike, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -44,7 +45,7 @@ def read(path: PathLike) -> tuple[str, dict[str, Tensor]]:
     version, text = metadata.get("fxq.version"), metadata.get("fxq.document", "")
     if version is None:
         raise FxqError(f"{path} holds tensors, but no fxq model. Load a file that `save` wrote.")
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise FxqError(f"{path} has format version {version:.20}; this fxq reads up to {FORMAT_VERSION}. Upgrade fxq.")
     if metadata.get("fxq.sha256") != _checksum(text, tensors):
         raise FxqError(f"{path} was altered or damaged: its checksum does not match. Copy or save it again.")

@@ -33,7 +33,7 @@ G = TypeVar("G", bound="Graph")
 # Their names and fields are part of the file format.
 _RECORDS = {cls.__name__: cls for cls in (Signature, Parameters, Input, Tree, TensorType, ScalarType, Format)}
 _SYMBOLS = {str(v): v for v in vars(torch).values() if type(v) in (torch.dtype, torch.layout, torch.memory_format)}
-_META_KEYS = ("type", "module", "source", "float_reason")
+_META_KEYS = ("type", "module", "source", "float_reason", "fused")
 
 
 def encode(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -85,18 +85,19 @@ def _encode_attribute(value: Any, paths: Mapping[nn.Module, str]) -> dict[str, A
         case fx.GraphModule():
             return {"kind": "subgraph", "nodes": _encode_nodes(value)}
         case BiasQuantizer():
-            return {"kind": "bias", "sources": value.sources and [paths[source] for source in value.sources]}
+            sources = value.sources and [paths[source] for source in value.sources]
+            return {"kind": "bias", "sources": sources, "bits": value.bits}
+        case ActivationQuantizer():
+            return {"kind": "activation", "format": _encode_value(value.format), "fixed": _encode_value(value.fixed)}
         case WeightQuantizer():
             return {"kind": "weight", "format": _encode_value(value.format), "axis": value.axis, "paired": value.paired}
-    return {
-        "kind": "dynamic" if isinstance(value, DynamicQuantizer) else "activation",
-        "format": _encode_value(value.format),
-    }
+    return {"kind": "dynamic", "format": _encode_value(value.format)}
 
 
 def _decode_nodes(entries: list[dict[str, Any]], tensors: Mapping[str, Tensor], prefix: str) -> fx.GraphModule:
     module = storage.new_module()
     nodes: list[fx.Node] = []
+    stored: dict[str, Tensor | nn.Module] = {}
     for entry in entries:
         op, args = entry["op"], _decode_value(entry["args"], nodes)
         meta = {key: _decode_value(entry["meta"][key], []) for key in _META_KEYS if key in entry["meta"]}
@@ -107,9 +108,12 @@ def _decode_nodes(entries: list[dict[str, Any]], tensors: Mapping[str, Tensor], 
             node = module.graph.create_node(op, target, *call, name=name)
             meta["constant"] = wiring.is_constant(target, call)
         elif op in ("get_attr", "call_module"):
-            if (path := entry["target"]) != storage.free_path(module, path):
-                raise FxqError(f"{path!r} is not a valid name for a tensor")
-            storage.put(module, path, value := _decode_attribute(entry, tensors, prefix + path))
+            if (path := entry["target"]) not in stored:  # operations that share a scale call one quantizer
+                if path != storage.free_path(module, path):
+                    raise FxqError(f"{path!r} is not a valid name for a tensor")
+                stored[path] = _decode_attribute(entry, tensors, prefix + path)
+                storage.put(module, path, stored[path])
+            value = stored[path]
             if isinstance(value, Quantizer) != (op == "call_module") or (
                 op == "get_attr" and type_of(value) != meta["type"]
             ):
@@ -157,17 +161,25 @@ def _decode_attribute(entry: Mapping[str, Any], tensors: Mapping[str, Tensor], p
         case "subgraph":
             return _decode_nodes(entry["nodes"], tensors, f"{path}.")
         case "bias":
-            quantizer = BiasQuantizer(len(tensors[f"{path}.correction"]), None)
+            quantizer = BiasQuantizer(len(tensors[f"{path}.correction"]), None, _bias_bits(entry))
         case "weight":
             quantizer = WeightQuantizer(
                 _decode_value(entry["format"], []), tensors[f"{path}.nudges"].shape, entry["axis"], entry["paired"]
             )
+        case "activation":
+            quantizer = ActivationQuantizer(_decode_value(entry["format"], []), _decode_value(entry.get("fixed"), []))
+        case "dynamic":
+            quantizer = DynamicQuantizer(_decode_value(entry["format"], []))
         case kind:
-            quantizer = {"activation": ActivationQuantizer, "dynamic": DynamicQuantizer}[kind](
-                _decode_value(entry["format"], [])
-            )
+            raise FxqError(f"{kind!r} is not a kind of stored value")
     quantizer.load_state_dict({key: tensors[f"{path}.{key}"] for key in quantizer.state_dict()}, assign=True)
     return quantizer
+
+
+def _bias_bits(entry: Mapping[str, Any]) -> int:
+    if (bits := entry.get("bits", 32)) not in range(8, 33):
+        raise FxqError(f"a bias cannot have {bits!r} bits")
+    return bits
 
 
 def _encode_value(value: Any, indexes: Mapping[fx.Node, int] | None = None) -> Any:

@@ -220,9 +220,10 @@ class Graph(nn.Module):
 
     def _erase_unused(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
         erased = wiring.erase_unused(nodes)
-        for node in erased:
-            if isinstance(node.target, str):
-                storage.drop(self.module, node.target)
+        for op, path in {(node.op, node.target) for node in erased if isinstance(node.target, str)}:
+            # Operations that share a scale call one quantizer.
+            if op == "get_attr" or all(other.target != path for other in self.module.graph.find_nodes(op=op)):
+                storage.drop(self.module, path)
         self._changed()
         return erased
 
@@ -254,13 +255,24 @@ class Graph(nn.Module):
             tensor = nn.Parameter(tensor, requires_grad=old.requires_grad and tensor.is_floating_point())
         storage.put(self.module, parameter.name, tensor)
 
-    def _quantize(self, variable: Variable, quantizer: Quantizer) -> Variable:
-        """Add a `quantize` operation that nothing reads yet."""
+    def _quantize(self, variable: Variable, quantizer: Quantizer, *context: Variable) -> Variable:
+        """Add a `quantize` operation that nothing reads yet. `context` are its further inputs."""
         path = storage.free_path(self.module, f"quantizers.{variable._node.name}")
         storage.put(self.module, path, quantizer.to(self.device))
-        node = wiring.create(self.module.graph, path, ((variable._node,), {}), f"{variable._node.name}_q")
+        node = wiring.create(
+            self.module.graph, path, (tuple(self._unwrap([variable, *context])), {}), f"{variable._node.name}_q"
+        )
         self._changed()
         return Variable(self, node)
+
+    def _share(self, site: Operation, other: Operation) -> None:
+        """Make one `quantize` operation call the quantizer of another."""
+        nodes = self.module.graph.find_nodes(op="call_module")
+        if (old := site._node.target) != other._node.target:
+            for node in (node for node in nodes if node.target == old):
+                node.target = other._node.target
+            storage.drop(self.module, str(old))
+            self._changed()
 
     def _subgraph(self, path: str) -> Graph:
         body = storage.get(self.module, path)

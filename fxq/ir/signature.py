@@ -103,7 +103,8 @@ class Signature:
                 tensors += tree.flatten(arguments[name], name)
             elif tree.kind != "constant":
                 raise FxqError(f"The model was captured with {name!r}. Pass it, or leave it out of every batch.")
-        self.check(tensors)
+        if not torch.compiler.is_compiling():  # which would take each size that is checked as fixed
+            self.check(tensors)
         return tensors
 
     def check(self, tensors: Sequence[Tensor]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -129,10 +130,7 @@ class Variable(_View):
     @property
     def quantizer(self) -> Quantizer | None:
         """The quantizer on whose grid this lies, or None for a float value."""
-        variable = self
-        while (producer := variable.producer) and passes_scale(producer):
-            variable = producer.inputs[0]
-        return producer.quantizer if producer else None
+        return site.quantizer if (site := site_of(self)) else None
 
     def __repr__(self) -> str:
         return f"<Variable {self.name}: {self._node.meta['type']}>"
@@ -302,6 +300,24 @@ def passes_scale(op: Operation) -> bool:
         return op["mode"] != "constant" or not op["value"]
     custom = operators.CUSTOM.get(op._node.target)
     return custom.role == "passing" if custom else op.type in operators.PASSING
+
+
+def site_of(variable: Variable) -> Operation | None:
+    """The `quantize` operation on whose grid `variable` lies."""
+    while (producer := variable.producer) and passes_scale(producer):
+        variable = producer.inputs[0]
+    return producer if producer and producer.type == "quantize" else None
+
+
+def clamp_bounds(op: Operation) -> tuple[float, float] | None:
+    """The tightest bounds that a `relu` or `clamp` sets on any element, if they are constant."""
+    low, high = (0, None) if op.type == "relu" else (op["min"], op["max"])
+    if any(isinstance(bound, Variable) and not bound.is_constant for bound in (low, high)):
+        return None
+    return (
+        -math.inf if low is None else float(low.value.max()) if isinstance(low, Variable) else low,
+        math.inf if high is None else float(high.value.min()) if isinstance(high, Variable) else high,
+    )
 
 
 def locate(op: Operation) -> str:

@@ -1,37 +1,75 @@
-"""Integer formats, and the arithmetic of ONNX's QuantizeLinear and DequantizeLinear."""
+"""Number formats, and the arithmetic of ONNX's QuantizeLinear and DequantizeLinear."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from fxq.errors import FxqError
+from fxq.errors import FxqError, check_choice
 
 # The product of two scales, which a bias uses, must still be a normal float32.
 SMALLEST_SCALE = 2.0**-60
 
+FLOAT8 = {4: torch.float8_e4m3fn, 5: torch.float8_e5m2}
+
+
+def _away_from_zero(values: Tensor) -> Tensor:
+    return values.abs().ceil_().copysign_(values)
+
+
+def _ties(direction: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    # Not floor(x + 0.5): that sum itself rounds, just below a tie.
+    return lambda values: direction(values).where(values.frac().abs_() == 0.5, values.round())
+
+
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "half_even": Tensor.round_,
+    "half_up": _ties(Tensor.ceil),
+    "half_down": _ties(Tensor.floor),
+    "half_toward_zero": _ties(Tensor.trunc),
+    "half_away_from_zero": _ties(_away_from_zero),
+    "toward_zero": Tensor.trunc_,
+    "away_from_zero": _away_from_zero,
+}
+
 
 @dataclass(frozen=True)
 class Format:
-    """An integer grid.
+    """A grid of numbers.
 
     Attributes:
         bits: 2 to 16.
         symmetric: signed with a zero point of 0, rather than unsigned with a calibrated one.
         granularity: one scale for the `"tensor"`, for each output `"channel"`, or for each block of so many inputs.
+        rounding: "half_even", "half_up", "half_down", "half_toward_zero", "half_away_from_zero", "toward_zero" or
+            "away_from_zero".
+        power_of_two: scales are powers of two, so that rescaling is a shift.
+        exponent_bits: 0 for integers; 4 or 5 for FP8 (E4M3, E5M2), which has 8 bits and is symmetric.
     """
 
     bits: int = 8
     _: KW_ONLY
     symmetric: bool = False
     granularity: Literal["tensor", "channel"] | int = "tensor"
+    rounding: str = "half_even"
+    power_of_two: bool = False
+    exponent_bits: int = 0
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not 2 <= self.bits <= 16:
             raise FxqError(f"A format has 2 to 16 bits, not {self.bits!r}.")
         if self.granularity not in ("tensor", "channel") and (self.block is None or self.block < 2):
             raise FxqError(f"Unknown granularity {self.granularity!r}. Valid: 'tensor', 'channel', or a block size.")
+        check_choice("rounding", self.rounding, _ROUNDINGS)
+        is_float8 = self.exponent_bits in FLOAT8 and (self.bits, self.symmetric, self.rounding) == (
+            8,
+            True,
+            "half_even",
+        )
+        if self.exponent_bits and not is_float8:
+            raise FxqError("The float formats are Format(8, symmetric=True, exponent_bits=4), and the same with 5.")
 
     @property
     def block(self) -> int | None:
@@ -39,28 +77,42 @@ class Format:
 
     @property
     def lowest(self) -> int:
+        if self.exponent_bits:
+            return -self.highest
         return -(2 ** (self.bits - 1)) if self.symmetric else 0
 
     @property
     def highest(self) -> int:
+        if self.exponent_bits:
+            return int(torch.finfo(FLOAT8[self.exponent_bits]).max)
         return self.lowest + 2**self.bits - 1
 
     def __str__(self) -> str:
+        integer = f"{'int' if self.symmetric else 'uint'}{self.bits}"
+        number = f"float8 e{self.exponent_bits}m{7 - self.exponent_bits}" if self.exponent_bits else integer
         per = f"block of {self.block}" if self.block else self.granularity
-        return f"{'int' if self.symmetric else 'uint'}{self.bits} per {per}"
+        rounding = "" if self.rounding == "half_even" else f" (rounded {self.rounding})"
+        return f"{number} per {per}{' (power-of-two scale)' * self.power_of_two}{rounding}"
+
+
+def allowed_scale(format: Format, scale: Tensor) -> Tensor:
+    """The least scale that the format allows, from `scale` on."""
+    scale = scale.clamp(min=SMALLEST_SCALE)
+    if not format.power_of_two:
+        return scale
+    return scale.detach().log2().ceil().exp2() + (scale - scale.detach())
 
 
 def fit_grid(format: Format, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and zero point that cover `low` to `high`, and zero."""
     low, high = low.clamp(max=0), high.clamp(min=0)
-    scale = (torch.maximum(-low, high) if format.symmetric else high - low) / format.highest
-    scale = scale.clamp(min=SMALLEST_SCALE)
+    scale = allowed_scale(format, (torch.maximum(-low, high) if format.symmetric else high - low) / format.highest)
     return scale, torch.zeros_like(scale) if format.symmetric else (low.abs() / scale).round()
 
 
 def quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
-    """Integer codes, held as floats. This divides: multiplying by the reciprocal rounds otherwise near ties."""
-    return (values / scale).round_().add_(zero_point).clamp_(format.lowest, format.highest)
+    """Codes, held as floats. This divides: multiplying by the reciprocal rounds otherwise near ties."""
+    return _rounded(values / scale, format).add_(zero_point).clamp_(format.lowest, format.highest)
 
 
 def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
@@ -70,25 +122,32 @@ def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: For
     return quantize(values, scale, zero_point, format).sub_(zero_point).mul_(scale)
 
 
+def _rounded(scratch: Tensor, format: Format) -> Tensor:
+    """May overwrite `scratch`. What lies beyond the format's range stays there."""
+    if format.exponent_bits:
+        return scratch.where(scratch.abs() > format.highest, scratch.to(FLOAT8[format.exponent_bits]).float())
+    return _ROUNDINGS[format.rounding](scratch)
+
+
 class _StraightThrough(torch.autograd.Function):
     """The gradients of Esser et al., "Learned Step Size Quantization" (ICLR 2020), in half the passes of autograd's."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
         exact = values / scale
-        unclamped = exact.round().add_(zero_point)
+        unclamped = _rounded(exact.clone(), format).add_(zero_point)
         codes = unclamped.clamp(format.lowest, format.highest)
         inside = unclamped.eq_(codes)  # as floats, which multiply faster than booleans
         steps = codes.sub_(zero_point)
-        ctx.save_for_backward(inside, exact.mul_(inside).neg_().add_(steps))
+        ctx.save_for_backward(inside, exact.mul_(inside).sub_(steps))
         ctx.scale_shape = scale.shape
         return steps.mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inside, slope = ctx.saved_tensors
+        inside, descent = ctx.saved_tensors
         for_values = gradient * inside if ctx.needs_input_grad[0] else None
-        for_scale = (gradient * slope).sum_to_size(ctx.scale_shape) if ctx.needs_input_grad[1] else None
+        for_scale = -(gradient * descent).sum_to_size(ctx.scale_shape) if ctx.needs_input_grad[1] else None
         return for_values, for_scale, None, None
 
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq.numerics.formats import Format, fake_quantize, fit_grid, quantize, round_through
+from fxq.numerics.formats import Format, allowed_scale, fake_quantize, fit_grid, quantize, round_through
 from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
 
-# Half of int32; the other half is left for the sum of products that the bias is added to.
-_LARGEST_BIAS_CODE = 2.0**30
+# A quarter of int32 is left for the sum of products that the bias is added to.
+_LARGEST_BIAS_CODE = 0.75 * 2**31
 
 
 class Quantizer(nn.Module):
@@ -39,10 +39,19 @@ class GridQuantizer(Quantizer):
 
 
 class ActivationQuantizer(GridQuantizer):
-    """One calibrated scale for a tensor."""
+    """One scale for a tensor, or for several that must agree. It is calibrated, unless its ends are `fixed`."""
 
-    def __init__(self, format: Format) -> None:
+    def __init__(self, format: Format, fixed: tuple[float, float] | None = None) -> None:
         super().__init__(format, ())
+        self.fixed = fixed
+        if fixed:
+            step = (2 * max(map(abs, fixed)) if format.symmetric else fixed[1] - fixed[0]) / 2**format.bits
+            self.scale.fill_(step)
+            self.zero_point.fill_(0 if format.symmetric else round(-fixed[0] / step))
+
+    def set_range(self, low: Tensor, high: Tensor) -> None:
+        if not self.fixed:
+            super().set_range(low, high)
 
     def forward(self, values: Tensor) -> Tensor:
         return fake_quantize(values, self.scale, self.zero_point, self.format)
@@ -58,7 +67,7 @@ class DynamicQuantizer(Quantizer):
     def forward(self, values: Tensor) -> Tensor:
         if self.format.block is None:
             return fake_quantize(values, *fit_grid(self.format, *values.detach().aminmax()), self.format)
-        blocks = _in_blocks(values, self.format.block)
+        blocks = in_blocks(values, self.format.block)
         grid = fit_grid(self.format, blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True))
         return fake_quantize(blocks, *grid, self.format).flatten(-2)[..., : values.shape[-1]]
 
@@ -87,7 +96,7 @@ class WeightQuantizer(GridQuantizer):
     def grouped(self, weight: Tensor) -> Tensor:
         """The values that each scale must cover, one row for each."""
         if self.format.block:
-            return _in_blocks(weight, self.format.block).flatten(0, 1)
+            return in_blocks(weight, self.format.block).flatten(0, 1)
         rows = kernel_rows(weight.movedim(self.axis, 0))
         if self.paired:  # sums that fit the grid before rounding stay within the limit after it
             rows = torch.cat([rows, pair_sums(rows)], dim=1)
@@ -99,10 +108,7 @@ class WeightQuantizer(GridQuantizer):
 
     def grid(self) -> tuple[Tensor, Tensor]:
         """Scales and zero points that broadcast against the weight."""
-        if (block := self.format.block) is None:
-            return self.scale, self.zero_point
-        width = self.nudges.shape[1]
-        return self.scale.repeat_interleave(block, 1)[:, :width], self.zero_point.repeat_interleave(block, 1)[:, :width]
+        return spread(self.scale, self.format, self.nudges), spread(self.zero_point, self.format, self.nudges)
 
     def codes(self, weight: Tensor) -> Tensor:
         nearest = quantize(weight.detach(), *self.grid(), self.format)
@@ -138,33 +144,40 @@ class WeightQuantizer(GridQuantizer):
 
 
 class BiasQuantizer(Quantizer):
-    """Adds refinement's `correction` to a bias and, before an integer kernel, rounds the sum to int32.
+    """Adds refinement's `correction` to a bias and, before an integer kernel, rounds the sum to so many `bits`.
 
     `sources` are the quantizers of that kernel's input and weight. Without them the bias stays float.
     """
 
     correction: Tensor
 
-    def __init__(self, channels: int, sources: tuple[ActivationQuantizer, WeightQuantizer] | None) -> None:
+    def __init__(
+        self, channels: int, sources: tuple[ActivationQuantizer, WeightQuantizer] | None, bits: int = 32
+    ) -> None:
         super().__init__()
+        self.bits, self.largest_code = bits, min(2 ** (bits - 1) - 1, _LARGEST_BIAS_CODE)
         self.sources = sources  # in a tuple they do not become submodules, and so stand once in a state_dict
         self.register_buffer("correction", torch.zeros(channels))
 
     @property
     def scale(self) -> Tensor:
         assert self.sources is not None
-        return self.sources[0].scale * self.sources[1].scale.flatten()
+        return bias_scale(self.sources[0].scale, self.sources[1].scale, len(self.correction))
 
     def codes(self, bias: Tensor) -> Tensor:
-        return round_through((bias + self.correction) / self.scale)
+        return round_through((bias + self.correction) / self.scale).clamp(-self.largest_code, self.largest_code)
 
     def make_room(self, bias: Tensor) -> None:
-        """Enlarge the weight's scales until no bias overflows."""
+        """Enlarge the weight's scales until no bias overflows, even if it is corrected by half."""
         if self.sources is None:
             return
         activation, weight = self.sources
-        needed = (bias + self.correction).abs() / _LARGEST_BIAS_CODE / activation.scale
-        needed = (needed if weight.scale.numel() > 1 else needed.amax()).reshape(weight.scale.shape)
+        needed = (bias + self.correction).abs() * 1.5 / self.largest_code / activation.scale
+        if weight.scale.numel() == 1:
+            needed = needed.amax()
+        elif weight.scale.numel() < len(needed):  # the groups of a transposed convolution share their scales
+            needed = needed.view(-1, weight.scale.numel()).amax(0)
+        needed = allowed_scale(weight.format, needed.reshape(weight.scale.shape))
         weight.nudges = weight.nudges * (needed <= weight.scale)
         weight.scale = torch.maximum(weight.scale, needed)
 
@@ -172,9 +185,19 @@ class BiasQuantizer(Quantizer):
         return bias + self.correction if self.sources is None else self.codes(bias) * self.scale
 
     def extra_repr(self) -> str:
-        return "float32" if self.sources is None else "int32"
+        return "float32" if self.sources is None else f"int{self.bits}"
 
 
-def _in_blocks(values: Tensor, block: int) -> Tensor:
+def bias_scale(input_scale: Tensor, weight_scale: Tensor, channels: int) -> Tensor:
+    scales = input_scale * weight_scale.flatten()
+    return scales if len(scales) == 1 else scales.repeat(channels // len(scales))
+
+
+def spread(grid: Tensor, format: Format, weight: Tensor) -> Tensor:
+    """Scales or zero points, repeated over their blocks so that they broadcast against `weight`."""
+    return grid if format.block is None else grid.repeat_interleave(format.block, 1)[:, : weight.shape[1]]
+
+
+def in_blocks(values: Tensor, block: int) -> Tensor:
     # Zero lies in every range, so padding a ragged last block with it changes no scale.
     return F.pad(values, (0, -values.shape[-1] % block)).unflatten(-1, (-1, block))

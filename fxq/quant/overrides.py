@@ -7,26 +7,27 @@ from fnmatch import fnmatchcase
 from fxq.errors import FxqError, suggest
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation
-from fxq.targets.schemes import Scheme, scheme_from
+from fxq.targets.schemes import Scheme
+from fxq.targets.target import Target
 
 Overrides = Mapping[str | type, str | Scheme]
 
 
-def parse_overrides(overrides: Overrides | None) -> dict[str | type, Scheme | None]:
+def parse_overrides(overrides: Overrides | None, target: Target) -> dict[str | type, Scheme | None]:
     """None stands for float."""
     if not isinstance(overrides, Mapping | None) or not all(isinstance(key, str | type) for key in overrides or ()):
         raise FxqError(
             "overrides maps module paths or types to schemes, such as {'head.*': 'float', nn.Embedding: 'w8'}."
         )
-    return {key: None if choice == "float" else scheme_from(choice) for key, choice in (overrides or {}).items()}
+    return {key: None if choice == "float" else target._scheme(choice) for key, choice in (overrides or {}).items()}
 
 
-def resolve_overrides(graph: Graph, overrides: Overrides | None) -> dict[Operation, Scheme | None]:
+def resolve_overrides(graph: Graph, overrides: Overrides | None, target: Target) -> dict[Operation, Scheme | None]:
     """The choice for each operation inside a module that an override matches. Of several, the last holds."""
     chosen: dict[Operation, Scheme | None] = {}
-    for key, scheme in parse_overrides(overrides).items():
-        modules = _matching_modules(graph._module_types, key)
-        inside = [op for op in graph.operations.values() if not modules.isdisjoint(_enclosing(op.module))]
+    for key, scheme in parse_overrides(overrides, target).items():
+        modules = matching_modules(graph._module_types, key)
+        inside = [op for op in graph.operations.values() if lies_within(op.module, modules)]
         if not inside:
             graph._notes.append(f"The override {_name(key)!r} has no effect: what it matches was folded or never runs.")
         chosen |= dict.fromkeys(inside, scheme)
@@ -39,7 +40,7 @@ def overrides_by_part(
     """Overrides in terms of a whole model, restated by the paths within each of its parts."""
     restated: dict[str, dict[str | type, str | Scheme]] = {part: {} for part in parts}
     for key, choice in overrides.items():
-        for path, part in itertools.product(sorted(_matching_modules(module_types, key)), parts):
+        for path, part in itertools.product(sorted(matching_modules(module_types, key)), parts):
             if part in _enclosing(path) or path in _enclosing(part):
                 inner = path[len(part) + 1 :]
                 restated[part].pop(inner, None)  # so that it comes last
@@ -47,7 +48,11 @@ def overrides_by_part(
     return dict(restated)
 
 
-def _matching_modules(module_types: Mapping[str, list[str]], key: str | type) -> set[str]:
+def lies_within(path: str, modules: set[str]) -> bool:
+    return not modules.isdisjoint(_enclosing(path))
+
+
+def matching_modules(module_types: Mapping[str, list[str]], key: str | type) -> set[str]:
     if isinstance(key, type):
         found = {path for path, types in module_types.items() if f"{key.__module__}.{key.__qualname__}" in types}
         names = list(dict.fromkeys(types[0].rpartition(".")[2] for types in module_types.values()))

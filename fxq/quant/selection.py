@@ -8,32 +8,41 @@ from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation
-from fxq.targets.schemes import Scheme, at_edge
+from fxq.targets.schemes import Scheme, at_least
+from fxq.targets.target import Target
 
 # A table of positions or token types touches every token and saves next to nothing.
 _SMALLEST_TABLE_SHARE = 0.01
 
 
-def select_schemes(graph: Graph, scheme: Scheme, overridden: Mapping[Operation, Scheme | None]) -> dict[Layer, Scheme]:
+def select_schemes(
+    graph: Graph, target: Target, scheme: Scheme, overridden: Mapping[Operation, Scheme | None]
+) -> dict[Layer, Scheme]:
     """The scheme of each layer to quantize. The others get the reason why not."""
     layers = all_layers(graph)
     total = sum(math.prod(weight.shape) for weight in {layer.weight for layer in layers})
     edges = _edge_operations(graph, layers)
+    at_edge = at_least(scheme, scheme.edge_bits, target.weights)
     schemes = {}
     for layer in layers:
         is_table = layer.kind == "embedding"
-        chosen = overridden.get(layer.op, at_edge(scheme) if is_table or layer.op in edges else scheme)
+        chosen = overridden.get(layer.op, at_edge if is_table or layer.op in edges else scheme)
         if chosen is None:
             layer.op._node.meta["float_reason"] = "overridden"
+        elif layer.kind not in target.layers:
+            layer.op._node.meta["float_reason"] = "the target does not quantize its kind"
         elif not layer.weight.is_parameter:
             layer.op._node.meta["float_reason"] = "its weight is computed from much smaller ones"
         elif is_table and layer.op not in overridden and math.prod(layer.weight.shape) < _SMALLEST_TABLE_SHARE * total:
             layer.op._node.meta["float_reason"] = "a table of under 1% of the weights"
         else:
-            schemes[layer] = _fitted(chosen, layer)
+            schemes[layer] = _fitted(chosen, layer, target)
     if not schemes:
-        cause = "overrides keep every layer float" if layers else "it runs no convolution, linear or embedding layer"
-        way_out = "Leave some layers to be quantized" if layers else "Check that this is the model you meant"
+        reasons = "; ".join(dict.fromkeys(layer.op._node.meta["float_reason"] for layer in layers))
+        cause = (
+            f"every layer stays float ({reasons})" if layers else "it runs no convolution, linear or embedding layer"
+        )
+        way_out = "Change the overrides or the target" if layers else "Check that this is the model you meant"
         raise FxqError(f"There is nothing to quantize in {graph.name}: {cause}. {way_out}.")
     return schemes
 
@@ -48,8 +57,17 @@ def _edge_operations(graph: Graph, layers: list[Layer]) -> set[Operation]:
     return {*list(weighted)[:1], *(op for op in weighted if op not in followed)}
 
 
-def _fitted(scheme: Scheme, layer: Layer) -> Scheme:
-    if scheme.weights.block and layer.kind not in ("linear", "embedding"):
-        scheme = dataclasses.replace(scheme, weights=dataclasses.replace(scheme.weights, granularity="channel"))
-    # Indices are never quantized, and a recurrent layer computes in float whatever its input.
-    return Scheme(scheme.weights) if layer.kind in ("embedding", "recurrent") else scheme
+def _fitted(scheme: Scheme, layer: Layer, target: Target) -> Scheme:
+    if layer.kind in ("embedding", "recurrent"):  # indices are never quantized, and the other computes in float
+        scheme = Scheme(scheme.weights)
+    weights, takes_blocks = scheme.weights, layer.kind in ("linear", "embedding")
+    if weights.block and not target.ragged_blocks and (not takes_blocks or layer.weight.shape[1] % weights.block):
+        weights = dataclasses.replace(target.weights, bits=8)
+    elif weights.block and not takes_blocks:
+        weights = dataclasses.replace(weights, granularity="channel")
+    is_grouped = layer.kind == "conv" and layer.groups > 1 and not layer.is_depthwise
+    if layer.kind in target.per_tensor_layers or (is_grouped and "grouped_conv" in target.per_tensor_layers):
+        weights = dataclasses.replace(weights, granularity="tensor")
+    if scheme.activations and scheme.activations.bits <= 8 and not weights.exponent_bits and weights.bits <= 8:
+        weights = dataclasses.replace(weights, bits=min(weights.bits, target.widest_weights))
+    return dataclasses.replace(scheme, weights=weights)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxq._distributed import concatenated
 from fxq._progress import track
 from fxq.calibration.feeds import Feed
 from fxq.calibration.running import Runner, Watcher, release_weights
@@ -39,7 +40,7 @@ def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
         if layer := layers.get(node):
             outputs = [values[node] for values in lockstep.values]
             actual = [_means(layer, *pair) for pair in zip(outputs, lockstep.feeds, strict=True)]
-            _shift(layer, _systematic(torch.stack(wanted[layer]) - torch.stack(actual)), outputs)
+            _shift(layer, _systematic(concatenated(torch.stack(wanted[layer]) - torch.stack(actual))), outputs)
     release_weights(graph)
     return True
 
@@ -60,8 +61,8 @@ def _systematic(errors: Tensor) -> Tensor:
 def _shift(layer: Layer, amounts: Tensor, outputs: list[Tensor]) -> None:
     quantizer = layer.bias_quantizer
     assert quantizer is not None
-    if quantizer.sources:  # stay well within the room that int32 has left
-        amounts = amounts.clamp(-quantizer.scale * 2**28, quantizer.scale * 2**28)
+    if quantizer.sources:  # stay within the room that calibration left
+        amounts = amounts.clamp(-(room := quantizer.scale * quantizer.largest_code / 3), room)
     quantizer.correction = quantizer.correction + amounts
     for values in outputs:
         values += amounts.view(-1, *[1] * (-1 - layer.channel_axis))

@@ -26,7 +26,7 @@ class Block:
 
     def own_activation_quantizers(self) -> list[ActivationQuantizer]:
         modules = (storage.get(self.graph.module, node.target) for node in self.nodes if node.op == "call_module")
-        return [module for module in modules if isinstance(module, ActivationQuantizer)]
+        return [module for module in dict.fromkeys(modules) if isinstance(module, ActivationQuantizer)]
 
     def run(self, inputs: Values, stand_ins: Mapping[nn.Module, Callable[..., Tensor]]) -> Values:
         """All values of the block, with some quantizers replaced."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fxq._distributed import concatenated, reduced
 from fxq._progress import track
 from fxq.calibration.calibrator import fit_weight
 from fxq.calibration.feeds import Feed
@@ -71,11 +72,11 @@ def profile(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Variable, int]) -
     run = Runner(graph, {variable: watcher(variable) for variable in axes})
     for feed in track(feeds if axes else (), "Profiling channels"):
         run(feed)
-    found = {}
-    for variable, stack in parts.items():
-        lows, highs, means, squares = torch.stack(stack).unbind(1)
+    found, totals = {}, reduced(torch.tensor(list(counts.values()))).tolist()
+    for (variable, stack), rows in zip(parts.items(), totals, strict=True):
+        lows, highs, means, squares = concatenated(torch.stack(stack)).unbind(1)
         variance = (squares.mean(0) - means.mean(0).square()).clamp(min=0)
-        found[variable] = Channels(lows, highs, variance, counts[variable] / len(feeds))
+        found[variable] = Channels(lows, highs, variance, rows / len(lows))
     return found
 
 
@@ -96,12 +97,14 @@ class Reader:
         share = by_group.shape[1] / some.shape[1]
         self.energy = some.square().sum((1, 3)).flatten() * share  # of the weights on each input channel
         self._peaks = some.abs().amax(3)
+        self._has_one_scale = layer.weight_quantizer.format.granularity == "tensor"
         self._rounding = share * by_group.shape[3] / 12 / (2 ** (layer.weight_quantizer.format.bits - 1)) ** 2
 
     def weight_noise(self, inputs: Channels, divisors: Tensor) -> Tensor:
         """With the input divided by `divisors`, and the weight multiplied. Errors in the mean are corrected later."""
         groups = len(self._peaks)
-        ranges = (self._peaks * divisors.view(groups, 1, -1)).amax(2).square().sum(1)
+        peaks = (self._peaks * divisors.view(groups, 1, -1)).amax(2)
+        ranges = (peaks.amax().expand_as(peaks) if self._has_one_scale else peaks).square().sum(1)
         return self._rounding * (ranges * (inputs.variance / divisors.square()).view(groups, -1).sum(1)).sum()
 
 
@@ -116,6 +119,11 @@ def activation_noise(site: Operation, seen: Channels, unseen: Channels, energy: 
     step, _ = fit_grid(site.quantizer.format, low, high)
     clipped = ((unseen.highs - high).relu().square() + (low - unseen.lows).relu().square()).mean(0)
     return (energy * divisors.square() * (step.square() / 12 + clipped * _WEIGHT_OF_PEAK / unseen.rows)).sum()
+
+
+def is_uniform(site: Operation) -> bool:
+    """Whether a quantizer's steps are all alike. In a float format, a quiet channel has fine steps as it is."""
+    return not site.quantizer.format.exponent_bits  # type: ignore[union-attr]
 
 
 def is_private(layer: Layer | None) -> bool:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq._distributed import gathered, reduced
 from fxq.calibration.feeds import Feed
 from fxq.ir.layers import Layer
 from fxq.refine.channels import channel_rows
@@ -32,6 +33,9 @@ class Covariance:
         blocks = blocks.contiguous()
         self.moments.baddbmm_(blocks.mT, blocks)
         self.rows += len(rows)
+
+    def merge_ranks(self) -> None:
+        self.moments, self.rows = reduced(self.moments), sum(gathered(self.rows))
 
     def in_blocks(self, matrices: Tensor) -> Tensor:
         """From (groups, rows, inputs) to (groups * blocks, rows, width)."""

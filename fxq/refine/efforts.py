@@ -1,77 +1,142 @@
 """Which refinements each effort tries. A step stays only if it lowers the error on samples that it did not see."""
 
+import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
+import torch
+
+from fxq._distributed import is_merging
 from fxq.calibration.calibrator import activation_sites, calibrate
 from fxq.calibration.feeds import Feed
 from fxq.calibration.fidelity import Judge
 from fxq.calibration.sample import leading, pieces, samples_in
 from fxq.ir.graph import Graph
+from fxq.ir.layers import all_layers
 from fxq.refine.bias_correction import correct_biases
 from fxq.refine.equalization import equalize
 from fxq.refine.error_feedback import round_with_feedback
 from fxq.refine.learned_rounding import DEFAULT_STEPS, learn_rounding
-from fxq.refine.smoothing import smooth
+from fxq.refine.smoothing import smooth_sites
 
 EFFORTS = ("fast", "balanced", "best")
 
 _MOST_HELD_OUT = 32
+# Balancing moves error from activations into weights, where rounding then removes it. So it is judged together with
+# the rounding, unless by itself it loses more than this many dB.
+_BALANCING_CREDIT = 0.75
+_FEWEST_STEADY_VALUES = 256  # for each sample; with fewer, as in a few logits, chance decides a comparison
 _log = logging.getLogger("fxq")
 
-Step = Callable[[Graph], bool]
+
+@dataclass(frozen=True)
+class _Candidate:
+    graph: Graph
+    sqnr: float
+    score: float
+    steps: tuple[str, ...] = ()
 
 
-def refine(graph: Graph, sample: list[Feed], effort: str, ranges: str | None, steps: int | None) -> float:
-    """Improve a calibrated graph in place, and return its SQNR."""
+def refine(
+    graph: Graph, sample: list[Feed], effort: str, ranges: str | None, steps: int | None, *, for_training: bool = False
+) -> float:
+    """Improve a calibrated graph in place, and return its SQNR.
+
+    `for_training` leaves out what rescales one layer's weights for another's sake.
+    """
     if effort == "fast":
         return Judge(graph, leading(sample, 2)).sqnr(graph)
-    held_out, fitted = _split(graph, sample)
-    judge = Judge(graph, held_out)
-    sqnr, kept = judge.sqnr(graph), []
-    if not fitted:
+    held_out, feeds = split(graph, sample)
+    trials = _Trials(graph, held_out)
+    if not feeds:
         graph._notes.append("Not refined: that takes at least two samples, one of them to check the result.")
-        return sqnr
-    _log.debug("calibrated: %.2f dB", sqnr)
-    for name, step in _steps(graph, fitted, effort, ranges, steps or DEFAULT_STEPS):
-        if step(trial := graph._fork()):
-            _log.debug("%s: %.2f dB", name, reached := judge.sqnr(trial))
-            if reached > sqnr:
-                graph._become(trial)
-                sqnr = reached
-                kept.append(name)
-    graph._notes.append(f"Refined by {', '.join(kept)}." if kept else "No refinement lowered the error.")
-    return sqnr
+        return trials.best.sqnr
+    layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
+    is_narrow = any(format.bits < 8 for module in graph.modules() if (format := getattr(module, "format", None)))
 
-
-def _split(graph: Graph, sample: list[Feed]) -> tuple[list[Feed], list[Feed]]:
-    total = sum(map(samples_in, sample))
-    if len(sample) < 4:
-        sample = [piece for feed in sample for piece in pieces(graph, feed, max(1, total // 4))]
-    held_out = leading(sample, min(_MOST_HELD_OUT, max(1, total // 4)))
-    return held_out, sample[len(held_out) :]
-
-
-def _steps(graph: Graph, feeds: list[Feed], effort: str, ranges: str | None, steps: int) -> Iterator[tuple[str, Step]]:
-    def with_own_ranges(stage: Callable[[Graph, list[Feed]], bool]) -> Step:
-        """These stages leave min-max ranges, which the user may have chosen against."""
-
-        def step(trial: Graph) -> bool:
-            if (changed := stage(trial, feeds)) and ranges not in (None, "minmax"):
-                calibrate(trial, feeds, ranges=str(ranges))
-            return changed
-
-        return step
+    def balance(trial: Graph) -> bool:
+        is_equalized = not for_training and equalize(trial, feeds)
+        changed = smooth_sites(trial, feeds, centre=not for_training, fold=not for_training) or is_equalized
+        if changed and ranges not in (None, "minmax"):  # they leave min-max ranges, which the user chose against
+            calibrate(trial, feeds, ranges=str(ranges))
+        return changed
 
     def clip(trial: Graph) -> bool:
         calibrate(trial, feeds, ranges="mse")
         return True
 
-    yield "equalization", with_own_ranges(equalize)
-    yield "smoothing", with_own_ranges(smooth)
-    if ranges is None and activation_sites(graph):
-        yield "MSE ranges", clip
-    yield "error feedback", lambda trial: round_with_feedback(trial, feeds)
-    yield "bias correction", lambda trial: correct_biases(trial, leading(feeds, 32))
+    trials.attempt("channel balancing", balance, credit=_BALANCING_CREDIT)
+    # At 8 bits, a tensor whose channels are balanced has no outliers left that would be worth a pass to clip.
+    if ranges is None and activation_sites(graph) and (is_narrow or _changed_share(graph, trials.latest.graph) < 0.5):
+        trials.attempt("MSE ranges", clip)
+    trials.steady()
+    trials.attempt(
+        "error feedback", lambda trial: round_with_feedback(trial, feeds if is_narrow else leading(feeds, 64))
+    )
+    # Error feedback leaves no error in the mean of a wide layer, but a depthwise filter has too few weights for that.
+    if is_narrow or any(layer.is_depthwise for layer in layers) or "error feedback" not in trials.best.steps:
+        trials.attempt("bias correction", lambda trial: correct_biases(trial, leading(feeds, 32)))
     if effort == "best":
-        yield "learned rounding", lambda trial: learn_rounding(trial, feeds, steps=steps)
+        trials.attempt("learned rounding", lambda trial: learn_rounding(trial, feeds, steps=steps or DEFAULT_STEPS))
+    graph._become(trials.best.graph)
+    kept = ", ".join(trials.best.steps)
+    graph._notes.append(f"Refined by {kept}." if kept else "No refinement lowered the error.")
+    return trials.best.sqnr
+
+
+def split(graph: Graph, sample: list[Feed]) -> tuple[list[Feed], list[Feed]]:
+    """The feeds that judge, and those that steps are fitted to."""
+    total = sum(map(samples_in, sample))
+    if len(sample) < 4:
+        sample = [piece for feed in sample for piece in pieces(graph, feed, max(1, total // 4))]
+    held_out = leading(sample, min(_MOST_HELD_OUT, max(1, total // 4)))
+    return held_out, sample[len(held_out) :] or (held_out if is_merging() else [])  # every rank must take part
+
+
+class _Trials:
+    """`best` is the best graph so far. Steps start from `latest`, which is worse only on credit."""
+
+    def __init__(self, graph: Graph, held_out: list[Feed]) -> None:
+        self._held_out, self._judge = held_out, Judge(graph, held_out)
+        self.best = self.latest = _Candidate(graph, *self._judge.measure(graph))
+        self._floor = self.best.sqnr
+        _log.debug("calibrated: %.2f dB", self._floor)
+
+    def attempt(self, name: str, step: Callable[[Graph], bool], credit: float = 0.0) -> None:
+        if not step(graph := self.latest.graph._fork()):
+            return
+        trial = _Candidate(graph, *self._judge.measure(graph), (*self.latest.steps, name))
+        _log.debug("%s: %.2f dB, score %.2f", name, trial.sqnr, trial.score)
+        if trial.score > self.best.score and trial.sqnr > self._floor:
+            self.best = trial
+        if trial is self.best or trial.score > self.latest.score - credit:
+            self.latest = trial
+
+    def steady(self) -> None:
+        """From here on, judge a model with few outputs by its last wide layer. No later step rescales that."""
+        graph = self.latest.graph
+        least = _FEWEST_STEADY_VALUES * _size(graph._signature.inputs[0].shape[:1])
+        if sum(_size(output.shape) for output in graph.outputs.values()) >= least:
+            return
+        wide = [
+            layer.op for layer in all_layers(graph) if layer.takes_bias and _size(layer.op.output.shape) >= 4 * least
+        ]
+        if wide:
+            self._judge = Judge(graph, self._held_out, wide[-1].name)
+            self.latest = dataclasses.replace(self.latest, score=self._judge.measure(graph)[1])
+            self.best = dataclasses.replace(self.best, score=self.latest.score)
+
+
+def _size(shape: tuple[int | None, ...]) -> int:
+    return math.prod(size or 1 for size in shape)
+
+
+def _changed_share(before: Graph, after: Graph) -> float:
+    """Of the activation scales."""
+    old, new = (
+        torch.stack([site.quantizer.scale for site in activation_sites(graph)])  # type: ignore[misc,union-attr]
+        for graph in (before, after)
+    )
+    return float((old != new).float().mean())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq.calibration.calibrator import activation_sites, make_room_for_biases
+from fxq.calibration.calibrator import activation_sites, free_sites, make_room_for_biases
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layer_of
@@ -23,6 +23,7 @@ from fxq.refine.channels import (
     activation_noise,
     cover,
     is_private,
+    is_uniform,
     profile,
     scale_inputs,
     scale_outputs,
@@ -70,12 +71,14 @@ def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
 def _closed_spaces(graph: Graph) -> list[_Space]:
     spaces: list[_Space] = []
     seen: set[Variable] = set()
-    sites = {site.output for site in activation_sites(graph)}
+    free = {site.output for site in free_sites(graph) if is_uniform(site)}
+    bound = {site.output for site in activation_sites(graph)} - free
     for layer in all_layers(graph):
         if layer.kind in ("conv", "linear") and layer.op.output not in seen:
             spaces.append(_explore(layer.op.output, layer.channel_axis))
             seen.update(spaces[-1].axes)
-    return [space for space in spaces if space.is_closed and space.readers and not sites.isdisjoint(space.axes)]
+    usable = (space for space in spaces if space.is_closed and space.readers and bound.isdisjoint(space.axes))
+    return [space for space in usable if not free.isdisjoint(space.axes)]
 
 
 def _explore(start: Variable, axis: int) -> _Space:

@@ -49,7 +49,8 @@ def round_with_feedback(graph: Graph, batches: Iterable[Any]) -> bool:
 def is_worth_rounding(layer: Layer) -> bool:
     """A weight that is tied to an embedding keeps the table's codes, so that the file holds them once."""
     is_tied = any(op.type == "embedding" for site in layer.weight.consumers for op in site.children)
-    return not is_tied and layer.weight_quantizer.format.bits <= 8  # type: ignore[union-attr]
+    format = layer.weight_quantizer.format  # type: ignore[union-attr]
+    return not is_tied and format.bits <= 8 and not format.exponent_bits
 
 
 def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> list[Covariance]:
@@ -78,6 +79,8 @@ def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> l
     run = Runner(graph, {variable: watcher(variable) for variable in readers})
     for feed in track(feeds if users else (), "Measuring covariances"):
         run(feed)
+    for covariance in shared.values():
+        covariance.merge_ranks()
     return found
 
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxq._distributed import reduced
 from fxq._progress import track
 from fxq.calibration.calibrator import make_room_for_biases
 from fxq.calibration.running import full_precision, release_weights
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
-from fxq.numerics.formats import fake_quantize
+from fxq.numerics.formats import allowed_scale, fake_quantize
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.refine.blocks import Block, blocks_of
 from fxq.refine.error_feedback import is_worth_rounding
@@ -25,13 +26,9 @@ from fxq.refine.lockstep import Lockstep, Values
 
 DEFAULT_STEPS = 250
 
-import os
-
-_ROUNDING_RATE, _SCALE_RATE = float(os.environ.get("LR", 3.0)), 1.0  # how far Adam can go in all its steps
-_LEANING = float(
-    os.environ.get("LE", 0.3)
-)  # at most how far from its present code a weight starts, toward its float value
-_PULL = float(os.environ.get("PU", 2.0))
+_ROUNDING_RATE, _SCALE_RATE = 3.0, 1.0  # how far Adam can go in all its steps
+_LEANING = 0.3  # at most how far from its present code a weight starts, toward its float value
+_PULL = 20.0
 _WARM_UP = 0.2
 
 
@@ -87,7 +84,7 @@ class _SoftActivation:
 
     def __call__(self, values: Tensor) -> Tensor:
         quantizer = self.quantizer
-        rounded = fake_quantize(values, quantizer.scale * self.log_gain.exp(), quantizer.zero_point, quantizer.format)
+        rounded = fake_quantize(values, self._scale(), quantizer.zero_point, quantizer.format)
         if quantizer.format.bits >= 8:
             return rounded
         # One draw serves the whole batch: drawing costs more than quantizing.
@@ -95,7 +92,15 @@ class _SoftActivation:
         return rounded.lerp(values, dropped)
 
     def commit(self) -> None:
-        self.quantizer.scale = self.quantizer.scale * self.log_gain.detach().exp()
+        self.quantizer.scale = self._scale().detach()
+
+    def _scale(self) -> Tensor:
+        quantizer = self.quantizer
+        return (
+            quantizer.scale
+            if quantizer.fixed
+            else allowed_scale(quantizer.format, quantizer.scale * self.log_gain.exp())
+        )
 
 
 def _reconstruct(block: Block, layers: list[Layer], inputs: list[Values], wanted: list[Values], steps: int) -> None:
@@ -113,10 +118,12 @@ def _reconstruct(block: Block, layers: list[Layer], inputs: list[Values], wanted
         index = step % len(inputs)
         optimizer.zero_grad()
         _loss(block.outputs, block.run(inputs[index], stand_ins), wanted[index]).backward()
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            parameter.grad = None if parameter.grad is None else reduced(parameter.grad)
         optimizer.step()
         with torch.no_grad():
             for soft in weights:
-                soft.pull_apart(_PULL * 10 * max(0, step / steps - _WARM_UP) / steps)
+                soft.pull_apart(_PULL * max(0, step / steps - _WARM_UP) / steps)
     with torch.no_grad():
         for learner in learners:
             learner.commit()

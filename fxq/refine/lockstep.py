@@ -1,11 +1,12 @@
 """Running a graph on many feeds at once, a few nodes at a time, so that a layer can change before the next one runs."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from fxq.calibration.feeds import Feed
 from fxq.calibration.running import Runner, full_precision
@@ -27,6 +28,13 @@ class Lockstep:
             self._spent_after[reader].append(value)
         self.feeds = [feed.to(self._device) for feed in feeds]
         self.values: list[Values] = [dict(zip(placeholders, feed.inputs, strict=True)) for feed in self.feeds]
+
+    def fork(self, quantized: Set[nn.Module]) -> "Lockstep":
+        """Goes on from here by itself, with only these quantizers acting."""
+        twin = copy.copy(self)
+        twin._runner, twin.values = copy.copy(self._runner), [dict(values) for values in self.values]
+        twin._runner.quantized = quantized
+        return twin
 
     def advance(self, nodes: Sequence[fx.Node]) -> None:
         """Run `nodes`, which must be the next in the order of `steps_of`."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq.calibration.calibrator import activation_sites, make_room_for_biases
+from fxq.calibration.calibrator import free_sites, make_room_for_biases
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layer_of
@@ -25,6 +25,7 @@ from fxq.refine.channels import (
     activation_noise,
     cover,
     is_private,
+    is_uniform,
     profile,
     scale_inputs,
     scale_outputs,
@@ -50,10 +51,15 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
     The strength is searched for each input. What the producer cannot absorb exactly becomes an operation of its own.
     Returns whether anything changed. The quantizers that it touches get min-max ranges.
     """
-    sites = {site: layers for site in activation_sites(graph) if (layers := _linear_readers(site))}
+    return smooth_sites(graph, batches, centre=centre, fold=True)
+
+
+def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bool) -> bool:
+    """Unless it may `fold`, smoothing changes nothing upstream of a layer's own input."""
+    sites = {site: layers for site in free_sites(graph) if is_uniform(site) and (layers := _linear_readers(site))}
     channels = profile(graph, sample_from(graph, batches), {site.inputs[0]: -1 for site in sites})
     profiles = {site: channels[site.inputs[0]] for site in sites}
-    changed = [_smooth_site(site, layers, profiles[site], centre) for site, layers in sites.items()]
+    changed = [_smooth_site(site, layers, profiles[site], centre, fold) for site, layers in sites.items()]
     make_room_for_biases(all_layers(graph))
     return any(changed)
 
@@ -77,13 +83,13 @@ def _ends_kernel(site: Operation) -> bool:
         op = op.inputs[0].producer
     return (
         op is not None
-        and op.type != "linear"
+        and (op.type != "linear" or op._node.meta.get("requantizes", False))
         and all(variable.quantizer for variable in op.inputs if variable.is_tensor)
     )
 
 
-def _smooth_site(site: Operation, layers: list[Layer], channels: Channels, centre: bool) -> bool:
-    producer, readers = _producer_of(site.inputs[0]), [Reader(layer) for layer in layers]
+def _smooth_site(site: Operation, layers: list[Layer], channels: Channels, centre: bool, fold: bool) -> bool:
+    producer, readers = _producer_of(site.inputs[0]) if fold else _Producer(), [Reader(layer) for layer in layers]
     energy = torch.stack([reader.energy for reader in readers]).sum(0)
     scale_price = (1 if producer.scale else _PRICE_OF_OPERATOR) * (
         1 if all(map(is_private, layers)) else _PRICE_OF_COPY
@@ -123,7 +129,7 @@ def _shift(site: Operation, layers: list[Layer], producer: _Producer, shifts: Te
     for layer in layers:
         if layer.bias is None:
             zeros = layer.op.graph.add_constant(f"{layer.name}.bias", shifts.new_zeros(layer.channels))
-            quantize_bias(layer, zeros, integer=True)
+            quantize_bias(layer, zeros, layer.op._node.meta.get("bias_bits"))
         layer.bias.value = layer.bias.value + layer.weight.value @ shifts  # type: ignore[union-attr]
 
 
@@ -141,7 +147,7 @@ def _divide(site: Operation, layers: list[Layer], producer: _Producer, divisors:
 
 def _insert(site: Operation, type: str, vector: Tensor) -> None:
     op = site.graph.add_operation(type, [site.inputs[0], vector], name=f"smooth_{type}")
-    op._node.meta["module"] = site.output.consumers[0].module
+    op._node.meta.update(module=site.output.consumers[0].module, smooths=True)
     site.set_input(0, op.output)
 
 

@@ -4,7 +4,7 @@ Besides bias additions, that covers frozen BatchNorms written out by hand and th
 """
 
 from fxq.ir.views import Operation, Variable
-from fxq.rewrite.folding import LAYER, as_layer, scaled_weight, why_not_foldable
+from fxq.rewrite.folding import LAYER, as_layer, note_fusion, scaled_weight, why_not_foldable
 from fxq.rewrite.pattern import Pattern, Rule, call
 
 
@@ -49,6 +49,7 @@ def _flat(op: Operation, producer: Operation) -> Variable:
 def _fuse_addend(op: Operation, producer: Operation) -> Variable:
     addend = call("mul", _flat(op, producer), op["alpha"] if op.type == "add" else -op["alpha"])
     producer.set_input("bias", call("add", bias, addend) if (bias := as_layer(producer).bias) else addend)
+    note_fusion(producer, op)
     return producer.output
 
 
@@ -57,6 +58,7 @@ def _fuse_scale(op: Operation, producer: Operation) -> Variable:
     producer._set_arguments(
         {"weight": scaled_weight(layer, gains), "bias": layer.bias and call("mul", layer.bias, gains)}
     )
+    note_fusion(producer, op)
     return producer.output
 
 

@@ -60,6 +60,12 @@ def normalize(
     return report
 
 
+def normalize_for_training(graph: Graph, fusion: Rule = batch_norm.FUSION) -> None:
+    """Folds stay operations on the user's own parameters, and `detach` stays too."""
+    rules = [identities.UNUSED, identities.KEEPING_GRADIENTS, *spellings.RULES, *channel_constants.RULES, fusion]
+    _run(graph, rules, Normalization())
+
+
 def _run(graph: Graph, rules: Sequence[Rule], report: Normalization) -> None:
     @cache
     def rooted_at(type: str) -> list[Rule]:

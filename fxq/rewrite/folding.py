@@ -26,6 +26,12 @@ def why_not_foldable(layer: Layer) -> str | None:
     return None
 
 
+def note_fusion(producer: Operation, absorbed: Operation) -> None:
+    """For reports."""
+    text = f"{absorbed.type} of {absorbed.module or 'the model'}"
+    producer._node.meta["fused"] = (*producer._node.meta.get("fused", ()), text)
+
+
 def scaled_weight(layer: Layer, gains: Variable) -> Variable:
     """The weight with each output channel times its gain."""
     shape = layer.weight.shape

@@ -1,6 +1,6 @@
 """Operations that do nothing, or whose result nothing reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fxq.ir.views import Operation, Variable
 from fxq.rewrite.pattern import Pattern, Rule
@@ -48,7 +48,10 @@ def _is_unused(op: Operation) -> bool:
     return not any(variable._node.users for variable in op.outputs)
 
 
-RULES = (
-    Rule("unused", Pattern(None, name="op", where=_is_unused), lambda op: op.graph.remove(op)),
-    Rule("identities", Pattern(_DOES_NOTHING, name="op", where=_is_identity), _input, _layout_matters),
-)
+def _identities(types: Iterable[str]) -> Rule:
+    return Rule("identities", Pattern(types, name="op", where=_is_identity), _input, _layout_matters)
+
+
+UNUSED = Rule("unused", Pattern(None, name="op", where=_is_unused), lambda op: op.graph.remove(op))
+KEEPING_GRADIENTS = _identities(_DOES_NOTHING.keys() - {"detach"})
+RULES = UNUSED, _identities(_DOES_NOTHING)

@@ -1,73 +1,89 @@
-"""What each runtime computes on integers."""
+"""The built-in targets."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from fxq.errors import check_choice
-from fxq.ir.layers import Kind, Layer
 from fxq.numerics.formats import Format
+from fxq.targets.target import Target
 
-
-@dataclass(frozen=True)
-class Target:
-    """A runtime's kernels.
-
-    Attributes:
-        kernel_bits: the widest format that its integer kernels take.
-        integer_layers: the kinds of layer that have such a kernel.
-        requantizing_layers: those whose kernel writes only quantized output, and takes one zero point for the weight.
-        integer_operators: operators without weights that run on integers, between quantizers of their own.
-        weight_only_blocks: the block sizes at which a linear layer with float input runs on packed weights.
-        weight_only_bits: the widths, as stored, at which it does.
-        saturates_pairs: whether it may run on the kernels that `fxq.numerics.pairs` describes.
-    """
-
-    name: str
-    kernel_bits: int
-    integer_layers: frozenset[Kind]
-    requantizing_layers: frozenset[Kind]
-    integer_operators: frozenset[str]
-    weight_only_blocks: tuple[int, ...]
-    weight_only_bits: tuple[int, ...]
-    saturates_pairs: bool
-
-    def has_kernel(self, kind: Kind, weights: Format, activations: Format) -> bool:
-        has_one_zero_point = weights.symmetric or weights.granularity == "tensor"
-        return (
-            kind in self.integer_layers
-            and max(weights.bits, activations.bits) <= self.kernel_bits
-            and weights.block is None
-            and (has_one_zero_point or kind not in self.requantizing_layers)
-        )
-
-    def may_saturate(self, layer: Layer, weights: Format, activations: Format) -> bool:
-        return (
-            self.saturates_pairs
-            and self.has_kernel(layer.kind, weights, activations)
-            and (weights.bits, weights.symmetric, activations.bits) == (8, True, 8)
-            and not layer.is_depthwise  # those kernels widen to 16 bits first
-        )
-
-    def weight_only_input(self, kind: Kind, weights: Format) -> Format | None:
-        """The format to which the kernel for packed weights rounds its float input, or None if there is no kernel."""
-        block = weights.block or 32
-        if kind == "linear" and weights.bits <= max(self.weight_only_bits) and block in self.weight_only_blocks:
-            return Format(8, symmetric=True, granularity=block)
-        return None
-
+_POOLS = ("avg_pool2d", "adaptive_avg_pool2d")
 
 ONNXRUNTIME = Target(
-    name="onnxruntime",
-    kernel_bits=8,
-    integer_layers=frozenset({"conv", "linear"}),
-    requantizing_layers=frozenset({"conv"}),
-    integer_operators=frozenset({"add", "mul", "cat", "avg_pool2d", "adaptive_avg_pool2d", "sigmoid", "leaky_relu"}),
-    weight_only_blocks=(16, 32, 64, 128, 256),
-    weight_only_bits=(4, 8),
+    "onnxruntime",
+    schemes=None,
+    requantizing_layers=["conv"],
+    integer_operators=["add", "mul", "cat", *_POOLS, "sigmoid", "leaky_relu"],
     saturates_pairs=True,
+    runtime="onnxruntime",
 )
-TARGETS = {target.name: target for target in (ONNXRUNTIME,)}
+# Unlike the limit on pairs, 7 bits are safe in whatever order a kernel sums.
+ONNXRUNTIME_AVX2 = replace(ONNXRUNTIME, name="onnxruntime-avx2", saturates_pairs=False, widest_weights=7)
+ONNXRUNTIME_VNNI = replace(ONNXRUNTIME, name="onnxruntime-vnni", saturates_pairs=False)
+
+OPENVINO = Target(
+    "openvino",
+    schemes=["w8a8", "w8"],
+    bias_bits=None,
+    integer_layers=["conv", "conv_transpose", "linear"],
+    integer_operators=_POOLS,
+    quantizes_skips=True,
+    runtime="openvino",
+)
+
+TENSORRT = Target(
+    "tensorrt",
+    schemes=["w8a8", "fp8", "w4"],
+    activations=Format(symmetric=True),
+    blocked_weights=Format(symmetric=True, granularity=64),
+    ragged_blocks=False,
+    bias_bits=None,
+    layers=["conv", "conv_transpose", "linear", "matmul"],
+    integer_layers=["conv", "conv_transpose", "linear", "matmul"],
+    quantizes_skips=True,
+)
+
+QNN = Target(
+    "qnn",
+    schemes=["w8a8", "w8a16"],
+    kernel_bits=16,
+    layers=["conv", "conv_transpose", "linear", "matmul", "embedding"],
+    integer_layers=["conv", "conv_transpose", "linear", "matmul"],
+    requantizing_layers=["conv", "conv_transpose", "linear", "matmul"],
+    per_tensor_layers=["linear", "matmul", "embedding"],
+    integer_operators=["add", "sub", "mul", "cat", *_POOLS, "sigmoid", "tanh", "leaky_relu", "hardswish", "gelu"],
+    fixed_ranges={"sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)},
+    static_graph=True,
+)
+
+NCNN = Target(
+    "ncnn",
+    activations=Format(symmetric=True, rounding="half_away_from_zero"),
+    bias_bits=None,
+    layers=["conv", "linear"],
+    per_tensor_layers=["grouped_conv"],
+    file_format="ncnn",
+)
+
+POWER_OF_TWO = Target(
+    "power-of-two",
+    schemes=["w4a4", "w4a8", "w8a8", "w8a16", "w16a16"],
+    weights=Format(symmetric=True, power_of_two=True),
+    activations=Format(symmetric=True, power_of_two=True),
+    kernel_bits=16,
+    integer_layers=["conv", "conv_transpose", "linear", "matmul"],
+    requantizing_layers=["conv", "conv_transpose", "linear", "matmul"],
+    integer_operators=["add", "mul", "cat", *_POOLS],
+    shared_scale_operators=["cat"],
+)
+
+TARGETS = {
+    target.name: target
+    for target in (ONNXRUNTIME, ONNXRUNTIME_AVX2, ONNXRUNTIME_VNNI, OPENVINO, TENSORRT, QNN, NCNN, POWER_OF_TWO)
+}
 
 
-def target_from(name: str) -> Target:
-    check_choice("target", name, TARGETS)
-    return TARGETS[name]
+def target_from(choice: str | Target) -> Target:
+    if isinstance(choice, Target):
+        return choice
+    check_choice("target", choice, TARGETS)
+    return TARGETS[choice]

@@ -3,11 +3,12 @@
 import dataclasses
 import re
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from fxq.errors import FxqError
 from fxq.numerics.formats import Format
 
-_NARROW_WEIGHT_BLOCK = 32
+_FLOAT8 = {"fp8": 4, "fp8-e5m2": 5}
 
 
 @dataclass(frozen=True)
@@ -37,27 +38,36 @@ class Scheme:
         Format(self.edge_bits)
 
 
-def scheme_from(choice: str | Scheme) -> Scheme:
-    if isinstance(choice, Scheme):
-        return choice
-    found = re.fullmatch(r"w(\d{1,2})(?:a(\d{1,2})(-dynamic)?)?", choice) if isinstance(choice, str) else None
+def named_scheme(name: str, weights: Format, activations: Format, blocked_weights: Format) -> Scheme:
+    """The given formats, at the widths that `name` stands for."""
+    if isinstance(name, str) and name in _FLOAT8:
+        float8: dict[str, Any] = {"bits": 8, "symmetric": True, "exponent_bits": _FLOAT8[name]}
+        return Scheme(dataclasses.replace(weights, **float8), dataclasses.replace(activations, **float8))
+    found = re.fullmatch(r"w(\d{1,2})(?:a(\d{1,2})(-dynamic)?)?", name) if isinstance(name, str) else None
     if not found or not all(2 <= int(bits) <= 16 for bits in found.groups()[:2] if bits):
         raise FxqError(
-            f"Unknown scheme {choice!r}. Valid: w<bits>a<bits> with 2 to 16 bits, such as w8a8 or w4a8; w<bits> for "
-            "weights only, such as w8 or w4; w8a8-dynamic; or an fxq.Scheme."
+            f"Unknown scheme {name!r}. Valid: w<bits>a<bits> with 2 to 16 bits, such as w8a8 or w4a8; w<bits> for "
+            "weights only, such as w8 or w4; w8a8-dynamic; fp8; fp8-e5m2; or an fxq.Scheme."
         )
     bits = int(found[1])
-    if not found[2] and bits < 8:
-        return Scheme(Format(bits, granularity=_NARROW_WEIGHT_BLOCK))
-    weights = Format(bits, symmetric=True, granularity="channel")
-    return Scheme(weights, Format(int(found[2])) if found[2] else None, dynamic=bool(found[3]))
+    if not found[2]:
+        return Scheme(dataclasses.replace(blocked_weights if bits < 8 else weights, bits=bits))
+    activations = dataclasses.replace(activations, bits=int(found[2]))
+    return Scheme(dataclasses.replace(weights, bits=bits), activations, dynamic=bool(found[3]))
 
 
-def at_edge(scheme: Scheme) -> Scheme:
-    """The scheme of a first or last layer."""
-    weights, activations, bits = scheme.weights, scheme.activations, scheme.edge_bits
+def name_of(scheme: Scheme) -> str:
+    if exponent_bits := scheme.weights.exponent_bits or (scheme.activations and scheme.activations.exponent_bits):
+        return next(name for name, own in _FLOAT8.items() if own == exponent_bits)
+    activations = f"a{scheme.activations.bits}" if scheme.activations else ""
+    return f"w{scheme.weights.bits}{activations}{'-dynamic' * scheme.dynamic}"
+
+
+def at_least(scheme: Scheme, bits: int, wide_weights: Format) -> Scheme:
+    """`scheme`, with what is narrower than `bits` widened."""
+    weights, activations = scheme.weights, scheme.activations
     if weights.bits < bits:
-        weights = Format(bits, symmetric=True, granularity="channel")
+        weights = dataclasses.replace(wide_weights, bits=bits)
     if activations and activations.bits < bits:
         activations = dataclasses.replace(activations, bits=bits)
     return dataclasses.replace(scheme, weights=weights, activations=activations)

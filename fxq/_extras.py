@@ -1,4 +1,4 @@
-"""Libraries that only some commands need."""
+"""Libraries that only some features need."""
 
 import importlib
 from typing import Any

@@ -1,0 +1,188 @@
+"""Which layers hurt, and why."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq._progress import showing_progress
+from fxq.analysis.report import Histogram, LayerReport, Report
+from fxq.analysis.sensitivity import (
+    Error,
+    errors_alone,
+    input_sites,
+    moments,
+    nearest_writer,
+    quantized_layers,
+    readers_of,
+    stored_quantizers,
+)
+from fxq.calibration.feeds import Feed, feeds_from
+from fxq.calibration.fidelity import compared, thinned
+from fxq.calibration.running import Runner, release_weights
+from fxq.calibration.sample import leading, pieces
+from fxq.capture.batches import Select
+from fxq.errors import FxqError
+from fxq.export.summary import float_parts
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer
+from fxq.ir.views import Operation, site_of
+from fxq.model import QuantizedModel
+from fxq.numerics.quantizers import GridQuantizer, WeightQuantizer
+
+_BINS = 48
+_MOST_KEPT = 1 << 16  # values of each tensor in each batch
+
+
+def analyze(
+    quantized: QuantizedModel,
+    batches: Iterable[Any],
+    *,
+    samples: int = 16,
+    inputs: Select | None = None,
+    progress: bool | None = None,
+) -> Report:
+    """Measure the error that each layer causes at the model's output.
+
+    Args:
+        batches: as for `quantize`. Only the leading ones are read.
+        samples: how many to measure on. Each costs about one forward pass for each layer.
+        inputs: a function from a batch to the model's arguments.
+        progress: whether to draw a progress bar. By default, in terminals and notebooks.
+    """
+    graph = graph_of(quantized)
+    feeds = leading_feeds(graph, batches, samples, inputs)
+    layers = quantized_layers(graph)
+    owned = _owned_sites(graph, layers)
+    groups: dict[tuple[Operation, str], set[nn.Module]] = {}
+    for op, own in layers.items():
+        groups[op, "weights"] = stored_quantizers(own)
+        if owned[op]:
+            groups[op, "all"] = groups[op, "weights"] | {site.quantizer for site in owned[op]}  # type: ignore[operator]
+    with showing_progress(progress):
+        alone = errors_alone(graph, feeds, groups)
+    total, accumulated, values = _trace(graph, feeds, layers)
+    reports = [
+        LayerReport(
+            name=name,
+            kind=own[0].kind,
+            position=position,
+            alone=(error := alone.get((op, "all"), alone[op, "weights"])),
+            accumulated=accumulated[op],
+            # Weights are to blame if they cause half the noise, which is 3 dB.
+            blame="weights" if alone[op, "weights"].sqnr <= error.sqnr + 3 else "activations",
+            weight=_histogram(own[0].weight.value, own[0].weight_quantizer),
+            input=_histogram(values[op], own[0].input.quantizer) if op in values else None,
+        )
+        for position, (op, own) in enumerate(layers.items())
+        for name in [op.module or op.name]
+    ]
+    reports.sort(key=lambda report: report.alone.sqnr)
+    fused = [
+        f"{op.module or op.name}: {text}" for op in graph.operations.values() for text in op._node.meta.get("fused", ())
+    ]
+    return Report(
+        graph.name, quantized.target, total, reports, float_parts(graph), fused, _remedy(reports, layers, owned)
+    )
+
+
+def graph_of(quantized: object) -> Graph:
+    if not isinstance(quantized, QuantizedModel):
+        raise FxqError(
+            f"This takes what fxq.quantize or fxq.prepare_qat returned, not a {type(quantized).__name__}. For a model "
+            "with quantized submodules, pass one of its `parts`."
+        )
+    return quantized.graph
+
+
+def leading_feeds(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:
+    if type(samples) is not int or samples < 1:
+        raise FxqError(f"samples must be a positive integer, not {samples!r}.")
+    cut = (piece for feed in feeds_from(graph, batches, inputs) for piece in pieces(graph, feed, min(8, samples)))
+    copies = (Feed.of(graph, [tensor.clone() for tensor in feed.inputs]) for feed in cut)  # loaders reuse buffers
+    feeds = leading(copies, samples)
+    for feed in feeds:
+        for described, tensor in zip(graph._signature.inputs, feed.inputs, strict=True):
+            if tensor.isnan().any():
+                raise FxqError(f"There is NaN in the input {described.name!r}. Repair or drop that batch.")
+    return feeds
+
+
+def _owned_sites(graph: Graph, layers: Mapping[Operation, list[Layer]]) -> dict[Operation, list[Operation]]:
+    """An activation's quantizer belongs to the layers that read it or, if none does, to the one that wrote it."""
+    owned = defaultdict(list)
+    for site in input_sites(graph):
+        for op in readers_of(site, layers) or filter(None, [nearest_writer(site, layers)]):
+            owned[op].append(site)
+    return owned
+
+
+def _trace(
+    graph: Graph, feeds: list[Feed], layers: Mapping[Operation, list[Layer]]
+) -> tuple[Error, dict[Operation, Error], dict[Operation, Tensor]]:
+    """The error at the outputs and after each layer, and a sample of each layer's float input with its extremes."""
+    seen: dict[Operation, list[Tensor]] = defaultdict(list)
+    totals: dict[Operation, Any] = defaultdict(int)
+    values: dict[Operation, list[Tensor]] = defaultdict(list)
+    sites = {op: site for op, own in layers.items() if (site := site_of(own[0].input))}
+
+    def output_watcher(op: Operation) -> Any:
+        return lambda result, feed: seen[op].append(
+            thinned(result if isinstance(result, Tensor) else result[0], feed, _MOST_KEPT)
+        )
+
+    def input_watcher(site: Operation) -> Any:
+        def watch(tensor: Tensor, feed: Feed) -> None:
+            real = feed.real_rows(tensor)
+            rows = tensor if real is None else tensor[real]
+            values[site] += [thinned(rows, Feed((), None), _MOST_KEPT).float(), torch.stack([rows.amin(), rows.amax()])]
+
+        return watch
+
+    watchers = {op: output_watcher(op) for op in layers}
+    reference = Runner(graph, watchers | {site: input_watcher(site) for site in sites.values()})
+    simulation, total = Runner(graph, watchers, quantized=True), 0
+    for feed in feeds:
+        pairs = zip(compared(reference(feed), feed), compared(simulation(feed), feed), strict=True)
+        total = torch.stack([moments(*pair) for pair in pairs]) + total  # type: ignore[assignment]
+        for op in layers:
+            totals[op] += moments(*seen.pop(op))
+    release_weights(graph)
+    accumulated = {op: Error._of(own.unsqueeze(0)) for op, own in totals.items()}
+    return Error._of(total), accumulated, {op: torch.cat(values[site]) for op, site in sites.items()}  # type: ignore[arg-type]
+
+
+def _histogram(values: Tensor, quantizer: nn.Module | None) -> Histogram:
+    values = values.detach()
+    low, high = (float(end) for end in values.aminmax())
+    counts = values.float().cpu().histc(_BINS, low, high).long().tolist()
+    if not isinstance(quantizer, GridQuantizer):
+        return Histogram(low, high, counts, (low, high), 0.0, f"dynamic {getattr(quantizer, 'format', '')}")
+    scale, zero_point = (
+        quantizer.grid() if isinstance(quantizer, WeightQuantizer) else (quantizer.scale, quantizer.zero_point)
+    )
+    first, last = ((end - zero_point) * scale for end in (quantizer.format.lowest, quantizer.format.highest))
+    clipped = int(((values < first - scale / 2) | (values > last + scale / 2)).count_nonzero()) / values.numel()
+    return Histogram(low, high, counts, (float(first.min()), float(last.max())), clipped, str(quantizer.format))
+
+
+def _remedy(
+    reports: list[LayerReport], layers: Mapping[Operation, list[Layer]], owned: Mapping[Operation, list[Operation]]
+) -> dict[str, str]:
+    """The worst few layers, which cause half the noise, with those that would keep their input quantized."""
+    noises, operations = [10 ** (-report.alone.sqnr / 10) for report in reports], list(layers)
+    chosen: list[Operation] = []
+    for report, before in zip(reports[:5], itertools.accumulate(noises, initial=0.0), strict=False):
+        if before <= sum(noises) / 2:
+            chosen.append(op := operations[report.position])
+            for site in owned[op] if report.blame == "activations" else ():
+                writer = nearest_writer(site, layers)
+                chosen += [
+                    *readers_of(site, layers),
+                    *([writer] if writer and layers[writer][0].kind == "conv" else []),
+                ]
+    names = dict.fromkeys((op.module for op in chosen if op.module), "float")
+    return names if len(names) < len(layers) else {}

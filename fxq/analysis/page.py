@@ -1,0 +1,94 @@
+"""A report as one HTML page. Every name passes through `escape`."""
+
+import math
+from collections.abc import Iterable
+from html import escape
+from importlib.resources import files
+from string import Template
+
+from fxq.analysis.report import Histogram, LayerReport, Report
+
+_WIDTH, _HEIGHT, _MARGIN = 1000, 220, 34
+_HIGHEST_DRAWN = 80.0  # dB
+_MOST_HISTOGRAM_HEIGHT = 28
+
+
+def render(report: Report) -> str:
+    overrides = ", ".join(f"{name!r}: {scheme!r}" for name, scheme in report.overrides.items())
+    advice = (
+        "<p>For more accuracy, keep the worst layers float, or let <code>min_sqnr=</code> choose them:</p>"
+        f"<pre>fxq.quantize(model, batches, overrides={{{escape(overrides)}}})</pre>"
+    )
+    return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
+        title=escape(f"{report.model} for {report.target}"),
+        verdict=escape(report.verdict),
+        advice=advice if overrides else "",
+        chart=_chart(sorted(report.layers, key=lambda layer: layer.position)),
+        rows="\n".join(map(_row, report.layers)),
+        stayed_float=_items(f"{name}: {reason}" for reason, names in report.stayed_float.items() for name in names),
+        fused=_items(report.fused),
+    )
+
+
+def _items(texts: Iterable[str]) -> str:
+    return "".join(f"<li>{escape(text)}</li>" for text in texts) or "<li>Nothing.</li>"
+
+
+def _chart(layers: list[LayerReport]) -> str:
+    """Errors point up: the taller a bar, the worse its layer."""
+    levels = [error.sqnr for layer in layers for error in (layer.alone, layer.accumulated)]
+    worst = 10 * math.floor(max(-20, min([*levels, _HIGHEST_DRAWN - 10])) / 10)
+    step = (_WIDTH - 2 * _MARGIN) / max(1, len(layers))
+
+    def height(sqnr: float) -> float:
+        return 10 + (_HEIGHT - 30) * (min(max(sqnr, worst), _HIGHEST_DRAWN) - worst) / (_HIGHEST_DRAWN - worst)
+
+    parts = [
+        f'<path class="rule" d="M{_MARGIN + 8} {height(level):.1f}H{_WIDTH}"/>'
+        f'<text y="{height(level) + 4:.1f}">{level} dB</text>'
+        for level in range(worst, int(_HIGHEST_DRAWN) + 1, 10)
+    ]
+    for index, layer in enumerate(layers):
+        left, top = 1.5 * _MARGIN + index * step, height(layer.alone.sqnr)
+        parts.append(
+            f'<rect class="{layer.blame}" x="{left:.1f}" y="{top:.1f}" width="{0.8 * step:.2f}" '
+            f'height="{_HEIGHT - 20 - top:.1f}"><title>{escape(layer.name)}: {layer.alone.sqnr:.1f} dB</title></rect>'
+        )
+    points = " ".join(
+        f"{1.5 * _MARGIN + (index + 0.4) * step:.1f},{height(layer.accumulated.sqnr):.1f}"
+        for index, layer in enumerate(layers)
+    )
+    return f'<svg class="chart" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}<polyline points="{points}"/></svg>'
+
+
+def _row(layer: LayerReport) -> str:
+    def number(value: float, spec: str) -> str:
+        return f'<td data-value="{max(-1e30, min(value, 1e30))}">{value:{spec}}</td>'
+
+    return (
+        f'<tr>{number(layer.position, "d")}<td class="name">{escape(layer.name)}</td><td>{layer.kind}</td>'
+        f"{number(layer.alone.sqnr, '.1f')}{number(layer.accumulated.sqnr, '.1f')}"
+        f"{number(layer.accumulated.cosine, '.5f')}{number(layer.accumulated.mse, '.1e')}{number(layer.clipped, '.3%')}"
+        f'<td class="{layer.blame}">{layer.blame}</td><td>{_bars(layer.input)}</td><td>{_bars(layer.weight)}</td></tr>'
+    )
+
+
+def _bars(histogram: Histogram | None) -> str:
+    """Counts are drawn on a logarithmic scale, so that a lone outlier shows."""
+    if histogram is None:
+        return "float"
+    left, right = min(histogram.low, histogram.range[0]), max(histogram.high, histogram.range[1])
+
+    def across(value: float) -> float:
+        return 140 * (value - left) / (right - left or 1)
+
+    tallest, width = math.log2(1 + max(histogram.counts)) or 1, (histogram.high - histogram.low) / len(histogram.counts)
+    tops = (_MOST_HISTOGRAM_HEIGHT * (1 - math.log2(1 + count) / tallest) for count in histogram.counts)
+    outline = "".join(f"V{top:.0f}H{across(histogram.low + bin * width):.0f}" for bin, top in enumerate(tops, 1))
+    first, last = histogram.range
+    title = f"{histogram.format}: {first:.4g} to {last:.4g}; values from {histogram.low:.4g} to {histogram.high:.4g}"
+    return (
+        f'<svg width="140" height="{_MOST_HISTOGRAM_HEIGHT}"><title>{escape(title)}</title>'
+        f'<rect x="{across(first):.0f}" width="{across(last) - across(first):.0f}" height="100%"/>'
+        f'<path d="M{across(histogram.low):.0f} {_MOST_HISTOGRAM_HEIGHT}{outline}V{_MOST_HISTOGRAM_HEIGHT}z"/></svg>'
+    )

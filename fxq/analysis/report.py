@@ -1,0 +1,136 @@
+"""What `analyze` found."""
+
+import dataclasses
+import html
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fxq._files import PathLike, replacing
+from fxq.analysis.sensitivity import Error
+from fxq.analysis.verdict import LOWEST_GOOD_SQNR
+from fxq.errors import FxqError
+
+_MOST_ROWS = 20
+_AMPLE_SQNR = 25.0
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """A tensor's float values, in equal bins from `low` to `high`.
+
+    Attributes:
+        range: the ends of its grid; of the widest, where it has several.
+        clipped: the share of values beyond their grid.
+    """
+
+    low: float
+    high: float
+    counts: list[int]
+    range: tuple[float, float]
+    clipped: float
+    format: str
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One quantized layer.
+
+    Attributes:
+        name: the path of the user's module.
+        position: its place in the order in which layers run.
+        alone: the error at the model's output when only this layer is quantized.
+        accumulated: the error at this layer's output when all are.
+        blame: "weights" or "activations", whichever causes more of `alone`.
+        input: None where it stays float.
+    """
+
+    name: str
+    kind: str
+    position: int
+    alone: Error
+    accumulated: Error
+    blame: str
+    weight: Histogram
+    input: Histogram | None
+
+    @property
+    def clipped(self) -> float:
+        """The share of its input's values that are clipped."""
+        return self.input.clipped if self.input else 0.0
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The errors of a quantized model. It prints as a table, and shows as a page in a notebook.
+
+    Attributes:
+        error: at the model's output.
+        layers: worst first.
+        stayed_float: for each reason, the layers and tensors that stayed float for it.
+        fused: what was folded into which layer.
+        overrides: for `quantize`, to take the worst layers out.
+    """
+
+    model: str
+    target: str
+    error: Error
+    layers: list[LayerReport]
+    stayed_float: dict[str, list[str]]
+    fused: list[str]
+    overrides: dict[str, str]
+
+    @property
+    def verdict(self) -> str:
+        sqnr = self.error.sqnr
+        if sqnr >= _AMPLE_SQNR:
+            return f"Close to the float model: {sqnr:.1f} dB. Check the file with fxq.verify, then deploy it."
+        if sqnr >= LOWEST_GOOD_SQNR:
+            return f"Noticeably off the float model: {sqnr:.1f} dB. Check the task's own score before you deploy it."
+        return f"Far from the float model: {sqnr:.1f} dB. Raise the worst layers, with overrides or min_sqnr."
+
+    def to_json(self) -> str:
+        return strict_json(dataclasses.asdict(self) | {"verdict": self.verdict})
+
+    def save(self, path: PathLike) -> None:
+        """Write JSON or one self-contained HTML page, as the name's ending says."""
+        if (suffix := Path(path).suffix.lower()) not in (".json", ".html", ".htm"):
+            raise FxqError(f"Cannot tell the format of {path}. End its name in .html or .json.")
+        with replacing(path) as scratch:
+            scratch.write_text(self.to_json() if suffix == ".json" else self._page(), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        shown = self.layers[:_MOST_ROWS]
+        width = max((len(layer.name) for layer in shown), default=0) + 2
+        lines = [self.verdict, f"{'layer':{width}}{'alone dB':>9}{'so far dB':>11}{'cosine':>10}{'clipped':>9}  blame"]
+        lines += [
+            f"{layer.name:{width}}{layer.alone.sqnr:9.1f}{layer.accumulated.sqnr:11.1f}"
+            f"{layer.accumulated.cosine:10.5f}{layer.clipped:9.3%}  {layer.blame}"
+            for layer in shown
+        ]
+        lines += [f"... and {len(self.layers) - len(shown)} more"] * (len(self.layers) > len(shown))
+        return "\n".join(lines + [f"For more accuracy: overrides={self.overrides}"] * bool(self.overrides))
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" style="width:100%;height:720px;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self._page())}"></iframe>'
+
+    def _page(self) -> str:
+        from fxq.analysis.page import render  # it imports this module
+
+        return render(self)
+
+
+def strict_json(data: Any) -> str:
+    """JSON has no infinity, so that becomes null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(data), indent=1)

@@ -1,0 +1,46 @@
+"""Observing the calls that the user's own code makes."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fxq.capture.batches import Call, parameters_of
+from fxq.capture.tracing import unwrapped
+from fxq.errors import FxqError
+
+_MOST_CALLS = 256
+_MOST_BYTES = 512 << 20
+
+
+@contextmanager
+def record(model: nn.Module) -> Iterator[list[Call]]:
+    """Collect the arguments of `model`'s calls inside the block, as batches for `quantize` or `prepare_qat`.
+
+    The list keeps a seeded sample of at most 256 calls and 512 MiB.
+    """
+    if not isinstance(model, nn.Module):
+        raise FxqError(f"Cannot record a {type(model).__name__}. Pass the nn.Module that your loop calls.")
+    calls: list[Call] = []
+    draws: list[tuple[float, int]] = []  # for each call, a random key and its size
+    chance, parameters = random.Random(0), parameters_of(unwrapped(model).forward)
+
+    @torch.compiler.disable
+    def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with torch.inference_mode(False):
+            arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), parameters.bind(args, kwargs))
+        calls.append(Call(arguments))
+        draws.append((chance.random(), sum(leaf.nbytes for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))))
+        while len(calls) > _MOST_CALLS or (len(calls) > 4 and sum(size for _, size in draws) > _MOST_BYTES):
+            dropped = draws.index(min(draws))
+            del calls[dropped], draws[dropped]
+
+    hook = model.register_forward_pre_hook(keep, with_kwargs=True)
+    try:
+        yield calls
+    finally:
+        hook.remove()

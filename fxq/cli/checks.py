@@ -1,0 +1,54 @@
+"""`fxq analyze` and `fxq verify`."""
+
+import argparse
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from fxq._files import writable
+from fxq.analysis.analyzing import analyze
+from fxq.analysis.verifying import verify
+from fxq.cli.data import read_batches
+from fxq.cli.models import Source, is_published, load_callable, load_model
+from fxq.errors import FxqError
+from fxq.model import QuantizedModel
+from fxq.saving import load
+
+_FAILED = 3
+
+
+def run_analyze(arguments: argparse.Namespace) -> int:
+    if arguments.output and writable(arguments.output).suffix.lower() not in (".html", ".htm", ".json"):
+        raise FxqError(f"Cannot tell the format of {arguments.output}. End its name in .html or .json.")
+    quantized, batches, options = _inputs(arguments)
+    report = analyze(quantized, batches, **options)
+    if arguments.output:
+        report.save(arguments.output)
+    print(report.to_json() if arguments.json else report)
+    return 0 if _reaches(report.error.sqnr, arguments) else _FAILED
+
+
+def run_verify(arguments: argparse.Namespace) -> int:
+    quantized, batches, options = _inputs(arguments)
+    found = verify(quantized, arguments.file, batches, **options)
+    print(found.to_json() if arguments.json else found)
+    is_too_slow = found.is_slower and not arguments.allow_slower
+    return _FAILED if found.is_wrong or is_too_slow or not _reaches(found.sqnr, arguments) else 0
+
+
+def _inputs(arguments: argparse.Namespace) -> tuple[QuantizedModel, Iterator[Any], dict[str, Any]]:
+    if not isinstance(quantized := load(arguments.saved), QuantizedModel):
+        raise FxqError(f"{arguments.saved} holds a float graph. Give a file from `fxq quantize --save`.")
+    remembered = quantized.graph.extensions.get("fxq.preprocessing")
+    spec = arguments.model or (remembered if is_published(remembered) else None)
+    reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size")}
+    batches = read_batches(arguments.data, load_model(spec) if spec else Source(quantized), **reading)
+    return (
+        quantized,
+        batches,
+        {"samples": arguments.samples, "inputs": arguments.inputs and load_callable(arguments.inputs)},
+    )
+
+
+def _reaches(sqnr: float, arguments: argparse.Namespace) -> bool:
+    return sqnr >= (-math.inf if arguments.min_sqnr is None else arguments.min_sqnr)

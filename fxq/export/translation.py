@@ -1,0 +1,73 @@
+"""PyTorch's ONNX exporter, without its second trace where that would change nothing.
+
+The exporter traces a program again in order to decompose what it cannot translate, and to remove mutation. That is half
+its time. A graph has no mutation, and most have nothing to decompose.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import nn
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+
+from fxq.capture.exporting import export, quiet_tracing
+from fxq.errors import FxqError, first_line
+from fxq.ir import operators
+from fxq.ir.signature import Input
+
+# Common operators that the second trace would only replace by their definition in PyTorch.
+_SPELLED_OUT = frozenset({"__and__", "__or__", "flatten", "max_pool2d", "pad", "to", "unflatten"})
+
+
+def call_for_export(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if (
+        operators.type_name(target) in _SPELLED_OUT
+        and (result := target.decompose(*args, **kwargs)) is not NotImplemented
+    ):
+        return result
+    return target(*args, **kwargs)
+
+
+def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Model:
+    examples = [torch.empty(described.shape, dtype=described.dtype) for described in inputs]
+    translations = {target: custom.onnx for target, custom in operators.CUSTOM.items()}
+    try:
+        with quiet_tracing():
+            program = export(module, examples, [described.axes for described in inputs])
+            program.run_decompositions = functools.partial(_decomposed, program)  # type: ignore[method-assign,assignment]
+            result = torch.onnx.export(
+                program, opset_version=opset, custom_translation_table=translations, optimize=False, verbose=False
+            )
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise FxqError(
+            f"The model cannot be written as ONNX: {first_line(cause)}. Use other operators there, or give yours a "
+            "translation with fxq.register_operator."
+        ) from error
+    assert result is not None
+    return result.model
+
+
+def _decomposed(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
+    targets = {node.target for node in program.graph.nodes if node.op in ("call_function", "get_attr")}
+    if all(_survives(target, table) for target in targets):
+        return program
+    return ExportedProgram.run_decompositions(program, table)
+
+
+def _survives(target: Any, table: Mapping[Any, Callable[..., Any]]) -> bool:
+    """Whether the second trace would hand this operator to the same translation."""
+    if not isinstance(target, OpOverload):
+        return getattr(target, "__module__", "") in ("_operator", "math", "torch")  # arithmetic on sizes
+    if target in table or target._schema.is_mutable or operators.type_name(target) in operators.RECURRENT:
+        return False
+    # An operator that only may return a view is always decomposed. Reshape then becomes the same node.
+    is_composite = target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    may_alias = any(result.alias_info for result in target._schema.returns) or "dropout" in target.name()
+    return not (is_composite and may_alias) or target is torch.ops.aten.reshape.default

@@ -1,0 +1,40 @@
+"""Quantization-aware training under Lightning. This module needs the `lightning` extra."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from fxq._files import PathLike, writable
+from fxq.api import prepare_qat
+from fxq.errors import FxqError, suggest
+from fxq.trainable import TrainableModel
+
+__all__ = ["QuantizationAwareTraining"]
+
+
+class QuantizationAwareTraining(Callback):
+    """Replaces a LightningModule's network by `prepare_qat` of it, before optimizers are made and checkpoints loaded.
+
+    Args:
+        module: the attribute that holds the network, such as "model".
+        batches: calibration batches for that network.
+        export: where to write ONNX when fitting ends.
+        options: those of `prepare_qat`.
+    """
+
+    def __init__(self, module: str, batches: Iterable[Any], *, export: PathLike | None = None, **options: Any) -> None:
+        self._module, self._batches, self._options = module, batches, options
+        self._export = export and writable(export)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        known = [path for path, _ in pl_module.named_modules() if path]
+        if self._module not in known:
+            raise FxqError(f"{type(pl_module).__name__} has no module {self._module!r}. {suggest(self._module, known)}")
+        if not isinstance(network := pl_module.get_submodule(self._module), TrainableModel):
+            options = {"device": trainer.strategy.root_device, **self._options}
+            pl_module.set_submodule(self._module, prepare_qat(network, self._batches, **options))
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._export and trainer.is_global_zero:
+            pl_module.get_submodule(self._module).export(self._export)  # type: ignore[operator]

@@ -1,0 +1,74 @@
+"""The options of `quantize` and `prepare_qat`, checked before any work is done or a one-shot generator is touched."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxq.calibration.ranges import METHODS
+from fxq.capture.axes import DynamicShapes
+from fxq.capture.batches import Select
+from fxq.errors import FxqError, check_choice, first_line
+from fxq.quant.overrides import Overrides, parse_overrides
+from fxq.refine.efforts import EFFORTS
+from fxq.targets.runtimes import target_from
+from fxq.targets.schemes import Scheme
+from fxq.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Recipe:
+    target: str | Target = "onnxruntime"
+    scheme: str | Scheme = "w8a8"
+    effort: str = "balanced"
+    ranges: str | None = None
+    overrides: Overrides | None = None
+    min_sqnr: float | None = None
+    metric: Callable[[nn.Module], float] | None = None
+    max_drop: float | None = None
+    inputs: Select | None = None
+    dynamic_shapes: DynamicShapes = None
+    submodules: Sequence[str] | None = None
+    steps: int | None = None
+    device: str | torch.device | None = None
+    distributed: bool = True
+    progress: bool | None = None
+
+    @staticmethod
+    def of(options: Mapping[str, Any], *others: str) -> "Recipe":
+        """`others` are further options that the caller takes."""
+        for name in options:
+            check_choice("option", name, [*(field.name for field in dataclasses.fields(Recipe)), *others])
+        return Recipe(**options)
+
+    @property
+    def runtime(self) -> Target:
+        return target_from(self.target)
+
+    def __post_init__(self) -> None:
+        self.runtime._scheme(self.scheme)
+        parse_overrides(self.overrides, self.runtime)
+        check_choice("effort", self.effort, EFFORTS)
+        check_choice("range method", "minmax" if self.ranges is None else self.ranges, METHODS)
+        if self.steps is not None and (self.effort != "best" or type(self.steps) is not int or self.steps < 1):
+            raise FxqError(f"steps={self.steps!r} must be a positive integer, and goes with effort='best'.")
+        self._check_budget()
+        try:
+            torch.zeros(1, device=self.device)
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            raise FxqError(
+                f"Cannot use device {self.device!r}: {first_line(error)}. Valid: 'cpu', or 'cuda' with a GPU."
+            ) from error
+
+    def _check_budget(self) -> None:
+        for name, value in (("min_sqnr", self.min_sqnr), ("max_drop", self.max_drop)):
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise FxqError(f"{name} must be a number of at least 0, not {value!r}.")
+        if (self.metric is None) != (self.max_drop is None) or not (self.metric is None or callable(self.metric)):
+            raise FxqError("metric, a function from a model to a score where higher is better, goes with max_drop.")
+        if self.metric is not None and self.submodules is not None:
+            raise FxqError("A metric scores a whole model. With submodules, use min_sqnr, which holds for each part.")

@@ -1,0 +1,1 @@
+"""Quantization inside a training loop."""

@@ -1,0 +1,225 @@
+"""Quantizers that train. Each starts as a calibrated one, and bakes back into one."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from fxq.numerics.formats import SMALLEST_SCALE, allowed_scale, fake_quantize, quantize
+from fxq.numerics.pairs import limit_pairs
+from fxq.numerics.quantizers import (
+    ActivationQuantizer,
+    BiasQuantizer,
+    DynamicQuantizer,
+    GridQuantizer,
+    Quantizer,
+    WeightQuantizer,
+    bias_scale,
+    in_blocks,
+    spread,
+)
+
+SCALE_MODES = ("learned", "averaged", "frozen")
+
+# Adam moves every parameter by about its rate, which is small beside a logarithm but not beside a weight.
+_PACE = 10.0
+_MOMENTUM, _WARM_UP_STEPS = 0.01, 16
+
+
+class Switchable(Quantizer):
+    """Its settings are part of a `state_dict`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.enabled, self.mode = True, SCALE_MODES[0]
+
+    def set_mode(self, mode: str) -> None:
+        self.mode = mode
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.enabled, SCALE_MODES.index(self.mode)])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.enabled, self.mode = bool(state[0]), SCALE_MODES[int(state[1])]
+
+
+class TrainableDynamic(Switchable):
+    def __init__(self, start: DynamicQuantizer) -> None:
+        super().__init__()
+        self.start = start
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.start(values.float()) if self.enabled else values
+
+    def baked(self) -> DynamicQuantizer:
+        return copy.deepcopy(self.start)
+
+
+class _Scaled(Switchable):
+    """The scale is `base`, times a learned gain. Weight decay thus pulls it toward calibration's, not toward zero."""
+
+    base: Tensor
+    zero_point: Tensor
+
+    def __init__(self, start: GridQuantizer, base: Tensor) -> None:
+        super().__init__()
+        self.format = start.format
+        self.log_gain = nn.Parameter(torch.zeros_like(base))
+        self.register_buffer("base", base.clone())
+        self.register_buffer("zero_point", start.zero_point.clone())
+
+    @torch.no_grad()
+    def set_mode(self, mode: str) -> None:
+        if mode != self.mode:
+            self.base.copy_(self._gained())
+            self.log_gain.zero_()
+            self.mode = mode
+
+    def _gained(self) -> Tensor:
+        if self.mode != "learned":
+            return self.base + self._idle()
+        # The gradient is divided by the pace that the value is multiplied by, so that SGD takes its usual steps.
+        slow = self.log_gain / _PACE
+        return self.base * (self.log_gain.detach() * _PACE + (slow - slow.detach())).exp()
+
+    def _idle(self) -> Tensor:
+        """Zero. DistributedDataParallel wants a gradient for every parameter."""
+        return self.log_gain.sum() * 0
+
+
+class TrainableActivation(_Scaled):
+    """When averaged, the scale follows the span of the values, and so clips as much of it as calibration chose to."""
+
+    span: Tensor
+    steps: Tensor
+
+    def __init__(self, start: ActivationQuantizer) -> None:
+        super().__init__(start, start.scale)
+        self.fixed, self.mode = start.fixed, "frozen" if start.fixed else self.mode
+        self.register_buffer("span", torch.zeros_like(start.scale))
+        self.register_buffer("steps", torch.zeros_like(start.scale))
+        self.seen: Tensor | None = None  # the widest span in this step
+
+    @property
+    def scale(self) -> Tensor:
+        return allowed_scale(self.format, self._gained()) if not self.fixed else self._gained()
+
+    def set_mode(self, mode: str) -> None:
+        if mode != self.mode and not self.fixed:
+            super().set_mode(mode)
+            self.steps.zero_()
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.enabled:
+            return values + self._idle()
+        values = values.float()
+        if self.training and self.mode == "averaged" and values.numel():
+            low, high = values.detach().amin().clamp(max=0), values.detach().amax().clamp(min=0)
+            self.seen = high - low if self.seen is None else torch.maximum(self.seen, high - low)
+        return fake_quantize(values, self.scale, self.zero_point, self.format)
+
+    @torch.no_grad()
+    def follow(self, span: Tensor) -> None:
+        """Take one step's span into the average. The first steps only measure where the average starts."""
+        is_usable, is_warm = span.isfinite() & (span > 0), self.steps >= _WARM_UP_STEPS
+        average = self.span.lerp(span, torch.where(is_warm, _MOMENTUM, 1 / (self.steps + 1))).where(
+            is_usable, self.span
+        )
+        self.base.mul_(torch.where(is_warm, average / self.span, 1))
+        self.span.copy_(average)
+        self.steps.add_(is_usable).clamp_(max=_WARM_UP_STEPS)
+
+    def baked(self) -> ActivationQuantizer:
+        quantizer = ActivationQuantizer(self.format, self.fixed)
+        quantizer.scale, quantizer.zero_point = self.scale.detach().clone(), self.zero_point.clone()
+        return quantizer
+
+
+class TrainableWeight(_Scaled):
+    """Unless frozen, scales are shares of the largest weights, and so keep up with a BatchNorm that is folded in.
+
+    `offsets` moves the weights that refinement rounded away from their nearest code onto the code that it chose.
+    """
+
+    offsets: Tensor
+    peaks: Tensor
+    floor: Tensor
+
+    def __init__(self, start: WeightQuantizer, weight: Tensor) -> None:
+        peaks = _peaks(weight, start.format.block, start.scale.shape)
+        # A scale far above its weights is there for the bias's sake, or because they are all zero.
+        is_raised = start.scale * start.format.highest > 4.1 * peaks
+        super().__init__(start, torch.where(is_raised, 1 / start.format.highest, start.scale / peaks))
+        self.axis, self.paired, self.is_channels_last = start.axis, start.paired, not weight.is_contiguous()
+        self.register_buffer("offsets", ((start(weight) - weight) * (start.nudges != 0)).contiguous())
+        self.register_buffer("peaks", peaks)
+        self.register_buffer("floor", start.scale.where(is_raised, SMALLEST_SCALE))
+
+    def scale(self, weight: Tensor) -> Tensor:
+        return self._scale(self._peaks(weight))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if not self.enabled:
+            return weight + self._idle()
+        weight = weight.float()
+        peaks = self._peaks(weight)
+        if self.training and self.mode != "frozen":
+            self.peaks.copy_(peaks)
+        scale, zero_point = (spread(grid, self.format, weight) for grid in (self._scale(peaks), self.zero_point))
+        rounded = fake_quantize(weight + self.offsets, scale, zero_point, self.format)
+        if self.paired and not self.training:  # it changes few codes, so training spares itself the time
+            codes = quantize((weight + self.offsets).detach(), scale.detach(), zero_point, self.format)
+            rounded = limit_pairs(codes) * scale.detach() + (rounded - rounded.detach())
+        return rounded.contiguous(memory_format=torch.channels_last) if self.is_channels_last else rounded
+
+    def baked(self, weight: Tensor) -> WeightQuantizer:
+        quantizer = WeightQuantizer(self.format, weight.shape, self.axis, self.paired)
+        quantizer.scale, quantizer.zero_point = self.scale(weight).detach(), self.zero_point.clone()
+        quantizer.set_codes(weight, quantize(weight + self.offsets, *quantizer.grid(), self.format))
+        return quantizer
+
+    def _peaks(self, weight: Tensor) -> Tensor:
+        return self.peaks if self.mode == "frozen" else _peaks(weight.detach(), self.format.block, self.peaks.shape)
+
+    def _scale(self, peaks: Tensor) -> Tensor:
+        return allowed_scale(self.format, torch.maximum(self._gained() * peaks, self.floor))
+
+
+class TrainableBias(Quantizer):
+    """It reads the layer's weight too, for that weight's scales. Its rounding is too fine to matter to training.
+
+    `sources` are the quantizers of the layer's input, if its kernel takes an integer bias, and of its weight.
+    """
+
+    correction: Tensor
+
+    def __init__(self, start: BiasQuantizer, sources: tuple[TrainableActivation | None, TrainableWeight]) -> None:
+        super().__init__()
+        self.sources, self.bits, self.largest_code = sources, start.bits, start.largest_code
+        self.register_buffer("correction", start.correction.clone())
+
+    @property
+    def enabled(self) -> bool:
+        return self.sources[1].enabled
+
+    def forward(self, bias: Tensor, weight: Tensor) -> Tensor:
+        if not self.enabled:
+            return bias
+        bias, source = bias + self.correction, self.sources[0]
+        if self.training or source is None or not source.enabled:
+            return bias
+        scale = bias_scale(source.scale, self.sources[1].scale(weight), len(bias)).detach()
+        codes = (bias.detach() / scale).round().clamp(-self.largest_code, self.largest_code)
+        return codes * scale + (bias - bias.detach())
+
+    def baked(self, sources: tuple[ActivationQuantizer, WeightQuantizer] | None) -> BiasQuantizer:
+        quantizer = BiasQuantizer(len(self.correction), sources, self.bits)
+        quantizer.correction = self.correction.clone()
+        return quantizer
+
+
+def _peaks(weight: Tensor, block: int | None, shape: torch.Size) -> Tensor:
+    """The largest magnitude under each scale."""
+    if block:
+        return in_blocks(weight.abs(), block).amax(2)
+    return weight.abs().amax([axis for axis, size in enumerate(shape) if size == 1], keepdim=True)
