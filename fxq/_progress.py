@@ -1,25 +1,31 @@
 """Progress bars."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 T = TypeVar("T")
 
-_display: ContextVar[Progress | None] = ContextVar("fxq_progress", default=None)
+_display: ContextVar["Progress | None"] = ContextVar("fxq_progress", default=None)
 
 
 @contextmanager
 def showing_progress(show: bool | None) -> Iterator[None]:
     """Draw the bars of every `track` inside. With None, only where someone is watching."""
-    console = Console(stderr=True, force_terminal=show or None)
-    if show is False or not (console.is_terminal or console.is_jupyter):
+    if show is None:
+        show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not show:
         yield
         return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True, force_terminal=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
         token = _display.set(display)

@@ -25,6 +25,7 @@ from fxq.quant.overrides import Overrides, overrides_by_part
 from fxq.quant.placement import place, without_quantizers
 from fxq.recipe import Recipe
 from fxq.refine.efforts import refine
+from fxq.refine.smoothing import smooth_the_rest_by_one
 from fxq.rewrite.engine import normalize
 from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
@@ -174,7 +175,10 @@ def _prepare(
     labels = next(filter(None, gathered(bind.labels(first[0]) if first else {})), {})
     calibrated = _calibrated(model, itertools.chain(first, batches), bind, recipe)
     teacher = without_quantizers(calibrated.graph)
-    donor = Donor(_refined(calibrated, recipe, for_training=True).graph)
+    start = _refined(calibrated, recipe, for_training=True).graph
+    if recipe.effort != "fast":
+        smooth_the_rest_by_one(start)
+    donor = Donor(start)
 
     def captured(training: bool, labelled: bool) -> Graph:
         arguments = bind.parameters.bind((), {**calibrated.example, **(labels if labelled else {})})

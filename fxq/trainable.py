@@ -43,18 +43,23 @@ class TrainableModel(QuantizedModel):
         self._updates_norms, self._averages_ranks = any(variant.updates_norms for variant in variants), False
         self._owners = donor.owners
         self._links = [
-            (graph, variable.name, paths[variable.name])
+            (graph, variable.name, f"model.{paths[variable.name]}")
             for graph in variants.values()
             for variable in graph.variables.values()
             if variable.is_parameter and variable.name in paths
         ]
-        order = {path: index for index, path in enumerate(paths)}
+        order = {f"model.{path}": index for index, path in enumerate(paths)}
         for graph, name, path in sorted(self._links, key=lambda link: order[link[2]]):
-            storage.put(self.model, path, storage.get(graph.module, name))
+            storage.put(self, path, storage.get(graph.module, name))
         for twin, owners in donor.owners.items():
             role = {TrainableWeight: "weight", TrainableBias: "bias"}.get(type(twin), "activation")
             name = f"{next(iter(owners), '')}_{role}".replace(".", "_").lstrip("_")
             storage.put(self.quantizers, storage.free_path(self.quantizers, name), twin)
+        twin_paths = {twin: path for path, twin in self.named_modules()}
+        for factors, twin in donor.smoothings:
+            if not factors._node._erased:
+                storage.put(twin, "smoothing", factors.value)
+                self._links.append((factors.graph, factors.name, f"{twin_paths[twin]}.smoothing"))
         self._link()
         self.register_load_state_dict_post_hook(_relink)
         self.forward = functools.partial(TrainableModel.forward, self)  # type: ignore[method-assign]
@@ -137,7 +142,7 @@ class TrainableModel(QuantizedModel):
     def _link(self) -> None:
         """Every variant computes with this module's own tensors."""
         for graph, name, path in self._links:
-            storage.put(graph.module, name, storage.get(self.model, path))
+            storage.put(graph.module, name, storage.get(self, path))
         for graph in self._variants.values():
             graph._compiled()
 

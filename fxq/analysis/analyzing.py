@@ -75,7 +75,7 @@ def analyze(
             # Weights are to blame if they cause half the noise, which is 3 dB.
             blame="weights" if alone[op, "weights"].sqnr <= error.sqnr + 3 else "activations",
             weight=_histogram(own[0].weight.value, own[0].weight_quantizer),
-            input=_histogram(values[op], own[0].input.quantizer) if op in values else None,
+            input=_histogram(values[op][0], own[0].input.quantizer, values[op][1]) if op in values else None,
         )
         for position, (op, own) in enumerate(layers.items())
         for name in [op.module or op.name]
@@ -122,11 +122,11 @@ def _owned_sites(graph: Graph, layers: Mapping[Operation, list[Layer]]) -> dict[
 
 def _trace(
     graph: Graph, feeds: list[Feed], layers: Mapping[Operation, list[Layer]]
-) -> tuple[Error, dict[Operation, Error], dict[Operation, Tensor]]:
+) -> tuple[Error, dict[Operation, Error], dict[Operation, list[Tensor]]]:
     """The error at the outputs and after each layer, and a sample of each layer's float input with its extremes."""
     seen: dict[Operation, list[Tensor]] = defaultdict(list)
     totals: dict[Operation, Any] = defaultdict(int)
-    values: dict[Operation, list[Tensor]] = defaultdict(list)
+    values: dict[Operation, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     sites = {op: site for op, own in layers.items() if (site := site_of(own[0].input))}
 
     def output_watcher(op: Operation) -> Any:
@@ -138,7 +138,7 @@ def _trace(
         def watch(tensor: Tensor, feed: Feed) -> None:
             real = feed.real_rows(tensor)
             rows = tensor if real is None else tensor[real]
-            values[site] += [thinned(rows, Feed((), None), _MOST_KEPT).float(), torch.stack([rows.amin(), rows.amax()])]
+            values[site].append((thinned(rows, Feed((), None), _MOST_KEPT).float(), torch.stack(rows.aminmax())))
 
         return watch
 
@@ -152,13 +152,16 @@ def _trace(
             totals[op] += moments(*seen.pop(op))
     release_weights(graph)
     accumulated = {op: Error._of(own.unsqueeze(0)) for op, own in totals.items()}
-    return Error._of(total), accumulated, {op: torch.cat(values[site]) for op, site in sites.items()}  # type: ignore[arg-type]
+    inputs = {op: [torch.cat(parts) for parts in zip(*values[site], strict=True)] for op, site in sites.items()}
+    return Error._of(total), accumulated, inputs  # type: ignore[arg-type]
 
 
-def _histogram(values: Tensor, quantizer: nn.Module | None) -> Histogram:
+def _histogram(values: Tensor, quantizer: nn.Module | None, extremes: Tensor | None = None) -> Histogram:
+    """`extremes` are those of the tensor that `values` is a sample of."""
     values = values.detach()
-    low, high = (float(end) for end in values.aminmax())
+    low, high = (float(end) for end in (values if extremes is None else extremes).aminmax())
     counts = values.float().cpu().histc(_BINS, low, high).long().tolist()
+    counts[0], counts[-1] = max(1, counts[0]), max(1, counts[-1])
     if not isinstance(quantizer, GridQuantizer):
         return Histogram(low, high, counts, (low, high), 0.0, f"dynamic {getattr(quantizer, 'format', '')}")
     scale, zero_point = (

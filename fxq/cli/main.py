@@ -6,9 +6,9 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
+from fxq._version import VERSION
 from fxq.errors import FxqError
 
 Add = Callable[..., object]
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fxq", description="From a PyTorch model to a fast, accurate ONNX file.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"fxq {version('fxq')}")
+    parser.add_argument("--version", action="version", version=f"fxq {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, module: str, help: str) -> Add:

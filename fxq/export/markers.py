@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxq.export import kernels
-from fxq.export.translation import call_for_export
+from fxq.export.translation import SPELLINGS
 from fxq.ir import wiring
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of
@@ -82,7 +82,7 @@ class _Marking(fx.Interpreter):
             pooled = values[op.inputs[0]._node]
             return _node("GlobalAveragePool", [pooled], {}, (*pooled.shape[:2], 1, 1))
         args, kwargs = fx.map_arg((op._node.args, op._node.kwargs), values.__getitem__)
-        return call_for_export(op._node.target, args, kwargs)
+        return SPELLINGS.get(op._node.target, op._node.target)(*args, **kwargs)  # type: ignore[operator]
 
     def _whole_layer(self, layer: Layer) -> Tensor:
         values = self.env[layer.input._node]

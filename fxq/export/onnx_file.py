@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,6 +13,7 @@ from onnx_ir.passes import common as passes
 from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
 
 from fxq._files import PathLike, replacing, writable
+from fxq._version import VERSION
 from fxq.errors import FxqError, check_choice, suggest
 from fxq.export import opsets, side_files
 from fxq.export.lowering import Lowering
@@ -111,7 +111,7 @@ def _describe(model: ir.Model, name: str, opset: int) -> None:
     for value in (*model.graph.inputs, *model.graph.initializers.values(), *computed):
         value.metadata_props.clear()
     model.graph.name, model.ir_version = name, opsets.IR_VERSIONS[opset]
-    model.producer_name, model.producer_version = "fxq", version("fxq")
+    model.producer_name, model.producer_version = "fxq", VERSION
 
 
 def _simplify(model: ir.Model) -> None:

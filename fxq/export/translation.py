@@ -5,12 +5,13 @@ its time. A graph has no mutation, and most have nothing to decompose.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
@@ -19,17 +20,22 @@ from fxq.errors import FxqError, first_line
 from fxq.ir import operators
 from fxq.ir.signature import Input
 
-# Common operators that the second trace would only replace by their definition in PyTorch.
-_SPELLED_OUT = frozenset({"__and__", "__or__", "flatten", "max_pool2d", "pad", "to", "unflatten"})
+_aten = torch.ops.aten
 
 
-def call_for_export(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if (
-        operators.type_name(target) in _SPELLED_OUT
-        and (result := target.decompose(*args, **kwargs)) is not NotImplemented
-    ):
-        return result
-    return target(*args, **kwargs)
+def _flatten(values: Tensor, start: int, end: int) -> Tensor:
+    sizes = list(values.shape) or [1]
+    start, stop = start % len(sizes), end % len(sizes) + 1
+    return values.reshape(*sizes[:start], math.prod(sizes[start:stop]), *sizes[stop:])
+
+
+# Common operators, as the second trace would spell them.
+SPELLINGS: dict[Any, Callable[..., Tensor]] = {
+    _aten.__and__.Tensor: torch.bitwise_and,
+    _aten.__or__.Tensor: torch.bitwise_or,
+    _aten.flatten.using_ints: _flatten,
+    _aten.to.dtype: lambda values, dtype, *_: _aten._to_copy.default(values, dtype=dtype),
+}
 
 
 def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Model:
@@ -67,7 +73,9 @@ def _survives(target: Any, table: Mapping[Any, Callable[..., Any]]) -> bool:
         return getattr(target, "__module__", "") in ("_operator", "math", "torch")  # arithmetic on sizes
     if target in table or target._schema.is_mutable or operators.type_name(target) in operators.RECURRENT:
         return False
+    if torch.Tag.maybe_aliasing_or_mutating in target.tags:
+        return False
     # An operator that only may return a view is always decomposed. Reshape then becomes the same node.
     is_composite = target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-    may_alias = any(result.alias_info for result in target._schema.returns) or "dropout" in target.name()
-    return not (is_composite and may_alias) or target is torch.ops.aten.reshape.default
+    may_alias = any(result.alias_info for result in target._schema.returns)
+    return not (is_composite and may_alias) or target is _aten.reshape.default

@@ -167,7 +167,7 @@ class Graph(nn.Module):
         state = {key: value for key, value in vars(self).items() if key != "_indexes"}
         twin = memo[id(self)] = type(self).__new__(type(self))
         vars(twin).update(copy.deepcopy(state, memo))
-        twin._changed()
+        twin._indexes = {}
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

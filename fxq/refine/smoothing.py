@@ -56,12 +56,23 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
 
 def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bool) -> bool:
     """Unless it may `fold`, smoothing changes nothing upstream of a layer's own input."""
-    sites = {site: layers for site in free_sites(graph) if is_uniform(site) and (layers := _linear_readers(site))}
+    sites = _smoothable(graph)
     channels = profile(graph, sample_from(graph, batches), {site.inputs[0]: -1 for site in sites})
     profiles = {site: channels[site.inputs[0]] for site in sites}
     changed = [_smooth_site(site, layers, profiles[site], centre, fold) for site, layers in sites.items()]
     make_room_for_biases(all_layers(graph))
     return any(changed)
+
+
+def smooth_the_rest_by_one(graph: Graph) -> None:
+    """Give every site that could be smoothed its multiplication, so that a checkpoint fits whatever the batches were."""
+    for site in _smoothable(graph):
+        if not ((producer := site.inputs[0].producer) and producer._node.meta.get("smooths")):
+            _insert(site, "mul", torch.ones(site.output.shape[-1]))
+
+
+def _smoothable(graph: Graph) -> dict[Operation, list[Layer]]:
+    return {site: layers for site in free_sites(graph) if is_uniform(site) and (layers := _linear_readers(site))}
 
 
 def _linear_readers(site: Operation) -> list[Layer]:

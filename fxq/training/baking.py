@@ -23,6 +23,9 @@ def bake(graph: Graph) -> Graph:
     sites = [op for op in baked.operations.values() if op.quantizer]
     for site in sorted(sites, key=lambda site: isinstance(site.quantizer, TrainableBias)):  # they need the others
         _bake_site(site, plain)
+    for op in list(baked.operations.values()):
+        if op._node.meta.get("smooths") and op["other"].value.eq(1).all():
+            baked.remove(op)
     normalize(baked)
     for site in list(baked.operations.values()):
         if site.quantizer:

@@ -13,7 +13,6 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.views import Operation, Variable, locate
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.rewrite.pattern import call
 from fxq.training.quantizers import TrainableActivation, TrainableBias, TrainableDynamic, TrainableWeight
 
 _DROPOUTS = ("dropout", "feature_dropout")
@@ -25,12 +24,14 @@ class Donor:
     Attributes:
         twins: by the quantizer that each starts as.
         owners: for each twin, the paths of the user's modules that it belongs to.
+        smoothings: each constant of a capture that holds smoothing factors, with the twin whose input they multiply.
     """
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._keys = graph, _keys(graph)
         self.twins: dict[nn.Module, nn.Module] = {}
         self.owners: dict[nn.Module, list[str]] = {}
+        self.smoothings: list[tuple[Variable, nn.Module]] = []
         for site in self._sites():
             quantizer, producer = site.quantizer, site.inputs[0].producer
             make = TrainableActivation if isinstance(quantizer, ActivationQuantizer) else TrainableDynamic
@@ -73,7 +74,7 @@ class Donor:
             return False
         weight, smoothing = other.weight, _smoothing(layer.input.producer)
         if smoothing:
-            weight = call("div", weight, smoothing["other"].value)
+            weight = self._smoothed("div", weight, smoothing)
         # It differs where something stands between the layer and its BatchNorm in this mode alone.
         if not torch.allclose(weight.value, layer.weight.value, rtol=1e-4, atol=1e-8):
             op.graph._erase_unused([weight._node])
@@ -100,9 +101,15 @@ class Donor:
             while (before := op.inputs[port].producer) and before.type in _DROPOUTS and before.output.sole_consumer:
                 op, port = before, 0
             if (source := op.inputs[port]) not in quantized:
-                smoothed = call("mul", source, smoothing["other"].value) if smoothing else source
+                smoothed = self._smoothed("mul", source, smoothing) if smoothing else source
                 quantized[source] = graph._quantize(smoothed, twin)  # type: ignore[arg-type]
             op.set_input(port, quantized[source])
+
+    def _smoothed(self, type: str, variable: Variable, smoothing: Operation) -> Variable:
+        op = variable.graph.add_operation(type, [variable, smoothing["other"].value], name=f"smooth_{type}")
+        op._node.meta["smooths"] = True
+        self.smoothings.append((op["other"], self.twins[smoothing.children[0].quantizer]))  # type: ignore[index]
+        return op.output
 
     def _counterpart(self, variable: Variable, graph: Graph, found: dict[Operation, Operation]) -> Variable | None:
         if variable.producer is None:

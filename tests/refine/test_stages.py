@@ -101,6 +101,6 @@ def test_a_step_that_hurts_is_not_kept(monkeypatch):
         weight.scale = weight.scale * 50
         return True
 
-    monkeypatch.setattr("fxq.refine.efforts.correct_biases", ruin)
+    monkeypatch.setattr("fxq.refine.efforts.round_with_feedback", ruin)
     quantized = fxq.quantize(SmallResNet(), images(8))
-    assert quantized.sqnr > 35 and "bias correction" not in quantized.summary()
+    assert quantized.sqnr > 35 and "error feedback" not in quantized.summary()

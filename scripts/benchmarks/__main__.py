@@ -1,0 +1,38 @@
+"""Measures fxq, and its peers where they are installed. Run nothing else meanwhile."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import comparison, models, plot, scaling, training
+from benchmarks.workloads import WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+
+    def command(run, *, needs_data: bool):
+        own = commands.add_parser(run.__name__.replace("_", "-"), help=run.__doc__, description=run.__doc__)
+        own.set_defaults(run=run)
+        if needs_data:
+            own.add_argument("data", type=Path, help="a folder laid out as docs/benchmarks.md describes")
+        return own.add_argument
+
+    add = command(comparison.compare, needs_data=True)
+    add("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    add("--tools", nargs="+", help="onnxruntime, nncf, torchao, fxq, or fxq with options: fxq:scheme=w4a8,effort=best")
+    add("--runtime", choices=["onnxruntime", "openvino"], default="onnxruntime")
+    add("--record", type=Path, help="append each row to this file, as JSON")
+    add = command(plot.plot, needs_data=False)
+    add("record", type=Path, help="what compare wrote with --record")
+    add("picture", type=Path, help="the file to write, such as plot.svg")
+    command(models.other_models, needs_data=True)("names", nargs="*", metavar="MODEL", help=", ".join(models.MODELS))
+    command(training.fine_tuning, needs_data=True)("--steps", type=int, default=400)
+    for run in (training.digits, training.training_step, scaling.normalization, scaling.more_data, scaling.simulation):
+        command(run, needs_data=False)
+    arguments = vars(parser.parse_args())
+    arguments.pop("run")(**arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Each tool's file in the runtime, beside the float model's."""
+
+import importlib.util
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.measuring import cost, in_new_process, over_first, sqnr
+from benchmarks.tools import PEERS, tool_named
+from benchmarks.workloads import WORKLOADS
+from fxq.analysis.sessions import megabytes, open_session
+from fxq.errors import first_line
+
+_COLUMNS = {
+    "workload": "s",
+    "tool": "s",
+    "dB": ".1f",
+    "float score": ".2f",
+    "score": ".2f",
+    "MB": ".1f",
+    "latency": ".2f",
+    "latency at 1": ".2f",
+    "seconds": ".1f",
+    "peak MB": ".0f",
+    "integer kernels": "d",
+    "float products": "d",
+}
+
+
+def compare(data: Path, names: list[str], tools: list[str] | None, runtime: str, record: Path | None) -> None:
+    """accuracy, size, latency and the cost of quantizing, for each workload and tool"""
+    tools = tools or ["fxq:effort=fast", "fxq", *filter(importlib.util.find_spec, PEERS)]
+    print(f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            for row in _rows(data, name, tools, runtime, Path(folder)):
+                print(f"| {' | '.join(format(row[key], spec) for key, spec in _COLUMNS.items())} |", flush=True)
+                if record:
+                    with record.open("a", encoding="utf-8") as file:
+                        print(json.dumps(row), file=file)
+
+
+def _produce(data: Path, name: str, tool: str, path: Path) -> tuple[float, float]:
+    work, run = WORKLOADS[name](data), tool_named(tool)
+    work.evaluation.clear()
+    return cost(lambda: run(work, path))
+
+
+def _rows(data: Path, name: str, tools: list[str], runtime: str, folder: Path):
+    work = WORKLOADS[name](data)
+    tool_named("float")(work, folder / "float.onnx")
+    plain = open_session(folder / "float.onnx", runtime)
+    reference = [plain(batch)[0] for batch in work.evaluation]
+    batches = work.evaluation[0], [tensor[:1] for tensor in work.evaluation[0]]
+    for index, tool in enumerate(tools):
+        try:
+            seconds, peak = in_new_process(_produce, data, name, tool, path := folder / f"{index}.onnx")
+            run = open_session(path, runtime)
+        except Exception as error:  # a peer's errors share no base class
+            print(f"| {name} | {tool} | fails: {first_line(error)} |", flush=True)
+            continue
+        with torch.no_grad():
+            actual = [run(batch)[0] for batch in work.evaluation]
+        latencies = [over_first(partial(plain, batch), partial(run, batch))[0] for batch in batches]
+        accuracy = sqnr(reference, actual), work.score(reference), work.score(actual)
+        kernels = (counts.total() for counts in run.kernels())
+        values = name, tool, *accuracy, megabytes(path), *latencies, seconds, peak, *kernels
+        yield dict(zip(_COLUMNS, values, strict=True))

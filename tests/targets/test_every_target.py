@@ -1,0 +1,48 @@
+"""Every hard model, for every target and scheme. The quick suite runs a sample; `scripts/check-targets` runs all."""
+
+import functools
+
+import pytest
+import torch
+
+import fxq
+from fxq.targets.runtimes import TARGETS
+from tests.hard_models import CASES
+from tests.support import run, sqnr
+from tests.targets import rules, toolchain
+
+UNRESTRICTED = ["w8a8", "w4a8", "w4a4", "w8a16", "w8a8-dynamic", "w8", "w4", "fp8", "fp8-e5m2"]
+CHOICES = [
+    (name, scheme)
+    for name, target in TARGETS.items()
+    for scheme in target.schemes or (UNRESTRICTED if name == "onnxruntime" else ["w8a8"])
+]
+MODELS = [name for name, make in CASES.items() if make().expect != "refuses"]
+MATRIX = [
+    pytest.param(model, *choice, marks=() if (row - column) % len(MODELS) == 0 else pytest.mark.exhaustive)
+    for row, model in enumerate(MODELS)
+    for column, choice in enumerate(CHOICES)
+]
+
+
+@functools.cache
+def traced(name):
+    case = CASES[name]()
+    return case, fxq.trace(case.model, case.batches[0])
+
+
+@pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
+@pytest.mark.parametrize(("model", "target", "scheme"), MATRIX)
+def test_the_file_keeps_the_rules_and_computes_the_simulation(model, target, scheme, path):
+    case, graph = traced(model)
+    quantized = fxq.quantize(graph, case.batches, target=target, scheme=scheme)
+    quantized.export(path)
+    rules.check(target, path)
+
+    runnable = toolchain.apply_table(path) if target == "ncnn" else path
+    actual = [run(runnable, *batch, optimize=False) for batch in case.batches]
+    with torch.no_grad():
+        reference, simulated = (
+            [call(*(t.clone() for t in b)) for b in case.batches] for call in (case.model, quantized)
+        )
+    assert sqnr(simulated, actual) >= sqnr(reference, actual) + 10

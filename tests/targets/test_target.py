@@ -1,0 +1,150 @@
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import fxq
+from fxq import Format, Scheme, Target
+from tests.support import Lambda, SmallResNet, check_export, images, mlp, noise, run, small_bert, sqnr, tokens
+from tests.targets import rules, toolchain
+
+
+def untouchable():
+    raise AssertionError("calibration started")
+    yield
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "message"),
+    [
+        ("tensorrt", "w8a16", "nearest that it can is 'w8a8'"),
+        ("tensorrt", "w8", "nearest that it can is 'w4'"),
+        ("tensorrt", "fp8-e5m2", "nearest that it can is 'fp8'"),
+        ("qnn", "w16a16", "nearest that it can is 'w8a16'"),
+        ("tensorrt", Scheme(Format(8, symmetric=True), Format(8)), "activations int8 per tensor"),
+    ],
+)
+def test_what_a_target_cannot_do_is_refused_before_calibration(target, scheme, message):
+    with pytest.raises(fxq.FxqError, match=message):
+        fxq.quantize(mlp(4, 4), untouchable(), target=target, scheme=scheme)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"layers": ["convolution"]},
+        {"integer_operators": ["plus"]},
+        {"schemes": "w8a8"},
+        {"bias_bits": 4},
+        {"weights": 8},
+    ],
+)
+def test_an_impossible_target_is_refused(fields):
+    with pytest.raises(fxq.FxqError):
+        Target("mine", **fields)
+
+
+def test_tensorrt_quantizes_only_the_skip_of_a_residual_addition(path):
+    fxq.quantize(SmallResNet(), images(), target="tensorrt").export(path)
+    file = rules.File(path)
+    [add] = (node for node in file.nodes("Add") if node.input[1] not in file.stored)
+    assert file.dequantizer(add, 0) and not file.dequantizer(add, 1)
+
+
+def test_tensorrt_packs_the_layers_that_its_blocks_fit(path):
+    model, batches = mlp(8, 64, 128, 40, 40, 4), noise(8, 8)
+    check_export(model, fxq.quantize(model, batches, target="tensorrt", scheme="w4"), path, batches[0], optimize=False)
+    rules.check("tensorrt", path)
+    file = rules.File(path)
+    assert [file.code_type(node) == onnx.TensorProto.INT4 for node in file.dequantizers] == [0, 1, 1, 0, 0]
+
+
+def test_operators_that_share_a_scale_have_one(path):
+    model = Lambda(lambda m, x: m.c(torch.cat([m.a(x), m.b(x * 9)], 1)), a=mlp(4, 4), b=mlp(4, 4), c=mlp(8, 2))
+    quantized = fxq.quantize(model, batches := noise(8, 4), target="power-of-two")
+    cat = quantized.graph.operations["cat"]
+    assert len({variable.quantizer for variable in (*cat.inputs, cat.children[0].output)}) == 1
+    check_export(model, quantized, path, batches[0], optimize=False)
+
+
+@pytest.mark.parametrize("rounding", ["half_even", "half_up", "toward_zero"])
+def test_a_side_file_carries_all_that_the_simulation_computes(rounding, path):
+    mine = replace(Target.named("qnn"), name="mine", activations=Format(rounding=rounding), bias_bits=16)
+    model, batches = SmallResNet(), images()
+    fxq.quantize(model, batches, target=mine).save(path.with_suffix(".fxq"))
+    quantized = fxq.load(path.with_suffix(".fxq"))
+    quantized.export(path, format="encodings")
+
+    onnx.checker.check_model(path, full_check=True)
+    actual = run(toolchain.apply_encodings(path), batches[0], optimize=False)
+    assert sqnr(quantized(batches[0]), actual) > sqnr(model(batches[0]), actual) + 10
+    document = json.loads(path.with_suffix(".encodings").read_text())
+    described = {entry["name"]: entry["bw"] for entry in document["activation_encodings"] + document["param_encodings"]}
+    assert described.keys() == {note.tensor_name for note in onnx.load(path).graph.quantization_annotation}
+    assert set(described.values()) == {8, 16}
+
+
+def test_a_rounding_that_quantize_linear_lacks_is_refused_there(path):
+    with pytest.raises(fxq.FxqError, match="half_away_from_zero.*format='encodings'"):
+        fxq.quantize(mlp(4, 4), noise(8, 4), target="ncnn").export(path, format="qdq")
+
+
+def test_sizes_fix_axes_in_the_file(path):
+    model = mlp(4, 4)
+    fxq.quantize(model, noise(8, 4), target="qnn").export(path, sizes={"batch": 1})
+    assert sqnr(model(x := torch.randn(1, 4) / 2), run(path, x)) > 25
+    assert onnx.load(path).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1
+
+
+@pytest.mark.parametrize("opset", [13, 17, 19])
+def test_older_opsets_compute_the_same(opset, path):
+    for model, batches in ((SmallResNet(), images()), (small_bert(), [tuple(tokens(8).values()) for _ in range(4)])):
+        quantized = fxq.quantize(model, batches, effort="fast")
+        quantized.export(path, opset=opset)
+        onnx.checker.check_model(path, full_check=True)
+        inputs = torch.utils._pytree.tree_leaves(batches[0])
+        assert sqnr(quantized(*inputs), run(path, *inputs)) > sqnr(model(*inputs), run(path, *inputs)) + 6
+        assert [entry.version for entry in onnx.load(path).opset_import] == [opset]
+
+
+def test_an_opset_that_lacks_the_scheme_is_refused(path):
+    with pytest.raises(fxq.FxqError, match="Use opset=21"):
+        fxq.quantize(mlp(4, 4), noise(8, 4), scheme="w8a16").export(path, opset=17)
+
+
+def test_openvino_runs_its_file_on_integer_kernels(path):
+    quantized = fxq.quantize(SmallResNet(), batches := images(), target="openvino")
+    quantized.export(path)
+    found = fxq.verify(quantized, path, batches)
+    assert found.runtime == "OpenVINO" and not found.is_wrong and found.agreement > found.sqnr + 10
+    assert sum(found.integer_kernels.values()) == 4
+
+
+WITHOUT_VNNI = """
+import numpy, onnxruntime, sys
+for name in sys.argv[1:]:
+    numpy.save(name, onnxruntime.InferenceSession(f"{name}.onnx").run(None, {"input": numpy.load("x.npy")})[0])
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind hides VNNI from the runtime")
+def test_only_unrestricted_weights_saturate_without_vnni(tmp_path):
+    model, batches = mlp(64, 64, 16), [torch.rand(8, 64) for _ in range(4)]
+    targets = ["onnxruntime-avx2", "onnxruntime", "onnxruntime-vnni"]
+    models = {target: fxq.quantize(model, batches, target=target) for target in targets}
+    np.save(tmp_path / "x.npy", batches[0])
+    for target, quantized in models.items():
+        quantized.export(tmp_path / f"{target}.onnx")
+    command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", WITHOUT_VNNI, *targets]
+    subprocess.run(command, check=True, cwd=tmp_path)
+
+    found = [sqnr(models[name](batches[0]), torch.from_numpy(np.load(tmp_path / f"{name}.npy"))) for name in targets]
+    print(dict(zip(targets, found, strict=True)))
+    assert min(found[:2]) > 60 and found[2] < 30
