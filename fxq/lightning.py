@@ -13,7 +13,7 @@ from fxq.trainable import TrainableModel
 __all__ = ["QuantizationAwareTraining"]
 
 
-class QuantizationAwareTraining(Callback):
+class QuantizationAwareTraining(Callback):  # type: ignore[misc]
     """Replaces a LightningModule's network by `prepare_qat` of it, before optimizers are made and checkpoints loaded.
 
     Args:
@@ -37,4 +37,4 @@ class QuantizationAwareTraining(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._export and trainer.is_global_zero:
-            pl_module.get_submodule(self._module).export(self._export)  # type: ignore[operator]
+            pl_module.get_submodule(self._module).export(self._export)

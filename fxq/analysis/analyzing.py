@@ -61,7 +61,7 @@ def analyze(
     for op, own in layers.items():
         groups[op, "weights"] = stored_quantizers(own)
         if owned[op]:
-            groups[op, "all"] = groups[op, "weights"] | {site.quantizer for site in owned[op]}  # type: ignore[operator]
+            groups[op, "all"] = groups[op, "weights"] | {site.quantizer for site in owned[op] if site.quantizer}
     with showing_progress(progress):
         alone = errors_alone(graph, feeds, groups)
     total, accumulated, values = _trace(graph, feeds, layers)

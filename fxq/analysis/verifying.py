@@ -16,7 +16,7 @@ from fxq._files import PathLike
 from fxq.analysis.analyzing import graph_of, leading_feeds
 from fxq.analysis.divergence import altered_tensors, first_divergence
 from fxq.analysis.report import strict_json
-from fxq.analysis.sessions import export_float, latencies, megabytes, open_session, resized
+from fxq.analysis.sessions import Session, export_float, latencies, megabytes, open_session, resized
 from fxq.calibration.feeds import Feed
 from fxq.calibration.fidelity import compared, decibels, noise_share, powers
 from fxq.calibration.running import Runner, release_weights
@@ -29,6 +29,7 @@ from fxq.model import QuantizedModel
 
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
 _LARGEST_GAP_DB = 3.0
+_EXACT_DB = 80.0  # beyond this, float32's own rounding decides
 _NAMES = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
@@ -128,41 +129,41 @@ def verify(
     sizes = _fixed_sizes(model, graph)
     feeds = [resized(graph, feed, sizes) for feed in leading_feeds(graph, batches, samples, inputs)]
     session = open_session(path, target.runtime)
+    sqnr, predicted, agreement = _compare(graph, session, feeds, path)
+    opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
+    altered = altered_tensors(model, functools.partial(write_onnx, graph, target, opset=opset, sizes=sizes))
+    parted = altered[0] if altered else first_divergence(graph, model, feeds[0], target.runtime)
+    if parted is None and sqnr < min(predicted, _EXACT_DB) - _LARGEST_GAP_DB:
+        parted = next(iter(graph.outputs))
+    release_weights(graph)
+    is_real = target.runtime != "other"
+    integer, floating = map(dict, session.kernels()) if is_real else ({}, {})
+    with tempfile.TemporaryDirectory() as folder:
+        export_float(graph, target, plain := Path(folder, "float.onnx"), sizes)
+        times = latencies([session, open_session(plain, target.runtime)], feeds[0].inputs) if is_real else None
+        return Verification(
+            runtime=_NAMES[target.runtime],
+            sqnr=sqnr,
+            simulated_sqnr=predicted,
+            agreement=agreement,
+            first_divergence=parted,
+            integer_kernels=integer,
+            float_kernels=floating,
+            latency_ms=times[0] if times else None,
+            float_latency_ms=times[1] if times else None,
+            megabytes=megabytes(path),
+            float_megabytes=megabytes(plain),
+        )
+
+
+def _compare(graph: Graph, session: Session, feeds: Sequence[Feed], path: Path) -> tuple[float, float, float]:
+    """The SQNR of the file against float, of the simulation against float, and of the file against the simulation."""
+    reference, simulated = (list(map(Runner(graph, quantized=acts), feeds)) for acts in (False, True))
     try:
         actual = [session(feed.inputs) for feed in feeds]
-        reference, simulated = ([run(feed) for feed in feeds] for run in (Runner(graph), Runner(graph, quantized=True)))
-        sqnr, predicted, agreement = (
-            _sqnr(*pair, feeds) for pair in ((reference, actual), (reference, simulated), (simulated, actual))
-        )
-    except FxqError:
-        raise
-    except Exception as error:
+        return _sqnr(reference, actual, feeds), _sqnr(reference, simulated, feeds), _sqnr(simulated, actual, feeds)
+    except Exception as error:  # a runtime's errors share no base class
         raise FxqError(f"{path} does not run like {graph.name}: {first_line(error)}. Export it again.") from error
-    opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
-    parted = altered_tensors(model, functools.partial(write_onnx, graph, target, opset=opset, sizes=sizes))
-    parted += filter(None, [None if parted else first_divergence(graph, model, feeds[0], target.runtime)])
-    if not parted and sqnr < min(predicted, 80) - _LARGEST_GAP_DB:
-        parted.append(next(iter(graph.outputs)))
-    release_weights(graph)
-    with tempfile.TemporaryDirectory() as folder:
-        export_float(graph, target, float_path := Path(folder, "float.onnx"), sizes)
-        is_real = target.runtime != "other"
-        times = (
-            latencies([session, open_session(float_path, target.runtime)], feeds[0].inputs) if is_real else [None] * 2
-        )
-        sizes_mb = megabytes(path), megabytes(float_path)
-    integer, floating = map(dict, session.kernels()) if is_real else ({}, {})
-    return Verification(
-        _NAMES[target.runtime],
-        sqnr,
-        predicted,
-        agreement,
-        next(iter(parted), None),
-        integer,
-        floating,
-        *times,
-        *sizes_mb,
-    )
 
 
 def _read(path: Path, graph: Graph) -> ir.Model:

@@ -137,8 +137,8 @@ def _encoding(value: ir.Value, grid: _Grid) -> dict[str, Any]:
     kind = "PER_BLOCK" if grid.block else "PER_CHANNEL" if grid.scale.numel() > 1 else "PER_TENSOR"
     # An offset is the lowest code less the zero point.
     offsets = -(grid.zero_point.flatten().long() + (2 ** (grid.bits - 1) if grid.symmetric else 0))
-    entry = {"name": value.name, "enc_type": kind, "dtype": "INT", "bw": grid.bits, "is_sym": grid.symmetric}
-    entry |= {"scale": grid.scale.flatten().tolist(), "offset": offsets.tolist()}
+    entry: dict[str, Any] = {"name": value.name, "enc_type": kind, "dtype": "INT", "bw": grid.bits}
+    entry |= {"is_sym": grid.symmetric, "scale": grid.scale.flatten().tolist(), "offset": offsets.tolist()}
     entry |= {"block_size": grid.block} if grid.block else {}
     return entry | ({} if grid.rounding == "half_even" else {"rounding": grid.rounding})
 

@@ -44,7 +44,7 @@ def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Mode
     try:
         with quiet_tracing():
             program = export(module, examples, [described.axes for described in inputs])
-            program.run_decompositions = functools.partial(_decomposed, program)  # type: ignore[method-assign,assignment]
+            program.run_decompositions = functools.partial(_decomposed, program)
             result = torch.onnx.export(
                 program, opset_version=opset, custom_translation_table=translations, optimize=False, verbose=False
             )

@@ -65,7 +65,7 @@ def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bo
 
 
 def smooth_the_rest_by_one(graph: Graph) -> None:
-    """Give every site that could be smoothed its multiplication, so that a checkpoint fits whatever the batches were."""
+    """Give every site that could be smoothed a multiplication, so that a checkpoint fits whatever the batches were."""
     for site in _smoothable(graph):
         if not ((producer := site.inputs[0].producer) and producer._node.meta.get("smooths")):
             _insert(site, "mul", torch.ones(site.output.shape[-1]))
@@ -224,4 +224,4 @@ def _multiply(factors: Tensor, *parameters: Variable | None) -> None:
 
 
 def _adder(parameter: Variable | None) -> Callable[[Tensor], None] | None:
-    return parameter and (lambda offsets: parameter.graph._assign(parameter, parameter.value + offsets))
+    return (lambda offsets: parameter.graph._assign(parameter, parameter.value + offsets)) if parameter else None

@@ -160,7 +160,8 @@ class Target:
 
     @staticmethod
     def _from_data(data: Mapping[str, Any]) -> "Target":
-        return Target(**{key: Format(**value) if key in _FORMAT_FIELDS else value for key, value in data.items()})
+        fields: dict[str, Any] = {**data, **{name: Format(**data[name]) for name in _FORMAT_FIELDS}}
+        return Target(**fields)
 
 
 def _fits(scheme: Scheme, own: Scheme) -> bool:

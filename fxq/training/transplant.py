@@ -32,11 +32,14 @@ class Donor:
         self.twins: dict[nn.Module, nn.Module] = {}
         self.owners: dict[nn.Module, list[str]] = {}
         self.smoothings: list[tuple[Variable, nn.Module]] = []
+        readers: dict[nn.Module | None, list[str]] = {}
+        for layer in all_layers(graph):
+            readers.setdefault(layer.input.quantizer, []).append(layer.op.module)
         for site in self._sites():
             quantizer, producer = site.quantizer, site.inputs[0].producer
             make = TrainableActivation if isinstance(quantizer, ActivationQuantizer) else TrainableDynamic
-            readers = [layer.op for layer in all_layers(graph) if layer.input.quantizer is quantizer] or [producer]
-            self._adopt(quantizer, make(quantizer), [op.module for op in readers if op])  # type: ignore[arg-type]
+            owners = readers.get(quantizer) or ([producer.module] if producer else [])
+            self._adopt(quantizer, make(quantizer), owners)  # type: ignore[arg-type]
         for layer in self._layers():
             weight = layer.weight_quantizer
             assert weight is not None

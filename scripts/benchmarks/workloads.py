@@ -104,7 +104,7 @@ def tokenize(name: str, texts: Sequence[str]) -> list[Batch]:
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     encoded = tokenizer(list(texts), padding="max_length", truncation=True, max_length=64, return_tensors="pt")
-    return list(zip(encoded["input_ids"].split(8), encoded["attention_mask"].split(8)))
+    return list(zip(encoded["input_ids"].split(8), encoded["attention_mask"].split(8), strict=True))
 
 
 def sst2(data: Path, split: str) -> list[list[str]]:

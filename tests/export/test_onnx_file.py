@@ -5,7 +5,7 @@ from torch import nn
 
 import fxq
 from fxq import Format, Scheme
-from tests.support import Lambda, SmallResNet, check_export, images, kernels, mlp, noise, run, sqnr
+from tests.support import Lambda, SmallResNet, check_export, images, kernels, mlp, noise, run, small_bert, sqnr, tokens
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +63,22 @@ def test_every_scheme_runs_as_simulated(scheme, kernel, path):
     batches = images()
     check_export(model, fxq.quantize(model, batches, scheme=scheme), path, batches[0], least_db=8, nearer_db=10)
     assert kernel is None or kernel in kernels(path)
+
+
+def promoting():
+    return Lambda(lambda m, x: m.fc(x) * (x > 0) + x.long().flatten(1) / 2, fc=nn.Linear(4, 4)), noise(8, 4)
+
+
+@pytest.mark.parametrize(
+    "case", [lambda: (SmallResNet(), images()), lambda: (small_bert(), [tuple(tokens(9).values())]), promoting]
+)
+def test_skipping_the_exporters_second_trace_changes_no_result(case, monkeypatch, path):
+    model, batches = case()
+    quantized = fxq.quantize(model, batches, effort="fast")
+    quantized.export(path)
+    monkeypatch.setattr("fxq.export.translation._survives", lambda target, table: False)
+    quantized.export(public := path.with_name("public.onnx"))
+    torch.testing.assert_close(run(path, batches[0]), run(public, batches[0]), rtol=0, atol=0)
 
 
 def test_a_large_model_keeps_its_tensors_beside_the_file(monkeypatch, path):

@@ -1,3 +1,5 @@
+import decimal
+
 import numpy as np
 import onnx
 import pytest
@@ -28,6 +30,35 @@ def test_ties_round_as_in_onnx():
     node = onnx.helper.make_node("QuantizeLinear", ["x", "s", "z"], ["y"])
     [expected] = ReferenceEvaluator(node).run(None, {"x": values, "s": np.array(scale), "z": np.array(zero_point)})
     assert quantize(*map(torch.tensor, (values, scale, zero_point)), Format()).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("rounding", "above_zero", "below_zero"),
+    [
+        ("half_even", decimal.ROUND_HALF_EVEN, decimal.ROUND_HALF_EVEN),
+        ("half_up", decimal.ROUND_HALF_UP, decimal.ROUND_HALF_DOWN),  # decimal's "up" is away from zero
+        ("half_down", decimal.ROUND_HALF_DOWN, decimal.ROUND_HALF_UP),
+        ("half_toward_zero", decimal.ROUND_HALF_DOWN, decimal.ROUND_HALF_DOWN),
+        ("half_away_from_zero", decimal.ROUND_HALF_UP, decimal.ROUND_HALF_UP),
+        ("toward_zero", decimal.ROUND_DOWN, decimal.ROUND_DOWN),
+        ("away_from_zero", decimal.ROUND_UP, decimal.ROUND_UP),
+    ],
+)
+def test_rounding_modes_are_exact_at_and_beside_ties(rounding, above_zero, below_zero):
+    ties = torch.arange(-9, 10) / 2
+    values = torch.cat([ties, ties.nextafter(ties - 1), ties.nextafter(ties + 1)])
+    expected = [decimal.Decimal(x).to_integral(above_zero if x > 0 else below_zero) for x in values.tolist()]
+    format = Format(symmetric=True, rounding=rounding)
+    assert quantize(values, torch.tensor(1.0), torch.tensor(0.0), format).tolist() == expected
+
+
+@pytest.mark.parametrize(("exponent_bits", "dtype"), [(4, "FLOAT8E4M3FN"), (5, "FLOAT8E5M2")])
+def test_float8_rounds_and_saturates_as_in_onnx(exponent_bits, dtype):
+    values = torch.randn(2000) * torch.logspace(-6, 6, 2000)
+    node = onnx.helper.make_node("QuantizeLinear", ["x", "s"], ["y"], output_dtype=getattr(onnx.TensorProto, dtype))
+    [expected] = ReferenceEvaluator(node).run(None, {"x": values.numpy(), "s": np.array(0.25, np.float32)})
+    format = Format(symmetric=True, exponent_bits=exponent_bits)
+    assert quantize(values, torch.tensor(0.25), torch.tensor(0.0), format).tolist() == expected.astype(float).tolist()
 
 
 def test_gradients_are_those_of_learned_step_size_quantization():

@@ -91,7 +91,7 @@ def test_a_side_file_carries_all_that_the_simulation_computes(rounding, path):
 
 
 def test_a_rounding_that_quantize_linear_lacks_is_refused_there(path):
-    with pytest.raises(fxq.FxqError, match="half_away_from_zero.*format='encodings'"):
+    with pytest.raises(fxq.FxqError, match=r"half_away_from_zero.*format='encodings'"):
         fxq.quantize(mlp(4, 4), noise(8, 4), target="ncnn").export(path, format="qdq")
 
 

@@ -40,6 +40,7 @@ def test_starts_from_the_post_training_result(scheme):
 @pytest.mark.parametrize("options", [{}, {"scales": "averaged"}, {"batch_norm": "updated"}])
 def test_training_wins_accuracy_back_and_exports_as_simulated(options, path):
     model, [unseen, *seen] = SmallResNet(), images(13)
+    torch.optim.swa_utils.update_bn(seen, model)
     before = copy.deepcopy(model.state_dict())
     trainable = fxq.prepare_qat(model, seen, scheme="w2a4", effort="fast", **options)
     start = sqnr(model(unseen), trainable.eval()(unseen))
