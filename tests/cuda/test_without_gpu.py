@@ -63,8 +63,9 @@ def test_simulation_and_statistics_leave_nothing_on_the_cpu(case):
     def moved(tensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=cuda)
 
+    stored = graph.module.state_dict()
     with FakeTensorMode(), torch.no_grad():
-        for name, tensor in graph.module.state_dict().items():
+        for name, tensor in stored.items():
             owner, _, leaf = name.rpartition(".")
             module = graph.module.get_submodule(owner)
             (module._parameters if leaf in module._parameters else module._buffers)[leaf] = moved(tensor)
