@@ -29,7 +29,7 @@ from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation, passes_scale
-from fxq.numerics.quantizers import BiasQuantizer, GridQuantizer
+from fxq.numerics.quantizers import BiasQuantizer, GridQuantizer, WeightQuantizer
 from fxq.quant.overrides import Overrides, resolve_overrides
 from fxq.quant.placement import place_with, without_quantizers
 from fxq.refine.efforts import split
@@ -129,6 +129,8 @@ class _Search:
             calibrate(graph, self.sample)
         for role in new.keys() & old.keys():
             new[role].load_state_dict(old[role].state_dict(), assign=True)
+            if isinstance(weight := new[role], WeightQuantizer):
+                weight.paired = bool(old[role].paired)
         make_room_for_biases(all_layers(graph))
         return graph
 
@@ -160,7 +162,7 @@ def _by_role(graph: Graph) -> dict[tuple[object, ...], nn.Module]:
         found[site.inputs[0].name, site.quantizer.format] = site.quantizer  # type: ignore[union-attr,assignment]
     for layer in all_layers(graph):
         if weight := layer.weight_quantizer:
-            found[role := (layer.op.name, layer.weight_port, weight.format, weight.paired)] = weight
+            found[role := (layer.op.name, layer.weight_port, weight.format)] = weight
             if isinstance(bias := layer.bias_quantizer, BiasQuantizer):
                 found[*role, "bias"] = bias
     return found

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,15 @@ def calibrate(graph: Graph, batches: Iterable[Any], *, ranges: str = "minmax") -
     calibrator.finish()
 
 
+def clip_activations(graph: Graph, feeds: Sequence[Feed]) -> None:
+    """Give activations their MSE ranges. Weights keep their scales and codes."""
+    calibrator = Calibrator(graph, "mse")
+    for feed in track(feeds, "Choosing ranges"):
+        calibrator.observe(feed)
+    calibrator.set_activation_ranges()
+    make_room_for_biases(all_layers(graph))
+
+
 class Calibrator:
     def __init__(self, graph: Graph, ranges: str) -> None:
         check_choice("range method", ranges, METHODS)
@@ -52,6 +61,13 @@ class Calibrator:
         self._run(feed)
 
     def finish(self) -> None:
+        self.set_activation_ranges()
+        layers = all_layers(self._graph)
+        for layer in layers:
+            fit_weight(layer, clip=self._ranges == "mse")
+        make_room_for_biases(layers)
+
+    def set_activation_ranges(self) -> None:
         with failing_together():
             self._check_finite()
         for statistics in self._statistics.values():
@@ -61,10 +77,6 @@ class Calibrator:
             covered.setdefault(op.quantizer, []).append(self._statistics[self._keys[op.inputs[0]]])  # type: ignore[arg-type]
         for quantizer, records in covered.items():
             _set_range(quantizer, functools.reduce(operator.add, records), self._ranges)
-        layers = all_layers(self._graph)
-        for layer in layers:
-            fit_weight(layer, clip=self._ranges == "mse")
-        make_room_for_biases(layers)
 
     def _attach(self, graph: Graph) -> None:
         self._graph = graph

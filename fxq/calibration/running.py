@@ -17,20 +17,35 @@ from fxq.numerics.quantizers import WeightQuantizer
 # Sees a value and its batch. A tensor that it returns takes the value's place.
 Watcher = Callable[[Tensor, Feed], Tensor | None]
 
+_aten = torch.ops.aten
+_IN_PLACE: dict[Any, Any] = {
+    _aten.relu.default: _aten.relu_.default,
+    _aten.clamp.default: _aten.clamp_.default,
+    _aten.clamp.Tensor: _aten.clamp_.Tensor,
+}
+_NEVER_ALIAS = (_aten.conv2d.default, _aten.linear.default, _aten.add.Tensor)
+
 
 class Runner(fx.Interpreter):
     """Calls a graph on feeds. Unless `quantized`, it passes over the quantizers and so gives the float reference.
 
-    `quantized` may also be the set of those quantizers that are to act.
+    `quantized` may also be the set of those quantizers that are to act. With `overwrites`, activation
+    functions work in place, so a watcher must copy what it keeps.
     """
 
     def __init__(
-        self, graph: Graph, watchers: Mapping[Any, Watcher] | None = None, *, quantized: bool | Set[nn.Module] = False
+        self,
+        graph: Graph,
+        watchers: Mapping[Any, Watcher] | None = None,
+        *,
+        quantized: bool | Set[nn.Module] = False,
+        overwrites: bool = True,
     ) -> None:
         super().__init__(graph._compiled())
         self.extra_traceback = False
         self._owner, self._device, self.quantized = graph, graph.device, quantized
         self._watchers = {variable._node: watcher for variable, watcher in (watchers or {}).items()}
+        self._overwriting = set(filter(_may_overwrite_input, self.graph.nodes)) if overwrites else set()
 
     def __call__(self, feed: Feed) -> list[Any]:
         self._feed = feed.to(self._device)
@@ -42,7 +57,10 @@ class Runner(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         try:
-            value = super().run_node(n)
+            if n in self._overwriting:
+                value = _IN_PLACE[n.target](*self.fetch_args_kwargs_from_env(n)[0])
+            else:
+                value = super().run_node(n)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError) as error:
@@ -57,6 +75,16 @@ class Runner(fx.Interpreter):
         quantizer = self.fetch_attr(target)
         acts = self.quantized if isinstance(self.quantized, bool) else quantizer in self.quantized
         return quantizer(*args) if acts else args[0]
+
+
+def _may_overwrite_input(node: fx.Node) -> bool:
+    source = node.all_input_nodes[0] if node.target in _IN_PLACE else None
+    return (
+        source is not None
+        and source.target in _NEVER_ALIAS
+        and len(source.users) == 1
+        and source.meta["type"] == node.meta["type"]
+    )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Running torch.export quietly, with dynamic axes, and without a trace on the user's model."""
 
+import gc
 import io
 import logging
 import warnings
@@ -17,8 +18,9 @@ def quiet_tracing(*, gradients: bool = False) -> Iterator[None]:
     """The setting in which PyTorch keeps axes dynamic, less its warnings and its dumps of failed graphs."""
     recurrent = torch.ops.aten.lstm.input, torch.ops.aten.gru.input
     logger = logging.getLogger("torch")
-    disabled = logger.manager.disable
+    disabled, collects = logger.manager.disable, gc.isenabled()
     logging.disable(logging.ERROR)
+    gc.disable()  # tracing makes many small objects, and each full collection walks every imported library
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -34,6 +36,8 @@ def quiet_tracing(*, gradients: bool = False) -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+        if collects:
+            gc.enable()
         for operator in recurrent:
             operator._dispatch_cache.clear()
 

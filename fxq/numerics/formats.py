@@ -119,7 +119,9 @@ def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: For
     """`values` on the grid. Gradients pass straight through the rounding, to the scale too."""
     if torch.is_grad_enabled() and (values.requires_grad or scale.requires_grad):
         return _StraightThrough.apply(values, scale, zero_point, format)
-    return quantize(values, scale, zero_point, format).sub_(zero_point).mul_(scale)
+    # Shifting the bounds, not the values, saves two passes.
+    ends = format.lowest - zero_point, format.highest - zero_point
+    return _rounded(values / scale, format).clamp_(*ends).mul_(scale)
 
 
 def _rounded(scratch: Tensor, format: Format) -> Tensor:

@@ -100,11 +100,9 @@ class _Placer:
         activations = self._static_format(layer)
         return activations is not None and self.target._has_kernel(layer.kind, self.schemes[layer].weights, activations)
 
-    def _limits_pairs(self, layer: Layer) -> bool:
+    def _may_saturate(self, layer: Layer) -> bool:
         weights, activations = self.schemes[layer].weights, self.schemes[layer].activations
-        # A filter on raw pixels is smooth, so the limit would cost it a whole bit. Export stores it unsigned instead.
-        reads_pixels = layer.kind == "conv" and layer.weight.shape[1] <= 4
-        return activations is not None and self.target._may_saturate(layer, weights, activations) and not reads_pixels
+        return activations is not None and self.target._may_saturate(layer, weights, activations)
 
     def _note_demand(self, op: Operation) -> None:
         """Record in which formats the operations downstream want the inputs of `op`."""
@@ -201,7 +199,13 @@ class _Placer:
 
     def _quantize_layer(self, layer: Layer) -> None:
         scheme, op = self.schemes[layer], layer.op
-        weights = WeightQuantizer(scheme.weights, layer.weight.shape, layer.weight_axis, self._limits_pairs(layer))
+        # A filter on raw pixels is smooth, so the limit on pairs would cost it a whole bit. Unless error feedback makes
+        # up for that, export stores it unsigned, for a slower kernel.
+        reads_pixels = layer.kind == "conv" and layer.weight.shape[1] <= 4
+        op._node.meta["may_saturate"] = may_saturate = self._may_saturate(layer)
+        weights = WeightQuantizer(
+            scheme.weights, layer.weight.shape, layer.weight_axis, may_saturate and not reads_pixels
+        )
         # A table has its own quantizer, so that a tied layer can be refined without it.
         op.set_input(
             layer.weight_port,

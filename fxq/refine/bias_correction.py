@@ -1,5 +1,6 @@
 """Empirical bias correction (Nagel et al., "Data-Free Quantization", ICCV 2019)."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,12 +14,15 @@ from fxq.calibration.running import Runner, Watcher, release_weights
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
+from fxq.ir.views import Variable
 from fxq.refine.channels import channel_rows
 from fxq.refine.lockstep import Lockstep, steps_of
 
+_LEAST_PASSING_SHARE = 0.25
+
 
 def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
-    """Layer by layer, shift each output channel so that its mean is the float model's again.
+    """Layer by layer, shift each output channel so that its mean, after any ReLU, is the float model's again.
 
     Returns whether anything changed. The float biases are kept.
     """
@@ -27,9 +31,13 @@ def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
     if not layers:
         return False
     wanted: dict[Layer, list[Tensor]] = {layer: [] for layer in layers.values()}
+    bounds = {layer: _bounds_after(layer) for layer in wanted}
+
+    def means(layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
+        return channel_rows(outputs, layer.channel_axis, feed).clamp(*bounds[layer]).mean(0)
 
     def watcher(layer: Layer) -> Watcher:
-        return lambda values, feed: wanted[layer].append(_means(layer, values, feed))
+        return lambda values, feed: wanted[layer].append(means(layer, values, feed))
 
     run = Runner(graph, {layer.op: watcher(layer) for layer in wanted})
     for feed in feeds:
@@ -39,14 +47,37 @@ def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
         lockstep.advance([node])
         if layer := layers.get(node):
             outputs = [values[node] for values in lockstep.values]
-            actual = [_means(layer, *pair) for pair in zip(outputs, lockstep.feeds, strict=True)]
-            _shift(layer, _systematic(concatenated(torch.stack(wanted[layer]) - torch.stack(actual))), outputs)
+            actual = [means(layer, *pair) for pair in zip(outputs, lockstep.feeds, strict=True)]
+            errors = concatenated(torch.stack(wanted[layer]) - torch.stack(actual))
+            _shift(layer, _systematic(errors) / _passing_share(layer, outputs, bounds[layer]), outputs)
     release_weights(graph)
     return True
 
 
-def _means(layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
-    return channel_rows(outputs, layer.channel_axis, feed).mean(0)
+def _bounds_after(layer: Layer) -> tuple[Tensor, Tensor]:
+    """For each channel, those of the clamp that follows. An error in what it cuts off is no error."""
+    op, bounds = layer.op.output.sole_consumer, [-math.inf, math.inf]
+    if op and op.type == "relu":
+        bounds[0] = 0.0
+    elif op and op.type == "clamp" and op["self"] == layer.op.output:
+        for index, bound in enumerate((op["min"], op["max"])):
+            if isinstance(bound, Variable) and bound.is_constant and bound.shape == _along_channels(layer):
+                bounds[index] = bound.value.flatten()
+            elif isinstance(bound, int | float):
+                bounds[index] = float(bound)
+    low, high = (torch.as_tensor(bound, device=layer.op.graph.device) for bound in bounds)
+    return low, high
+
+
+def _passing_share(layer: Layer, outputs: list[Tensor], bounds: tuple[Tensor, Tensor]) -> Tensor:
+    """Of each channel's values: those that a shift moves. It has a floor, as a rare channel's mean is mostly chance."""
+    rows = (channel_rows(values, layer.channel_axis, Feed((), None)) for values in outputs)
+    shares = torch.stack([own.clamp(*bounds).eq_(own).mean(0) for own in rows])
+    return concatenated(shares).mean(0).clamp(min=_LEAST_PASSING_SHARE)
+
+
+def _along_channels(layer: Layer) -> tuple[int, ...]:
+    return (layer.channels, *[1] * (-1 - layer.channel_axis))
 
 
 def _systematic(errors: Tensor) -> Tensor:
@@ -65,4 +96,4 @@ def _shift(layer: Layer, amounts: Tensor, outputs: list[Tensor]) -> None:
         amounts = amounts.clamp(-(room := quantizer.scale * quantizer.largest_code / 3), room)
     quantizer.correction = quantizer.correction + amounts
     for values in outputs:
-        values += amounts.view(-1, *[1] * (-1 - layer.channel_axis))
+        values += amounts.view(_along_channels(layer))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from fxq._distributed import is_merging
-from fxq.calibration.calibrator import activation_sites, calibrate
+from fxq.calibration.calibrator import activation_sites, calibrate, clip_activations
 from fxq.calibration.feeds import Feed
 from fxq.calibration.fidelity import Judge
 from fxq.calibration.sample import leading, pieces, samples_in
@@ -24,9 +24,11 @@ from fxq.refine.smoothing import smooth_sites
 EFFORTS = ("fast", "balanced", "best")
 
 _MOST_HELD_OUT = 32
+_ENOUGH_TO_JUDGE = 16  # samples, if each has many outputs
+_ENOUGH_AT_8_BITS = 64  # samples, for covariances and histograms
 # Balancing moves error from activations into weights, where rounding then removes it. So it is judged together with
 # the rounding, unless by itself it loses more than this many dB.
-_BALANCING_CREDIT = 0.75
+_BALANCING_CREDIT = 1.5
 _FEWEST_STEADY_VALUES = 256  # for each sample; with fewer, as in a few logits, chance decides a comparison
 _log = logging.getLogger("fxq")
 
@@ -49,12 +51,14 @@ def refine(
     if effort == "fast":
         return Judge(graph, leading(sample, 2)).sqnr(graph)
     held_out, feeds = split(graph, sample)
-    trials = _Trials(graph, held_out)
+    trials = _Trials(graph, held_out if _has_few_outputs(graph) else leading(held_out, _ENOUGH_TO_JUDGE))
     if not feeds:
         graph._notes.append("Not refined: that takes at least two samples, one of them to check the result.")
         return trials.best.sqnr
     layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
     is_narrow = any(format.bits < 8 for module in graph.modules() if (format := getattr(module, "format", None)))
+
+    some = feeds if is_narrow else leading(feeds, _ENOUGH_AT_8_BITS)
 
     def balance(trial: Graph) -> bool:
         is_equalized = not for_training and equalize(trial, feeds)
@@ -64,17 +68,19 @@ def refine(
         return changed
 
     def clip(trial: Graph) -> bool:
-        calibrate(trial, feeds, ranges="mse")
+        clip_activations(trial, some)
         return True
 
     trials.attempt("channel balancing", balance, credit=_BALANCING_CREDIT)
-    # At 8 bits, a tensor whose channels are balanced has no outliers left that would be worth a pass to clip.
-    if ranges is None and activation_sites(graph) and (is_narrow or _changed_share(graph, trials.latest.graph) < 0.5):
-        trials.attempt("MSE ranges", clip)
     trials.steady()
-    trials.attempt(
-        "error feedback", lambda trial: round_with_feedback(trial, feeds if is_narrow else leading(feeds, 64))
-    )
+    # The larger error goes first, or it would drown the other step's effect.
+    free_formats = [site.quantizer.format for site in activation_sites(graph) if ranges is None]  # type: ignore[union-attr]
+    if clips_first := any(format.bits < 8 for format in free_formats):
+        trials.attempt("MSE ranges", clip)
+    trials.attempt("error feedback", lambda trial: round_with_feedback(trial, some))
+    # At 8 bits, a tensor whose channels are balanced has few outliers left that would be worth a pass to clip.
+    if free_formats and not clips_first and (effort == "best" or _changed_share(graph, trials.latest.graph) < 0.5):
+        trials.attempt("MSE ranges", clip)
     # Error feedback leaves no error in the mean of a wide layer, but a depthwise filter has too few weights for that.
     if is_narrow or any(layer.is_depthwise for layer in layers) or "error feedback" not in trials.best.steps:
         trials.attempt("bias correction", lambda trial: correct_biases(trial, leading(feeds, 32)))
@@ -117,16 +123,20 @@ class _Trials:
     def steady(self) -> None:
         """From here on, judge a model with few outputs by its last wide layer. No later step rescales that."""
         graph = self.latest.graph
-        least = _FEWEST_STEADY_VALUES * _size(graph._signature.inputs[0].shape[:1])
-        if sum(_size(output.shape) for output in graph.outputs.values()) >= least:
-            return
-        wide = [
-            layer.op for layer in all_layers(graph) if layer.takes_bias and _size(layer.op.output.shape) >= 4 * least
-        ]
-        if wide:
+        least = 4 * _steady_size(graph)
+        wide = [layer.op for layer in all_layers(graph) if layer.takes_bias and _size(layer.op.output.shape) >= least]
+        if wide and _has_few_outputs(graph):
             self._judge = Judge(graph, self._held_out, wide[-1].name)
             self.latest = dataclasses.replace(self.latest, score=self._judge.measure(graph)[1])
             self.best = dataclasses.replace(self.best, score=self.latest.score)
+
+
+def _steady_size(graph: Graph) -> int:
+    return _FEWEST_STEADY_VALUES * _size(graph._signature.inputs[0].shape[:1])
+
+
+def _has_few_outputs(graph: Graph) -> bool:
+    return sum(_size(output.shape) for output in graph.outputs.values()) < _steady_size(graph)
 
 
 def _size(shape: tuple[int | None, ...]) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxq._progress import track
-from fxq.calibration.calibrator import make_room_for_biases
+from fxq.calibration.calibrator import fit_weight, make_room_for_biases
 from fxq.calibration.feeds import Feed
 from fxq.calibration.ranges import weight_range
 from fxq.calibration.running import Runner, Watcher, full_precision
@@ -26,6 +26,10 @@ from fxq.refine.covariance import Covariance
 
 _DAMPING = 0.01
 _PANEL = 64
+# With fewer inputs, as in a depthwise filter, feedback has little to work with. It is then run on several scales, of
+# which one happens to fit each channel far better than the rest.
+_FEWEST_FOR_FEEDBACK_ALONE = 64
+_WIDE_GAINS, _NARROW_GAINS = (1.0, 1.08, 24), (0.8, 1.5, 64)  # from, to, and how many
 # The widest covariance, and the rows that it is measured from. At 8 bits, weights cause only part of the error.
 _THOROUGH, _QUICK = (4608, 32768), (800, 6144)
 
@@ -87,7 +91,7 @@ def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> l
 def _round(layers: list[Layer], covariance: Covariance) -> None:
     quantizer, weight, groups = layers[0].weight_quantizer, layers[0].weight.value, layers[0].groups
     assert quantizer is not None
-    format = quantizer.format
+    format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
     power = covariance.moments.diagonal(dim1=1, dim2=2)
     if format.bits < 8:
         importance = (
@@ -96,6 +100,9 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
         quantizer.set_range(
             *weight_range(quantizer.grouped(weight), format, clip=True, importance=quantizer.grouped(importance))
         )
+    elif not (quantizer.paired or is_small) and layers[0].op._node.meta.get("may_saturate"):
+        quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
+        fit_weight(layers[0], clip=False)
     make_room_for_biases(layers)
 
     order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
@@ -105,20 +112,33 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
         blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
         return blocks[torch.arange(len(order), device=order.device)[:, None], order]
 
-    scale, zero_point = quantizer.grid()
-    steps, offsets = columns(scale).clamp_(min=torch.finfo(torch.float32).tiny), columns(zero_point)
-    codes = _sweep(
-        columns(weight), steps, format.lowest - offsets, format.highest - offsets, _feedback(covariance, order)
-    )
+    weights, offsets, feedback = columns(weight), columns(quantizer.grid()[1]), _feedback(covariance, order)
+    lowest, highest = format.lowest - offsets, format.highest - offsets
+
+    def steps() -> Tensor:
+        return columns(quantizer.grid()[0]).clamp_(min=torch.finfo(torch.float32).tiny)
+
+    if is_small and format.granularity == "channel" and not format.power_of_two:
+        gains = torch.linspace(*(_NARROW_GAINS if format.bits < 8 else _WIDE_GAINS), device=weight.device)
+        tried, *bounds = (tensor.repeat(1, 1, len(gains)) for tensor in (weights, lowest, highest))
+        scales = (steps().unsqueeze(2) * gains[:, None]).flatten(2)
+        errors = tried - _sweep(tried, scales, *bounds, feedback) * scales
+        noise = (errors * (_reordered(covariance, order) @ errors)).sum(1).unflatten(1, (len(gains), -1))
+        quantizer.scale = quantizer.scale * gains[noise.argmin(1)].view_as(quantizer.scale)
+        make_room_for_biases(layers)
+    codes = _sweep(weights, steps(), lowest, highest, feedback)
     unsorted = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes + offsets)
     quantizer.set_codes(weight, covariance.from_blocks(unsorted.mT).reshape(weight.shape))
 
 
+def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
+    block = torch.arange(len(order), device=order.device)[:, None, None]
+    return covariance.moments[block, order[:, :, None], order[:, None, :]]
+
+
 def _feedback(covariance: Covariance, order: Tensor) -> Tensor:
     """Element (j, i), for i before j: the share of the error of input i that input j takes on."""
-    backward = order.flip(1)
-    block = torch.arange(len(order), device=order.device)[:, None, None]
-    moments = covariance.moments[block, backward[:, :, None], backward[:, None, :]]
+    moments = _reordered(covariance, order.flip(1))
     power = moments.diagonal(dim1=1, dim2=2)
     # The fewer rows were seen for each input, the less the correlations are to be trusted.
     doubt = 0.1 * covariance.width / max(1, covariance.rows)

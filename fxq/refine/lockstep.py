@@ -20,7 +20,7 @@ class Lockstep:
     """Holds, for each feed, only those values that nodes still to run will read."""
 
     def __init__(self, graph: Graph, feeds: Sequence[Feed], *, quantized: bool) -> None:
-        self._runner, self._device = Runner(graph, quantized=quantized), graph.device
+        self._runner, self._device = Runner(graph, quantized=quantized, overwrites=False), graph.device
         placeholders = graph.module.graph.find_nodes(op="placeholder")
         self._spent_after: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         steps = [*steps_of(graph), graph.module.graph.output_node()]
