@@ -82,14 +82,16 @@ class _Placer:
         for op in operations:
             for layer in self.layers.get(op, ()):
                 self._quantize_layer(layer)
-            if self._writes_integers(op):
+            # Smoothing must not come between a kernel and its quantizers.
+            op._node.meta["requantizes"] = self._writes_integers(op)
+            if op._node.meta["requantizes"]:
                 self._quantize_output(op)
             elif op.type == "add" and self.target.quantizes_skips and op not in self.kept_float:
                 self._quantize_skip(op)
         for layer in self.schemes:  # last, since sharing a scale replaces quantizers
-            # Smoothing reads these, as it may add a bias, and must not come between a kernel and its quantizer.
+            # Smoothing reads this, as it may add a bias.
             bits = self.target.bias_bits if self._has_kernel(layer) else None
-            layer.op._node.meta.update(bias_bits=bits, requantizes=self._writes_integers(layer.op))
+            layer.op._node.meta["bias_bits"] = bits
             if layer.bias and layer.bias.is_parameter and layer.bias.shape == (layer.channels,):
                 quantize_bias(layer, layer.bias, bits)
 

@@ -1,7 +1,8 @@
 """Smoothing (Xiao et al., "SmoothQuant", ICML 2023) and centring (Wei et al., "Outlier Suppression+", EMNLP 2023).
 
 A few channels of a transformer's activations are far larger than the rest, or far off zero. The input of a linear layer
-becomes `(x - shift) / divisor` for each channel, and its weight and bias undo that.
+becomes `(x - shift) / divisor` for each channel, and its weight and bias undo that. A convolution whose input comes
+from a float operation takes the divisor alone, since its padding would not be shifted.
 """
 
 import math
@@ -15,7 +16,7 @@ from torch import Tensor
 from fxq.calibration.calibrator import free_sites, make_room_for_biases
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, layer_of
+from fxq.ir.layers import Kind, Layer, all_layers, layer_of
 from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, Variable
 from fxq.quant.placement import quantize_bias
@@ -30,10 +31,12 @@ from fxq.refine.channels import (
     scale_inputs,
     scale_outputs,
 )
+from fxq.refine.stretching import stretch, stretchable
 
 _STRENGTHS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
 # The factor by which a layer's noise must fall to pay for one more operator, or for a copy of a tied weight.
 _PRICE_OF_OPERATOR = 1.25
+_PRICE_BEFORE_CONVOLUTION = 2.0  # which may do little more work than the operator
 _PRICE_OF_COPY = 2.0
 
 
@@ -46,9 +49,10 @@ class _Producer:
 
 
 def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool:
-    """Move outliers from the inputs of linear layers into their weights. The float result stays the same.
+    """Move outliers from the inputs of layers into their weights. The float result stays the same.
 
     The strength is searched for each input. What the producer cannot absorb exactly becomes an operation of its own.
+    The outputs of convolutions are balanced too, where a norm or a curved activation reads them.
     Returns whether anything changed. The quantizers that it touches get min-max ranges.
     """
     return smooth_sites(graph, batches, centre=centre, fold=True)
@@ -56,33 +60,39 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
 
 def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bool) -> bool:
     """Unless it may `fold`, smoothing changes nothing upstream of a layer's own input."""
-    sites = _smoothable(graph)
-    channels = profile(graph, sample_from(graph, batches), {site.inputs[0]: -1 for site in sites})
-    profiles = {site: channels[site.inputs[0]] for site in sites}
+    sites, outputs = _smoothable(graph, ("linear", "conv") if fold else ("linear",)), stretchable(graph) if fold else {}
+    axes = {site: layers[0].channel_axis for site, layers in sites.items()}
+    axes |= {site: layer.channel_axis for site, layer in outputs.items()}
+    channels = profile(graph, sample_from(graph, batches), {site.inputs[0]: axis for site, axis in axes.items()})
+    profiles = {site: channels[site.inputs[0]] for site in axes}
+    for site, layer in outputs.items():
+        stretch(site, layer, profiles[site])
     changed = [_smooth_site(site, layers, profiles[site], centre, fold) for site, layers in sites.items()]
     make_room_for_biases(all_layers(graph))
-    return any(changed)
+    return any(changed) or bool(outputs)
 
 
 def smooth_the_rest_by_one(graph: Graph) -> None:
     """Give every site that could be smoothed a multiplication, so that a checkpoint fits whatever the batches were."""
-    for site in _smoothable(graph):
+    for site in _smoothable(graph, ("linear",)):
         if not ((producer := site.inputs[0].producer) and producer._node.meta.get("smooths")):
             _insert(site, "mul", torch.ones(site.output.shape[-1]))
 
 
-def _smoothable(graph: Graph) -> dict[Operation, list[Layer]]:
-    return {site: layers for site in free_sites(graph) if is_uniform(site) and (layers := _linear_readers(site))}
+def _smoothable(graph: Graph, kinds: tuple[Kind, ...]) -> dict[Operation, list[Layer]]:
+    sites = [site for site in free_sites(graph) if is_uniform(site)]
+    return {site: layers for site in sites for kind in kinds if (layers := _readers(site, kind))}
 
 
-def _linear_readers(site: Operation) -> list[Layer]:
-    """The layers that read a quantizer, if they are all linear, and it does not end an integer kernel."""
+def _readers(site: Operation, kind: Kind) -> list[Layer]:
+    """The layers that read a quantizer, if they are all of one kind, and it does not end an integer kernel."""
     layers = [layer_of(op) for op in site.output.consumers]
     usable = [
         layer
         for layer in layers
-        if layer and layer.kind == "linear" and layer.weight_quantizer and layer.op["weight"].sole_consumer
+        if layer and layer.kind == kind and layer.weight_quantizer and layer.op["weight"].sole_consumer
         and (layer.bias is None or (layer.bias_quantizer and layer.bias.sole_consumer))
+        and (kind == "linear" or site.inputs[0].producer)  # pixels are alike, and not worth a pass
     ]  # fmt: skip
     return usable if len(usable) == len(layers) and not site.output.is_output and not _ends_kernel(site) else []
 
@@ -94,17 +104,17 @@ def _ends_kernel(site: Operation) -> bool:
         op = op.inputs[0].producer
     return (
         op is not None
-        and (op.type != "linear" or op._node.meta.get("requantizes", False))
+        and op._node.meta.get("requantizes", op.type != "linear")  # a loaded graph has not kept that
         and all(variable.quantizer for variable in op.inputs if variable.is_tensor)
     )
 
 
 def _smooth_site(site: Operation, layers: list[Layer], channels: Channels, centre: bool, fold: bool) -> bool:
-    producer, readers = _producer_of(site.inputs[0]) if fold else _Producer(), [Reader(layer) for layer in layers]
+    is_linear, readers = layers[0].kind == "linear", [Reader(layer) for layer in layers]
+    producer, centre = _producer_of(site.inputs[0]) if fold and is_linear else _Producer(), centre and is_linear
     energy = torch.stack([reader.energy for reader in readers]).sum(0)
-    scale_price = (1 if producer.scale else _PRICE_OF_OPERATOR) * (
-        1 if all(map(is_private, layers)) else _PRICE_OF_COPY
-    )
+    scale_price = 1.0 if producer.scale else _PRICE_OF_OPERATOR if is_linear else _PRICE_BEFORE_CONVOLUTION
+    scale_price *= 1 if all(map(is_private, layers)) else _PRICE_OF_COPY
     shift_price = 1.01 if producer.offset and all(layer.bias for layer in layers) else _PRICE_OF_OPERATOR
 
     def cost(centred: bool, strength: float, half: int) -> Tensor:
@@ -148,7 +158,7 @@ def _divide(site: Operation, layers: list[Layer], producer: _Producer, divisors:
     if producer.scale:
         producer.scale(1 / divisors)
     else:
-        _insert(site, "mul", 1 / divisors)
+        _insert(site, "mul", 1 / divisors.view(-1, *[1] * (-1 - layers[0].channel_axis)))
     for layer in layers:
         if not layer.weight.sole_consumer:  # tied to an embedding, which must stay as it is
             copy = layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value)

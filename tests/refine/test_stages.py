@@ -1,9 +1,10 @@
+import onnx
 import pytest
 from torch import nn
 
 import fxq
 from fxq import stages
-from tests.support import Lambda, SmallResNet, images, mlp, noise, sqnr, types_of
+from tests.support import Lambda, SmallResNet, check_export, images, kernels, mlp, noise, sqnr, types_of
 
 
 def calibrated(model, batches, scheme="w8a8"):
@@ -65,6 +66,26 @@ def test_smoothing_passes_through_attention_into_the_values():
     assert gain(stages.smooth, model, batches) > 6
     stages.smooth(graph := calibrated(model, batches), batches, centre=False)
     assert "mul" not in types_of(graph)
+
+
+@pytest.mark.parametrize("between", [lambda: nn.GroupNorm(16, 16, eps=1e-9), nn.GELU, nn.Hardswish])
+def test_smoothing_rescues_quiet_channels_where_equalization_cannot_pass(between, path):
+    model, batches = nn.Sequential(nn.Conv2d(3, 16, 3), between(), nn.Conv2d(16, 8, 1)).eval(), images(16)
+    for tensor in model[0].parameters():
+        tensor.data[2:] *= 0.02
+    if not isinstance(model[1], nn.GroupNorm):
+        model[2].weight.data[:, 2:] *= 50
+    assert gain(stages.smooth, model, batches) > 6
+    check_export(model, fxq.quantize(model, batches), path, batches[0], least_db=30)
+    assert kernels(path)["QLinearConv"] == 2
+
+
+def test_a_wide_first_filter_is_refined_for_the_faster_kernel_and_cannot_saturate(path):
+    model = nn.Conv2d(3, 8, 6)
+    model.weight.data += 1
+    check_export(model, fxq.quantize(model, batches := images(16)), path, batches[0], least_db=35)
+    [codes] = (onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer if len(t.dims) == 4)
+    assert codes.dtype == "int8" and abs(codes.transpose(0, 2, 3, 1).reshape(-1, 2).sum(1)).max() <= 128
 
 
 @pytest.mark.parametrize(
