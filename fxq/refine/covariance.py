@@ -16,7 +16,8 @@ class Covariance:
     """Of a layer's inputs, in the order of its flattened weight.
 
     A wide layer is cut into independent blocks of at most `widest` inputs, which bounds the memory, and the time of
-    the work that is cubic in the width. `moments` has a matrix for each group and block.
+    the work that is cubic in the width. `moments` has a matrix for each group and block. `drift` has the
+    products of the inputs with the error that earlier layers cause in the output.
     """
 
     def __init__(self, layer: Layer, widest: int, rows_per_feed: int) -> None:
@@ -25,17 +26,24 @@ class Covariance:
         self.width = math.ceil(self.inputs / self.blocks)
         self.moments = layer.weight.value.new_zeros(layer.groups * self.blocks, self.width, self.width)
         self.rows = 0
+        self.drift: Tensor | None = None
         self._rows_per_feed, self._random = rows_per_feed, torch.Generator().manual_seed(0)
 
-    def update(self, layer: Layer, values: Tensor, feed: Feed) -> None:
-        rows = self._patches(layer, values) if layer.kind == "conv" else self._some(channel_rows(values, -1, feed))
-        blocks = self.in_blocks(rows.reshape(len(rows), layer.groups, self.inputs).transpose(0, 1))
-        blocks = blocks.contiguous()
+    def update(self, layer: Layer, values: Tensor, feed: Feed, reference: Tensor | None = None) -> None:
+        """`reference` is the float model's input, where `values` is the quantized one's."""
+        state = self._random.get_state()
+        blocks = self._sampled(layer, values, feed)
         self.moments.baddbmm_(blocks.mT, blocks)
-        self.rows += len(rows)
+        self.rows += blocks.shape[1]
+        if reference is not None:
+            self._random.set_state(state)  # for the same positions
+            weights = self.in_blocks(layer.weight.value.reshape(layer.groups, -1, self.inputs))
+            drift = blocks.mT @ ((self._sampled(layer, reference, feed) - blocks) @ weights.mT)
+            self.drift = drift if self.drift is None else self.drift + drift
 
     def merge_ranks(self) -> None:
         self.moments, self.rows = reduced(self.moments), sum(gathered(self.rows))
+        self.drift = None if self.drift is None else reduced(self.drift)
 
     def in_blocks(self, matrices: Tensor) -> Tensor:
         """From (groups, rows, inputs) to (groups * blocks, rows, width)."""
@@ -45,6 +53,10 @@ class Covariance:
 
     def from_blocks(self, blocks: Tensor) -> Tensor:
         return blocks.unflatten(0, (-1, self.blocks)).transpose(1, 2).flatten(2)[..., : self.inputs]
+
+    def _sampled(self, layer: Layer, values: Tensor, feed: Feed) -> Tensor:
+        rows = self._patches(layer, values) if layer.kind == "conv" else self._some(channel_rows(values, -1, feed))
+        return self.in_blocks(rows.reshape(len(rows), layer.groups, self.inputs).transpose(0, 1)).contiguous()
 
     def _pick(self, count: int, device: torch.device) -> Tensor:
         return torch.randperm(count, generator=self._random)[: self._rows_per_feed].to(device)

@@ -25,7 +25,7 @@ EFFORTS = ("fast", "balanced", "best")
 
 _MOST_HELD_OUT = 32
 _ENOUGH_TO_JUDGE = 16  # samples, if each has many outputs
-_ENOUGH_AT_8_BITS = 64  # samples, for covariances and histograms
+_ENOUGH_AT_8_BITS, _ENOUGH_BELOW_8_BITS = 64, 128  # samples, for covariances and histograms
 # Balancing moves error from activations into weights, where rounding then removes it. So it is judged together with
 # the rounding, unless by itself it loses more than this many dB.
 _BALANCING_CREDIT = 1.5
@@ -58,7 +58,7 @@ def refine(
     layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
     is_narrow = any(format.bits < 8 for module in graph.modules() if (format := getattr(module, "format", None)))
 
-    some = feeds if is_narrow else leading(feeds, _ENOUGH_AT_8_BITS)
+    some = leading(feeds, _ENOUGH_BELOW_8_BITS if is_narrow else _ENOUGH_AT_8_BITS)
 
     def balance(trial: Graph) -> bool:
         is_equalized = not for_training and equalize(trial, feeds)
@@ -77,7 +77,7 @@ def refine(
     free_formats = [site.quantizer.format for site in activation_sites(graph) if ranges is None]  # type: ignore[union-attr]
     if clips_first := any(format.bits < 8 for format in free_formats):
         trials.attempt("MSE ranges", clip)
-    trials.attempt("error feedback", lambda trial: round_with_feedback(trial, some))
+    trials.attempt("error feedback", lambda trial: round_with_feedback(trial, some, sequential=is_narrow))
     # At 8 bits, a tensor whose channels are balanced has few outliers left that would be worth a pass to clip.
     if free_formats and not clips_first and (effort == "best" or _changed_share(graph, trials.latest.graph) < 0.5):
         trials.attempt("MSE ranges", clip)

@@ -2,11 +2,12 @@
 
 Inputs are rounded one after another, and the error of each is made up for by those still to come, as far as they are
 correlated. This is the form of Chee et al. ("QuIP", NeurIPS 2023), which needs one Cholesky factor and no inverse.
+In sequence, each layer aims at the float output from its quantized input (Li et al., "GPTAQ", ICML 2025).
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,16 +17,19 @@ from fxq._progress import track
 from fxq.calibration.calibrator import fit_weight, make_room_for_biases
 from fxq.calibration.feeds import Feed
 from fxq.calibration.ranges import weight_range
-from fxq.calibration.running import Runner, Watcher, full_precision
+from fxq.calibration.running import Runner, Watcher, full_precision, release_weights
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Variable
 from fxq.numerics.quantizers import WeightQuantizer
 from fxq.refine.covariance import Covariance
+from fxq.refine.lockstep import Lockstep, steps_of
 
 _DAMPING = 0.01
 _PANEL = 64
+_PLENTY_FOR_AN_INPUT = 64  # rows
+_DOUBT, _DOUBT_OF_DRIFT = 0.1, 4.0
 # With fewer inputs, as in a depthwise filter, feedback has little to work with. It is then run on several scales, of
 # which one happens to fit each channel far better than the rest.
 _FEWEST_FOR_FEEDBACK_ALONE = 64
@@ -34,19 +38,24 @@ _WIDE_GAINS, _NARROW_GAINS = (1.0, 1.08, 24), (0.8, 1.5, 64)  # from, to, and ho
 _THOROUGH, _QUICK = (4608, 32768), (800, 6144)
 
 
-def round_with_feedback(graph: Graph, batches: Iterable[Any]) -> bool:
+def round_with_feedback(graph: Graph, batches: Iterable[Any], *, sequential: bool = False) -> bool:
     """Choose each weight's code so that the layer's output, not the weight, stays nearest to float.
 
     Returns whether anything changed. The float weights are kept.
+
+    Args:
+        sequential: each layer also makes up for the errors of those before it. This holds one layer's inputs for all
+            samples at once.
     """
     users: dict[WeightQuantizer, list[Layer]] = defaultdict(list)
     for layer in all_layers(graph):
         if layer.kind in ("conv", "linear") and layer.weight_quantizer and is_worth_rounding(layer):
             users[layer.weight_quantizer].append(layer)
-    covariances = _covariances(graph, sample_from(graph, batches), list(users.values()))
+    measure = _covariances_in_sequence if sequential else _covariances
+    covariances = measure(graph, sample_from(graph, batches), list(users.values()))
     with full_precision(graph.device):
         for layers in track(users.values(), "Rounding weights"):
-            _round(layers, covariances.pop(0))
+            _round(layers, next(covariances))
     return bool(users)
 
 
@@ -57,7 +66,13 @@ def is_worth_rounding(layer: Layer) -> bool:
     return not is_tied and format.bits <= 8 and not format.exponent_bits
 
 
-def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> list[Covariance]:
+def _empty_covariance(layer: Layer, feeds: list[Feed]) -> Covariance:
+    widest, rows = _THOROUGH if layer.weight_quantizer.format.bits < 8 else _QUICK  # type: ignore[union-attr]
+    rows = min(rows, _PLENTY_FOR_AN_INPUT * math.prod(layer.weight.shape[1:]))
+    return Covariance(layer, widest, math.ceil(rows / len(feeds)))
+
+
+def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> Iterator[Covariance]:
     """One for each weight. Linear layers with one input, such as query, key and value, share theirs."""
     shared: dict[object, Covariance] = {}
     readers: dict[Variable, dict[Covariance, Layer]] = defaultdict(dict)
@@ -66,9 +81,7 @@ def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> l
         is_narrow = layers[0].weight_quantizer.format.bits < 8  # type: ignore[union-attr]
         key = (is_narrow, *(layer.input if layer.kind == "linear" else layer.op for layer in layers))
         if key not in shared:
-            widest, rows = _THOROUGH if is_narrow else _QUICK
-            rows = min(rows, 64 * math.prod(layers[0].weight.shape[1:]))  # plenty for a narrow layer
-            shared[key] = Covariance(layers[0], widest, math.ceil(rows / len(feeds)))
+            shared[key] = _empty_covariance(layers[0], feeds)
         found.append(shared[key])
         for layer in layers:
             readers[layer.input][shared[key]] = layer
@@ -85,7 +98,26 @@ def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> l
         run(feed)
     for covariance in shared.values():
         covariance.merge_ranks()
-    return found
+    return iter(found)
+
+
+def _covariances_in_sequence(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> Iterator[Covariance]:
+    """Each is measured only when it is asked for, with the weights before it as they are by then."""
+    steps, done = steps_of(graph), 0
+    reference, quantized = (Lockstep(graph, feeds, quantized=acts) for acts in (False, True))
+    for layer, *_ in users:
+        nodes = steps[done : (done := steps.index(layer.op._node, done))]
+        reference.advance(nodes)
+        quantized.advance(nodes)
+        covariance, source = _empty_covariance(layer, feeds), layer.input._node
+        for actual, wanted, feed in zip(quantized.values, reference.values, quantized.feeds, strict=True):
+            covariance.update(layer, actual[source], feed, wanted[source])
+        covariance.merge_ranks()
+        yield covariance
+        rounded = layer.weight_quantizer(layer.weight.value)  # type: ignore[misc]
+        release_weights(graph)
+        for values in quantized.values:
+            values[layer.op["weight"]._node] = rounded
 
 
 def _round(layers: list[Layer], covariance: Covariance) -> None:
@@ -112,7 +144,11 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
         blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
         return blocks[torch.arange(len(order), device=order.device)[:, None], order]
 
-    weights, offsets, feedback = columns(weight), columns(quantizer.grid()[1]), _feedback(covariance, order)
+    weights, offsets, feedback = (
+        columns(_compensated(weight, covariance)),
+        columns(quantizer.grid()[1]),
+        _feedback(covariance, order),
+    )
     lowest, highest = format.lowest - offsets, format.highest - offsets
 
     def steps() -> Tensor:
@@ -131,6 +167,25 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
     quantizer.set_codes(weight, covariance.from_blocks(unsorted.mT).reshape(weight.shape))
 
 
+def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
+    """The weight that gives the float output from the quantized input, by ridge regression."""
+    if covariance.drift is None:
+        return weight
+    factor, failed = _damped_factor(covariance.moments.clone(), _DOUBT_OF_DRIFT, covariance.rows)
+    change = torch.cholesky_solve(covariance.drift, factor).where(~failed, 0)
+    return weight + covariance.from_blocks(change.mT).reshape(weight.shape)
+
+
+def _damped_factor(moments: Tensor, doubt: float, rows: int) -> tuple[Tensor, Tensor]:
+    """The Cholesky factors, and where there is none. This overwrites `moments`."""
+    power = moments.diagonal(dim1=1, dim2=2)
+    # The fewer rows were seen for each input, the less the correlations are to be trusted.
+    doubt *= moments.shape[1] / max(1, rows)
+    power += power * doubt + _DAMPING * power.mean(1, keepdim=True) + torch.finfo(torch.float32).tiny ** 0.5
+    factor, failures = torch.linalg.cholesky_ex(moments)
+    return factor, failures[:, None, None] != 0
+
+
 def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
     block = torch.arange(len(order), device=order.device)[:, None, None]
     return covariance.moments[block, order[:, :, None], order[:, None, :]]
@@ -138,14 +193,9 @@ def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
 
 def _feedback(covariance: Covariance, order: Tensor) -> Tensor:
     """Element (j, i), for i before j: the share of the error of input i that input j takes on."""
-    moments = _reordered(covariance, order.flip(1))
-    power = moments.diagonal(dim1=1, dim2=2)
-    # The fewer rows were seen for each input, the less the correlations are to be trusted.
-    doubt = 0.1 * covariance.width / max(1, covariance.rows)
-    power += power * doubt + _DAMPING * power.mean(1, keepdim=True) + torch.finfo(torch.float32).tiny ** 0.5
-    factor, failed = torch.linalg.cholesky_ex(moments)
+    factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _DOUBT, covariance.rows)
     shares = (factor / factor.diagonal(dim1=1, dim2=2).unsqueeze(1)).flip(1, 2).mT
-    return shares.where(failed[:, None, None] == 0, 0).contiguous()
+    return shares.where(~failed, 0).contiguous()
 
 
 def _sweep(weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor) -> Tensor:

@@ -30,7 +30,12 @@ def _images(data: Path) -> tuple[list[Tensor], Tensor]:
 
 
 def _with_fitted_norms(model: nn.Module, batches: list[Tensor]) -> nn.Module:
-    """Random weights under a BatchNorm's initial statistics let the signal die out."""
+    """A BatchNorm's initial statistics let the signal die out. Fitted ones with no shift make a random network chaotic:
+    it amplifies any error from layer to layer (Yang et al., "A Mean Field Theory of Batch Normalization", ICLR 2019).
+    """
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            nn.init.ones_(norm.bias)
     torch.optim.swa_utils.update_bn(batches, model)
     return model.eval()
 

@@ -100,6 +100,14 @@ def test_error_feedback_beats_rounding_to_nearest(layer):
     assert gain(stages.round_with_feedback, layer(), images(24, size=16), narrow(4)) > 4
 
 
+def test_in_sequence_a_layer_makes_up_for_those_before_it():
+    model, batches = mlp(8, 64, 64, 64, 8), noise(64, 8, count=9)
+    alone, in_sequence = (
+        gain(stages.round_with_feedback, model, batches, narrow(3), sequential=s) for s in (False, True)
+    )
+    assert in_sequence > alone + 1
+
+
 def test_bias_correction_removes_the_error_of_the_mean():
     assert gain(stages.correct_biases, mlp(32, 32, 8), [x + 3 for x in noise(16, 32, count=8)], narrow(4)) > 4
 
@@ -117,7 +125,7 @@ def test_more_effort_is_more_accurate():
 
 
 def test_a_step_that_hurts_is_not_kept(monkeypatch):
-    def ruin(graph, batches):
+    def ruin(graph, batches, **options):
         weight = graph.operations["head_linear"]["weight"].quantizer
         weight.scale = weight.scale * 50
         return True
