@@ -20,6 +20,7 @@ from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation, Variable, locate
+from fxq.numerics.pairs import unbiased_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
 
@@ -154,7 +155,10 @@ def _set_range(quantizer: ActivationQuantizer, statistics: Statistics, ranges: s
 
 def fit_weight(layer: Layer, *, clip: bool) -> None:
     if quantizer := layer.weight_quantizer:
-        quantizer.set_range(*weight_range(quantizer.grouped(layer.weight.value), quantizer.format, clip=clip))
+        rows, format = quantizer.grouped(layer.weight.value), quantizer.format
+        quantizer.set_range(*weight_range(rows, format, clip=clip))
+        if layer.kind == "conv" and layer.op._node.meta.get("may_saturate") and format.granularity == "channel":
+            quantizer.scale = unbiased_scale(layer.weight.value, quantizer.scale, format)
 
 
 def make_room_for_biases(layers: Iterable[Layer]) -> None:

@@ -15,15 +15,17 @@ from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Variable
-from fxq.refine.channels import channel_rows
+from fxq.refine.channels import channel_rows, is_private
 from fxq.refine.lockstep import Lockstep, steps_of
 
 _LEAST_PASSING_SHARE = 0.25
+_MOST_GAIN = 1.25
 
 
 def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
     """Layer by layer, shift each output channel so that its mean, after any ReLU, is the float model's again.
 
+    Below 8 bits, its scale first restores its variance (Banner et al., NeurIPS 2019).
     Returns whether anything changed. The float biases are kept.
     """
     layers = {layer.op._node: layer for layer in all_layers(graph) if layer.bias_quantizer}
@@ -31,13 +33,19 @@ def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
     if not layers:
         return False
     wanted: dict[Layer, list[Tensor]] = {layer: [] for layer in layers.values()}
+    moments: dict[Layer, list[Tensor]] = {layer: [] for layer in wanted if _may_rescale(layer)}
     bounds = {layer: _bounds_after(layer) for layer in wanted}
 
     def means(layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
         return channel_rows(outputs, layer.channel_axis, feed).clamp(*bounds[layer]).mean(0)
 
     def watcher(layer: Layer) -> Watcher:
-        return lambda values, feed: wanted[layer].append(means(layer, values, feed))
+        def watch(values: Tensor, feed: Feed) -> None:
+            wanted[layer].append(means(layer, values, feed))
+            if layer in moments:
+                moments[layer].append(_moments(layer, values, feed))
+
+        return watch
 
     run = Runner(graph, {layer.op: watcher(layer) for layer in wanted})
     for feed in feeds:
@@ -47,11 +55,43 @@ def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
         lockstep.advance([node])
         if layer := layers.get(node):
             outputs = [values[node] for values in lockstep.values]
+            if layer in moments:
+                own = [_moments(layer, *pair) for pair in zip(outputs, lockstep.feeds, strict=True)]
+                _restore_spread(layer, moments[layer], own, outputs)
             actual = [means(layer, *pair) for pair in zip(outputs, lockstep.feeds, strict=True)]
             errors = concatenated(torch.stack(wanted[layer]) - torch.stack(actual))
             _shift(layer, _systematic(errors) / _passing_share(layer, outputs, bounds[layer]), outputs)
     release_weights(graph)
     return True
+
+
+def _may_rescale(layer: Layer) -> bool:
+    format = layer.weight_quantizer.format  # type: ignore[union-attr]
+    is_free = format.granularity == "channel" and not format.power_of_two and is_private(layer)
+    return format.bits < 8 and is_free and layer.kind in ("conv", "linear")
+
+
+def _moments(layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
+    return torch.stack(torch.var_mean(channel_rows(outputs, layer.channel_axis, feed), 0, correction=0))
+
+
+def _restore_spread(layer: Layer, wanted: list[Tensor], actual: list[Tensor], outputs: list[Tensor]) -> None:
+    """Least squares shrinks a noisy signal, a little in each layer. This scales each channel about its mean."""
+
+    def pooled(moments: list[Tensor]) -> tuple[Tensor, Tensor]:
+        variances, means = concatenated(torch.stack(moments)).unbind(1)
+        return variances.mean(0) + means.var(0, correction=0), means.mean(0)
+
+    (float_variance, _), (variance, mean) = pooled(wanted), pooled(actual)
+    gains = (float_variance / variance).sqrt().nan_to_num(1.0).clamp(1 / _MOST_GAIN, _MOST_GAIN)
+    weights, biases, shape = layer.weight_quantizer, layer.bias_quantizer, _along_channels(layer)
+    assert weights is not None and biases is not None and layer.bias is not None
+    codes = weights.codes(layer.weight.value)
+    weights.scale = weights.scale * gains.view_as(weights.scale)
+    weights.set_codes(layer.weight.value, codes)
+    biases.correction = biases.correction + (gains - 1) * (layer.bias.value + biases.correction - mean)
+    for values in outputs:
+        values.sub_(mean.view(shape)).mul_(gains.view(shape)).add_(mean.view(shape))
 
 
 def _bounds_after(layer: Layer) -> tuple[Tensor, Tensor]:

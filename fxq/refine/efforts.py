@@ -15,6 +15,7 @@ from fxq.calibration.fidelity import Judge
 from fxq.calibration.sample import leading, pieces, samples_in
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
+from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
 from fxq.refine.bias_correction import correct_biases
 from fxq.refine.equalization import equalize
 from fxq.refine.error_feedback import round_with_feedback
@@ -26,9 +27,9 @@ EFFORTS = ("fast", "balanced", "best")
 _MOST_HELD_OUT = 32
 _ENOUGH_TO_JUDGE = 16  # samples, if each has many outputs
 _ENOUGH_AT_8_BITS, _ENOUGH_BELOW_8_BITS = 64, 128  # samples, for covariances and histograms
-# Balancing moves error from activations into weights, where rounding then removes it. So it is judged together with
-# the rounding, unless by itself it loses more than this many dB.
-_BALANCING_CREDIT = 1.5
+# Until weights are rounded with care, their error hides what a step does for activations. Such a step is judged
+# together with the rounding, unless by itself it loses more than this many dB.
+_CREDIT = 1.5
 _FEWEST_STEADY_VALUES = 256  # for each sample; with fewer, as in a few logits, chance decides a comparison
 _log = logging.getLogger("fxq")
 
@@ -56,7 +57,7 @@ def refine(
         graph._notes.append("Not refined: that takes at least two samples, one of them to check the result.")
         return trials.best.sqnr
     layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
-    is_narrow = any(format.bits < 8 for module in graph.modules() if (format := getattr(module, "format", None)))
+    is_narrow = any(map(_is_narrow, graph.modules()))
 
     some = leading(feeds, _ENOUGH_BELOW_8_BITS if is_narrow else _ENOUGH_AT_8_BITS)
 
@@ -71,19 +72,25 @@ def refine(
         clip_activations(trial, some)
         return True
 
-    trials.attempt("channel balancing", balance, credit=_BALANCING_CREDIT)
+    trials.attempt("channel balancing", balance, credit=_CREDIT)
     trials.steady()
     # The larger error goes first, or it would drown the other step's effect.
-    free_formats = [site.quantizer.format for site in activation_sites(graph) if ranges is None]  # type: ignore[union-attr]
-    if clips_first := any(format.bits < 8 for format in free_formats):
-        trials.attempt("MSE ranges", clip)
-    trials.attempt("error feedback", lambda trial: round_with_feedback(trial, some, sequential=is_narrow))
+    may_clip = ranges is None and bool(activation_sites(graph))
+    if clips_first := may_clip and any(_is_narrow(site.quantizer) for site in activation_sites(graph)):
+        trials.attempt("MSE ranges", clip, credit=_CREDIT)
+    # Making up for earlier layers shrinks the signal. A transformer's norms restore it; a CNN may be better without.
+    if not is_narrow or any(layer.kind == "conv" for layer in layers):
+        trials.attempt("error feedback", lambda trial: round_with_feedback(trial, some))
+    if is_narrow:
+        trials.attempt("error feedback in sequence", lambda trial: round_with_feedback(trial, some, sequential=True))
     # At 8 bits, a tensor whose channels are balanced has few outliers left that would be worth a pass to clip.
-    if free_formats and not clips_first and (effort == "best" or _changed_share(graph, trials.latest.graph) < 0.5):
+    if may_clip and not clips_first and (effort == "best" or _changed_share(graph, trials.latest.graph) < 0.5):
         trials.attempt("MSE ranges", clip)
     # Error feedback leaves no error in the mean of a wide layer, but a depthwise filter has too few weights for that.
     if is_narrow or any(layer.is_depthwise for layer in layers) or "error feedback" not in trials.best.steps:
-        trials.attempt("bias correction", lambda trial: correct_biases(trial, leading(feeds, 32)))
+        trials.attempt(
+            "bias correction", lambda trial: correct_biases(trial, some if is_narrow else leading(feeds, 32))
+        )
     if effort == "best":
         trials.attempt("learned rounding", lambda trial: learn_rounding(trial, feeds, steps=steps or DEFAULT_STEPS))
     graph._become(trials.best.graph)
@@ -129,6 +136,10 @@ class _Trials:
             self._judge = Judge(graph, self._held_out, wide[-1].name)
             self.latest = dataclasses.replace(self.latest, score=self._judge.measure(graph)[1])
             self.best = dataclasses.replace(self.best, score=self.latest.score)
+
+
+def _is_narrow(module: object) -> bool:
+    return isinstance(module, GridQuantizer | DynamicQuantizer) and module.format.bits < 8
 
 
 def _steady_size(graph: Graph) -> int:

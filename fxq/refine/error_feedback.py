@@ -22,6 +22,7 @@ from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Variable
+from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import WeightQuantizer
 from fxq.refine.covariance import Covariance
 from fxq.refine.lockstep import Lockstep, steps_of
@@ -29,11 +30,11 @@ from fxq.refine.lockstep import Lockstep, steps_of
 _DAMPING = 0.01
 _PANEL = 64
 _PLENTY_FOR_AN_INPUT = 64  # rows
-_DOUBT, _DOUBT_OF_DRIFT = 0.1, 4.0
-# With fewer inputs, as in a depthwise filter, feedback has little to work with. It is then run on several scales, of
+_DOUBT, _DOUBT_OF_DRIFT, _DOUBT_OF_QUIET = 0.1, 4.0, 2.0
+# With fewer inputs, as in a depthwise filter, feedback has little to work with. It is then run on many scales, of
 # which one happens to fit each channel far better than the rest.
 _FEWEST_FOR_FEEDBACK_ALONE = 64
-_WIDE_GAINS, _NARROW_GAINS = (1.0, 1.08, 24), (0.8, 1.5, 64)  # from, to, and how many
+_MOST_FOR_SEVERAL_SWEEPS = 2400  # inputs
 # The widest covariance, and the rows that it is measured from. At 8 bits, weights cause only part of the error.
 _THOROUGH, _QUICK = (4608, 32768), (800, 6144)
 
@@ -154,17 +155,25 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
     def steps() -> Tensor:
         return columns(quantizer.grid()[0]).clamp_(min=torch.finfo(torch.float32).tiny)
 
-    if is_small and format.granularity == "channel" and not format.power_of_two:
-        gains = torch.linspace(*(_NARROW_GAINS if format.bits < 8 else _WIDE_GAINS), device=weight.device)
-        tried, *bounds = (tensor.repeat(1, 1, len(gains)) for tensor in (weights, lowest, highest))
+    if (gains := _gains_to_try(format, covariance.inputs, weight.device)) is not None:
+        tried, low, high = (tensor.repeat(1, 1, len(gains)) for tensor in (weights, lowest, highest))
         scales = (steps().unsqueeze(2) * gains[:, None]).flatten(2)
-        errors = tried - _sweep(tried, scales, *bounds, feedback) * scales
+        errors = tried - _sweep(tried, scales, low, high, feedback) * scales
         noise = (errors * (_reordered(covariance, order) @ errors)).sum(1).unflatten(1, (len(gains), -1))
         quantizer.scale = quantizer.scale * gains[noise.argmin(1)].view_as(quantizer.scale)
         make_room_for_biases(layers)
     codes = _sweep(weights, steps(), lowest, highest, feedback)
     unsorted = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes + offsets)
     quantizer.set_codes(weight, covariance.from_blocks(unsorted.mT).reshape(weight.shape))
+
+
+def _gains_to_try(format: Format, inputs: int, device: torch.device) -> Tensor | None:
+    """Factors on each channel's scale, of which the best is known only after feedback."""
+    if format.granularity != "channel" or format.power_of_two or inputs > _MOST_FOR_SEVERAL_SWEEPS:
+        return None
+    if inputs < _FEWEST_FOR_FEEDBACK_ALONE:
+        return torch.linspace(*((0.8, 1.5, 64) if format.bits < 8 else (1.0, 1.08, 24)), device=device)
+    return torch.linspace(0.85, 1.35, 6, device=device) if format.bits < 8 else None
 
 
 def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
@@ -179,9 +188,13 @@ def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
 def _damped_factor(moments: Tensor, doubt: float, rows: int) -> tuple[Tensor, Tensor]:
     """The Cholesky factors, and where there is none. This overwrites `moments`."""
     power = moments.diagonal(dim1=1, dim2=2)
-    # The fewer rows were seen for each input, the less the correlations are to be trusted.
-    doubt *= moments.shape[1] / max(1, rows)
-    power += power * doubt + _DAMPING * power.mean(1, keepdim=True) + torch.finfo(torch.float32).tiny ** 0.5
+    # The fewer rows were seen for each input, the less the correlations are to be trusted, and the likelier it is that
+    # an input only seemed quiet. The median tells how loud it may be, since outliers set the mean.
+    scarcity, typical = moments.shape[1] / max(1, rows), power.quantile(0.5, dim=1, keepdim=True)
+    power += scarcity * (doubt * power + _DOUBT_OF_QUIET * min(scarcity, 1) * typical) + _DAMPING * power.mean(
+        1, keepdim=True
+    )
+    power += torch.finfo(torch.float32).tiny ** 0.5
     factor, failures = torch.linalg.cholesky_ex(moments)
     return factor, failures[:, None, None] != 0
 

@@ -1,11 +1,12 @@
 """Learned rounding with block-wise reconstruction.
 
-Each weight learns which of two neighbouring codes to take (Nagel et al., "AdaRound", ICML 2020), so that the output of
-its block stays near float (Li et al., "BRECQ", ICLR 2021). Activation scales are learned too, while half of the
-activations skip their quantizer at random (Wei et al., "QDrop", ICLR 2022).
+Each weight learns which of its neighbouring codes to take (Nagel et al., "AdaRound", ICML 2020), so that the output of
+its block stays near float (Li et al., "BRECQ", ICLR 2021). Then the scales of weights and activations are learned.
+All the while, half of the activations skip their quantizer at random (Wei et al., "QDrop", ICLR 2022).
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,21 +20,22 @@ from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.numerics.formats import allowed_scale, fake_quantize
-from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, spread
 from fxq.refine.blocks import Block, blocks_of
 from fxq.refine.error_feedback import is_worth_rounding
 from fxq.refine.lockstep import Lockstep, Values
 
 DEFAULT_STEPS = 250
 
-_ROUNDING_RATE, _SCALE_RATE = 3.0, 1.0  # how far Adam can go in all its steps
-_LEANING = 0.3  # at most how far from its present code a weight starts, toward its float value
-_PULL = 20.0
-_WARM_UP = 0.2
+# Twice as far as Adam can go in all its steps: for codes, and for the logarithms of scales.
+_ROUNDING_RATE, _ACTIVATION_RATE, _WEIGHT_RATE = 3.0, 1.0, 0.1
+_SHARE_FOR_CODES = 0.7
+_CHECKED_FEEDS = 8
+_PULL = 6.0
 
 
 def learn_rounding(graph: Graph, batches: Iterable[Any], *, steps: int = DEFAULT_STEPS) -> bool:
-    """Block by block, train the present codes and activation scales for `steps` steps. The float weights are kept.
+    """Block by block, train the present codes and scales for `steps` steps. The float weights are kept.
 
     Returns whether anything changed. Only one block's inputs and outputs are held at a time.
     """
@@ -54,27 +56,39 @@ def learn_rounding(graph: Graph, batches: Iterable[Any], *, steps: int = DEFAULT
 
 
 class _SoftWeight:
-    """Each code as a point between two neighbours. `share` is the way from the lower to the upper."""
+    """Each code may move by up to one step, through the points between, and each scale by a factor."""
 
     def __init__(self, layer: Layer) -> None:
         assert layer.weight_quantizer is not None
-        self.quantizer, self.weight = layer.weight_quantizer, layer.weight.value.detach()
-        self.scale, self.zero_point = self.quantizer.grid()
-        format, codes = self.quantizer.format, self.quantizer.codes(self.weight)
-        start = codes + (self.weight / self.scale + self.zero_point - codes).clamp(-_LEANING, _LEANING)
-        self.lower = start.floor().clamp(format.lowest, format.highest - 1)
-        self.share = (start - self.lower).clamp(0, 1).requires_grad_()
-        self._floor = (self.lower - self.zero_point) * self.scale
+        self.quantizer, self._weight = layer.weight_quantizer, layer.weight.value.detach()
+        format, self._codes = self.quantizer.format, self.quantizer.codes(self._weight)
+        self._steps = self._codes - self.quantizer.grid()[1]
+        self._bounds = (format.lowest - self._codes).clamp(min=-1), (format.highest - self._codes).clamp(max=1)
+        self.moves = torch.zeros_like(self._codes)
+        self.log_gain = torch.zeros_like(self.quantizer.scale, requires_grad=True)
 
     def __call__(self, _: Tensor) -> Tensor:
-        return torch.addcmul(self._floor, self.share, self.scale)
+        return (self._steps + self.moves) * spread(self._scale(), self.quantizer.format, self._weight)
 
-    def pull_apart(self, rate: float) -> None:
-        """A proximal step on AdaRound's penalty, which drives each share to 0 or 1."""
-        self.share.sub_(0.5).mul_(1 + rate).add_(0.5).clamp_(0, 1)
+    def loosen(self) -> None:
+        """Nearest codes start from the float weight. Codes that an earlier stage has chosen start where they are."""
+        exact = self._weight / self.quantizer.grid()[0] - self._steps
+        self.moves = exact.where(~self.quantizer.nudges.any(), 0).clamp(*self._bounds).contiguous().requires_grad_()
+
+    @torch.no_grad()
+    def pull_to_grid(self, rate: float) -> None:
+        """A proximal step on AdaRound's penalty, which drives each code away from the middle between two."""
+        nearest = self.moves.round()
+        astray = self.moves - nearest
+        pulled = astray.abs().mul_(1 + rate).sub_(rate / 2).clamp_(min=0).copysign_(astray)
+        self.moves.copy_(pulled.add_(nearest).clamp_(*self._bounds))
 
     def commit(self) -> None:
-        self.quantizer.set_codes(self.weight, self.lower + self.share.detach().round())
+        self.quantizer.scale = self._scale().detach()
+        self.quantizer.set_codes(self._weight, self._codes + self.moves)
+
+    def _scale(self) -> Tensor:
+        return allowed_scale(self.quantizer.format, self.quantizer.scale * self.log_gain.exp())
 
 
 class _SoftActivation:
@@ -108,25 +122,53 @@ def _reconstruct(block: Block, layers: list[Layer], inputs: list[Values], wanted
     weights = [_SoftWeight(layer) for layer in layers]
     activations = [_SoftActivation(quantizer, random) for quantizer in block.own_activation_quantizers()]
     learners: list[_SoftWeight | _SoftActivation] = [*weights, *activations]
-    stand_ins: dict[nn.Module, Any] = {soft.quantizer: soft for soft in learners}
-    groups = [
-        {"params": [soft.share for soft in weights], "lr": _ROUNDING_RATE / steps},
-        {"params": [soft.log_gain for soft in activations], "lr": _SCALE_RATE / steps},
-    ]
-    optimizer = torch.optim.Adam(groups, eps=1e-20, fused=True)
-    for step in range(steps):
-        index = step % len(inputs)
-        optimizer.zero_grad()
-        _loss(block.outputs, block.run(inputs[index], stand_ins), wanted[index]).backward()
-        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-            parameter.grad = None if parameter.grad is None else reduced(parameter.grad)
-        optimizer.step()
-        with torch.no_grad():
-            for soft in weights:
-                soft.pull_apart(_PULL * max(0, step / steps - _WARM_UP) / steps)
+    pairs = itertools.cycle(zip(inputs, wanted, strict=True))
+
+    def loss(pair: tuple[Values, Values], acting: Iterable[_SoftWeight | _SoftActivation]) -> Tensor:
+        return _loss(block.outputs, block.run(pair[0], {soft.quantizer: soft for soft in acting}), pair[1])
+
+    @torch.no_grad()
+    def error_of_codes() -> Tensor:
+        checked = itertools.islice(zip(inputs, wanted, strict=True), _CHECKED_FEEDS)
+        return reduced(torch.stack([loss(pair, weights) for pair in checked]).sum())
+
+    def next_loss() -> Tensor:
+        return loss(next(pairs), learners)
+
+    before = error_of_codes()
+    for soft in weights:
+        soft.loosen()
+    code_steps = round(steps * _SHARE_FOR_CODES)
+    for progress in _descend(next_loss, {soft.moves: _ROUNDING_RATE for soft in weights}, code_steps):
+        for soft in weights:
+            soft.pull_to_grid(_PULL * progress / code_steps)
+    for soft in weights:
+        soft.moves = soft.moves.detach().round()
+    if error_of_codes() >= before:  # error feedback is hard to beat in few steps
+        for soft in weights:
+            soft.moves.zero_()
+    rates = {soft.log_gain: _ACTIVATION_RATE for soft in activations} | {
+        soft.log_gain: _WEIGHT_RATE for soft in weights
+    }
+    for _ in _descend(next_loss, rates, steps - code_steps):
+        pass
     with torch.no_grad():
         for learner in learners:
             learner.commit()
+
+
+def _descend(loss: Callable[[], Tensor], rates: Mapping[Tensor, float], steps: int) -> Iterator[float]:
+    """Adam, slowing to a halt. After each step this yields the share of the steps that are done."""
+    groups = [{"params": [parameter], "lr": rate / max(1, steps)} for parameter, rate in rates.items()]
+    optimizer = torch.optim.Adam(groups, eps=1e-20, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    for step in range(steps):
+        gradients = torch.autograd.grad(loss(), list(rates), materialize_grads=True)
+        for parameter, gradient in zip(rates, gradients, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(reduced(gradient))  # the fused step ignores strides
+        optimizer.step()
+        schedule.step()
+        yield (step + 1) / steps
 
 
 def _loss(outputs: Sequence[fx.Node], actual: Mapping[fx.Node, Tensor], wanted: Mapping[fx.Node, Tensor]) -> Tensor:
