@@ -67,6 +67,10 @@ class Layer:
         return self.kind == "conv" and self.weight.shape[:2] == (self.groups, 1) and self.groups > 1
 
     @property
+    def reads_pixels(self) -> bool:
+        return self.kind == "conv" and self.weight.shape[1] <= 4
+
+    @property
     def channel_axis(self) -> int:
         """Of the input and the output, from the end, since a convolution may come without a batch axis."""
         return 1 - len(self.weight.shape) if self.kind in ("conv", "conv_transpose") else -1

@@ -203,10 +203,9 @@ class _Placer:
         scheme, op = self.schemes[layer], layer.op
         # A filter on raw pixels is smooth, so the limit on pairs would cost it a whole bit. Unless error feedback makes
         # up for that, export stores it unsigned, for a slower kernel.
-        reads_pixels = layer.kind == "conv" and layer.weight.shape[1] <= 4
         op._node.meta["may_saturate"] = may_saturate = self._may_saturate(layer)
         weights = WeightQuantizer(
-            scheme.weights, layer.weight.shape, layer.weight_axis, may_saturate and not reads_pixels
+            scheme.weights, layer.weight.shape, layer.weight_axis, may_saturate and not layer.reads_pixels
         )
         # A table has its own quantizer, so that a tied layer can be refined without it.
         op.set_input(

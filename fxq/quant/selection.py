@@ -69,5 +69,5 @@ def _fitted(scheme: Scheme, layer: Layer, target: Target) -> Scheme:
     if layer.kind in target.per_tensor_layers or (is_grouped and "grouped_conv" in target.per_tensor_layers):
         weights = dataclasses.replace(weights, granularity="tensor")
     if scheme.activations and scheme.activations.bits <= 8 and not weights.exponent_bits and weights.bits <= 8:
-        weights = dataclasses.replace(weights, bits=min(weights.bits, target.widest_weights))
+        weights = dataclasses.replace(weights, bits=min(weights.bits, target._widest_weights(layer)))
     return dataclasses.replace(scheme, weights=weights)

@@ -27,6 +27,7 @@ OPENVINO = Target(
     integer_layers=["conv", "conv_transpose", "linear"],
     integer_operators=_POOLS,
     quantizes_skips=True,
+    saturates_pairs=True,
     runtime="openvino",
 )
 

@@ -147,6 +147,13 @@ class Target:
             and not layer.is_depthwise  # those kernels widen to 16 bits first
         )
 
+    def _widest_weights(self, layer: Layer) -> int:
+        """OpenVINO has no kernel for unsigned weights, and pads odd channels, which shifts the pairs."""
+        if self.runtime == "openvino" and self.saturates_pairs and layer.kind != "linear" and not layer.is_depthwise:
+            is_pairable = layer.kind == "conv" and not layer.reads_pixels and layer.weight.shape[1] % 2 == 0
+            return min(self.widest_weights, 8 if is_pairable else 7)
+        return self.widest_weights
+
     def _weight_only_input(self, kind: Kind, weights: Format) -> Format | None:
         """The format to which ONNX Runtime's MatMulNBits rounds its float input, if that is the kernel."""
         block = weights.block or 32

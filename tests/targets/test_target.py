@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from torch import nn
 
 import fxq
 from fxq import Format, Scheme, Target
@@ -125,6 +127,37 @@ def test_openvino_runs_its_file_on_integer_kernels(path):
     assert found.runtime == "OpenVINO" and not found.is_wrong and found.agreement > found.sqnr + 10
     assert sum(found.integer_kernels.values()) == 4
 
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Linear(33, 16), (33,)),
+        (nn.Conv2d(3, 16, 3), (3, 8, 8)),
+        (nn.Conv2d(7, 16, 3), (7, 8, 8)),
+        (nn.Conv2d(16, 16, 3), (16, 8, 8)),
+        (nn.Conv2d(24, 32, 3, groups=4), (24, 8, 8)),
+        (nn.Conv2d(16, 16, 3, groups=16), (16, 8, 8)),
+        (nn.ConvTranspose2d(16, 16, 3), (16, 8, 8)),
+    ],
+)
+def test_openvino_does_not_saturate_without_vnni(layer, shape, path):
+    layer.reset_parameters()
+    nn.init.uniform_(layer.weight, -0.5, 1)
+    quantized = fxq.quantize(layer, [x := torch.rand(8, *shape)], target="openvino", effort="fast")
+    quantized.export(path)
+    np.save(path.with_name("x.npy"), x)
+    command = [sys.executable, "-c", IN_OPENVINO, path]
+    subprocess.run(command, check=True, cwd=path.parent, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
+    assert sqnr(quantized(x), torch.from_numpy(np.load(path.with_name("y.npy")))) > 60
+
+
+IN_OPENVINO = """
+import numpy, sys
+sys.modules["openvino.tools"] = None  # it sends telemetry
+import openvino
+model = openvino.Core().compile_model(sys.argv[1], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+numpy.save("y", model(numpy.load("x.npy"))[0])
+"""
 
 WITHOUT_VNNI = """
 import numpy, onnxruntime, sys
