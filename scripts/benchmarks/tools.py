@@ -53,6 +53,11 @@ def _is_transformer(work: Workload) -> bool:
     return any(isinstance(module, nn.LayerNorm) for module in work.model.modules())
 
 
+def _saturates() -> bool:
+    """Without VNNI each peer gets the 7-bit weights that its manual asks for."""
+    return "avx2" in (flags := Path("/proc/cpuinfo").read_text()) and "vnni" not in flags
+
+
 def _onnxruntime(work: Workload, path: Path) -> None:
     """As an expert sets it: per-channel weights, uint8 activations, and only the products of a transformer."""
     from onnxruntime import quantization
@@ -64,6 +69,7 @@ def _onnxruntime(work: Workload, path: Path) -> None:
         path,
         SimpleNamespace(get_next=lambda: next(feeds, None)),
         per_channel=True,
+        reduce_range=_saturates(),
         activation_type=quantization.QuantType.QUInt8,
         op_types_to_quantize=["Conv", "MatMul", "Gemm"] if _is_transformer(work) else None,
     )
@@ -73,7 +79,10 @@ def _nncf(work: Workload, path: Path) -> None:
     import nncf
 
     feeds, kind = nncf.Dataset(_float(work, path)), nncf.ModelType.TRANSFORMER if _is_transformer(work) else None
-    onnx.save(nncf.quantize(onnx.load(path), feeds, subset_size=len(work.calibration), model_type=kind), path)
+    options = {"subset_size": len(work.calibration), "model_type": kind}
+    if _saturates():
+        options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    onnx.save(nncf.quantize(onnx.load(path), feeds, **options), path)
 
 
 def torchao_quantizer(*, training: bool) -> object:
