@@ -244,16 +244,19 @@ class Graph(nn.Module):
         self._changed()
         return Variable(self, node)
 
-    def _assign(self, parameter: Variable, value: Any) -> None:
-        if not parameter.is_parameter:
-            raise FxqError(f"{parameter.name!r} is not a parameter. Replace it with one from add_parameter.")
-        node, old, tensor = self._unwrap(parameter), parameter.value, self._owned(value)
-        if type_of(tensor) != node.meta["type"]:
-            wiring.rewire({}, {node: type_of(tensor)})
+    def _assign(self, values: Mapping[Variable, Any]) -> None:
+        """All at once, since a new shape of one may fit only the new shapes of the others."""
+        if other := next((variable for variable in values if not variable.is_parameter), None):
+            raise FxqError(f"{other.name!r} is not a parameter. Replace it with one from add_parameter.")
+        tensors = {parameter: self._owned(value) for parameter, value in values.items()}
+        types = {self._unwrap(parameter): type_of(tensor) for parameter, tensor in tensors.items()}
+        if retyped := {node: kind for node, kind in types.items() if kind != node.meta["type"]}:
+            wiring.rewire({}, retyped)
             self._changed()
-        if isinstance(old, nn.Parameter):
-            tensor = nn.Parameter(tensor, requires_grad=old.requires_grad and tensor.is_floating_point())
-        storage.put(self.module, parameter.name, tensor)
+        for parameter, tensor in tensors.items():
+            if isinstance(old := parameter.value, nn.Parameter):
+                tensor = nn.Parameter(tensor, requires_grad=old.requires_grad and tensor.is_floating_point())
+            storage.put(self.module, parameter.name, tensor)
 
     def _quantize(self, variable: Variable, quantizer: Quantizer, *context: Variable) -> Variable:
         """Add a `quantize` operation that nothing reads yet. `context` are its further inputs."""

@@ -85,13 +85,15 @@ class WeightQuantizer(GridQuantizer):
     nudges: Tensor
 
     def __init__(self, format: Format, shape: tuple[int, ...], axis: int, paired: bool = False) -> None:
-        groups = [size if dim == axis and format.granularity != "tensor" else 1 for dim, size in enumerate(shape)]
-        if format.block:
-            groups[1] = math.ceil(shape[1] / format.block)
-        super().__init__(format, tuple(groups))
+        super().__init__(format, _grid_shape(format, shape, axis))
         self.axis, self.paired = axis, paired
         self.register_buffer("nudges", torch.zeros(shape, dtype=torch.int8))
         self._cached: tuple[list[Tensor], list[tuple[int, int]], Tensor] | None = None
+
+    def resize(self, weight: Tensor) -> None:
+        """Serve a weight of another shape. Its range is still to be set."""
+        self.scale = weight.new_full(_grid_shape(self.format, weight.shape, self.axis), math.nan)
+        self.zero_point, self.nudges = torch.zeros_like(self.scale), torch.zeros_like(weight, dtype=torch.int8)
 
     def grouped(self, weight: Tensor) -> Tensor:
         """The values that each scale must cover, one row for each."""
@@ -186,6 +188,13 @@ class BiasQuantizer(Quantizer):
 
     def extra_repr(self) -> str:
         return "float32" if self.sources is None else f"int{self.bits}"
+
+
+def _grid_shape(format: Format, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    groups = [size if dim == axis and format.granularity != "tensor" else 1 for dim, size in enumerate(shape)]
+    if format.block:
+        groups[1] = math.ceil(shape[1] / format.block)
+    return tuple(groups)
 
 
 def bias_scale(input_scale: Tensor, weight_scale: Tensor, channels: int) -> Tensor:

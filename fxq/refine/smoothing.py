@@ -31,6 +31,7 @@ from fxq.refine.channels import (
     scale_inputs,
     scale_outputs,
 )
+from fxq.refine.splitting import split_outliers
 from fxq.refine.stretching import stretch, stretchable
 
 _STRENGTHS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
@@ -52,7 +53,8 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
     """Move outliers from the inputs of layers into their weights. The float result stays the same.
 
     The strength is searched for each input. What the producer cannot absorb exactly becomes an operation of its own.
-    The outputs of convolutions are balanced too, where a norm or a curved activation reads them.
+    The outputs of convolutions are balanced too, where a norm or a curved activation reads them, and the loudest hidden
+    units of a feed-forward block are split into copies.
     Returns whether anything changed. The quantizers that it touches get min-max ranges.
     """
     return smooth_sites(graph, batches, centre=centre, fold=True)
@@ -67,9 +69,16 @@ def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bo
     profiles = {site: channels[site.inputs[0]] for site in axes}
     for site, layer in outputs.items():
         stretch(site, layer, profiles[site])
-    changed = [_smooth_site(site, layers, profiles[site], centre, fold) for site, layers in sites.items()]
+    changed = [bool(outputs)]
+    for site, layers in sites.items():
+        if split := fold and split_outliers(site, layers, profiles[site]):
+            widened, copies = split
+            _divide(site, layers, _producer_of(site.inputs[0]), copies)
+            profiles[site] = widened.mapped(copies)
+            cover(site, profiles[site])
+        changed += [bool(split), _smooth_site(site, layers, profiles[site], centre, fold)]
     make_room_for_biases(all_layers(graph))
-    return any(changed) or bool(outputs)
+    return any(changed)
 
 
 def smooth_the_rest_by_one(graph: Graph) -> None:
@@ -234,4 +243,4 @@ def _multiply(factors: Tensor, *parameters: Variable | None) -> None:
 
 
 def _adder(parameter: Variable | None) -> Callable[[Tensor], None] | None:
-    return (lambda offsets: parameter.graph._assign(parameter, parameter.value + offsets)) if parameter else None
+    return (lambda offsets: parameter.graph._assign({parameter: parameter.value + offsets})) if parameter else None

@@ -68,6 +68,32 @@ def test_smoothing_passes_through_attention_into_the_values():
     assert "mul" not in types_of(graph)
 
 
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda m, x: nn.functional.gelu(m.up(x)),
+        lambda m, x: m.up(x).relu(),
+        lambda m, x: nn.functional.silu(m.gate(x)) * m.up(x),
+    ],
+)
+def test_a_loud_hidden_unit_is_split_into_copies(hidden, path):
+    layers = {"up": nn.Linear(16, 768), "gate": nn.Linear(16, 768), "down": nn.Linear(768, 16)}
+    model, batches = Lambda(lambda m, x: m.down(hidden(m, x)), **layers), noise(8, 20, 16, count=12)
+    model.up.weight.data[5] *= 20
+    assert gain(stages.smooth, model, batches) > 3
+    quantized = fxq.quantize(model, batches)
+    check_export(model, quantized, path, batches[0], least_db=25)
+    assert [784, 16] in [tensor.dims for tensor in onnx.load(path).graph.initializer]
+    quantized.save(path)
+    assert fxq.load(path)(batches[0]).equal(quantized(batches[0]))
+
+
+def test_hidden_units_that_are_alike_are_not_split():
+    model, batches = nn.Sequential(nn.Linear(64, 768), nn.GELU(), nn.Linear(768, 16)), noise(8, 20, 64, count=12)
+    stages.smooth(graph := calibrated(model, batches), batches)
+    assert max(max(parameter.shape) for parameter in graph.parameters()) == 768
+
+
 @pytest.mark.parametrize("between", [lambda: nn.GroupNorm(16, 16, eps=1e-9), nn.GELU, nn.Hardswish])
 def test_smoothing_rescues_quiet_channels_where_equalization_cannot_pass(between, path):
     model, batches = nn.Sequential(nn.Conv2d(3, 16, 3), between(), nn.Conv2d(16, 8, 1)).eval(), images(16)

@@ -1,0 +1,72 @@
+"""Outlier channel splitting (Zhao et al., ICML 2019), for the hidden units of a feed-forward block.
+
+A handful of units peak ten times higher than the rest. Smoothing alone would move those peaks into the next weight.
+Copies of such a unit can each carry a part of its value instead, while the weights stay as large as they were.
+"""
+
+import torch
+from torch import Tensor
+
+from fxq.calibration.calibrator import fit_weight
+from fxq.ir.layers import Layer, layer_of
+from fxq.ir.views import Operation, Variable
+from fxq.refine.channels import Channels, is_private
+
+# A block grows by at most 1/48, in whole tiles of a kernel.
+_UNITS_FOR_A_COPY, _TILE = 48, 16
+_LEAST_GAIN = 1.4  # by which the range must shrink, to pay for the wider layers
+_ACTIVATIONS = ("gelu", "hardswish", "leaky_relu", "mish", "relu", "silu")
+
+
+def split_outliers(site: Operation, readers: list[Layer], channels: Channels) -> tuple[Channels, Tensor] | None:
+    """Copy the loudest channels at a quantizer, if that pays. The float result stays the same.
+
+    Returns the channels as they now are and, for each, the number of copies, by which it is still to be divided.
+    """
+    writers, width = _writers(site.inputs[0]), len(channels.variance)
+    spare = width // _UNITS_FOR_A_COPY // _TILE * _TILE
+    if not (spare and writers and all(map(_may_widen, (*writers, *readers)))):
+        return None
+    # Each copy in turn goes to the channel whose parts are then the largest.
+    parts = channels.reach()[:, None] / torch.arange(1, spare + 2, device=site.graph.device)
+    largest = parts.flatten().sort(descending=True, stable=True)
+    if largest.values[0] < _LEAST_GAIN * largest.values[spare]:
+        return None
+    sources = torch.cat([torch.arange(width, device=parts.device), largest.indices[:spare] // (spare + 1)])
+    copies = sources.bincount()[sources].float()
+    _widen(writers, readers, sources, copies)
+    return Channels(
+        channels.lows[:, sources], channels.highs[:, sources], channels.variance[sources], channels.rows
+    ), copies
+
+
+def _writers(variable: Variable) -> list[Layer]:
+    """The layers whose outputs become `variable` unit by unit, and go nowhere else: one, or two in a gated block."""
+    op = variable.producer
+    if op is None or not variable.sole_consumer:
+        return []
+    if layer := layer_of(op):
+        return [layer]
+    if op.type in _ACTIVATIONS:
+        return _writers(op.inputs[0])
+    if op.type == "mul" and len(set(op.inputs)) == 2 and all(own.shape == variable.shape for own in op.inputs):
+        first, second = map(_writers, op.inputs)
+        return first + second if first and second else []
+    return []
+
+
+def _may_widen(layer: Layer) -> bool:
+    weights = layer.weight_quantizer
+    return layer.kind == "linear" and weights is not None and weights.format.block is None and is_private(layer)
+
+
+def _widen(writers: list[Layer], readers: list[Layer], sources: Tensor, copies: Tensor) -> None:
+    values = {own: own.value[sources] for layer in writers for own in (layer.weight, layer.bias) if own}
+    values |= {layer.weight: layer.weight.value[:, sources] / copies for layer in readers}
+    readers[0].op.graph._assign(values)
+    for layer in (*writers, *readers):
+        assert layer.weight_quantizer is not None
+        layer.weight_quantizer.resize(layer.weight.value)
+        fit_weight(layer, clip=False)
+        if layer in writers and (biases := layer.bias_quantizer):
+            biases.correction = biases.correction[sources]
