@@ -72,9 +72,9 @@ def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bo
     changed = [bool(outputs)]
     for site, layers in sites.items():
         if split := fold and split_outliers(site, layers, profiles[site]):
-            widened, copies = split
-            _divide(site, layers, _producer_of(site.inputs[0]), copies)
-            profiles[site] = widened.mapped(copies)
+            widened, divisors = split
+            _divide(site, layers, _producer_of(site.inputs[0]), divisors)
+            profiles[site] = widened.mapped(divisors)
             cover(site, profiles[site])
         changed += [bool(split), _smooth_site(site, layers, profiles[site], centre, fold)]
     make_room_for_biases(all_layers(graph))

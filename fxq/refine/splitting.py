@@ -14,30 +14,32 @@ from fxq.refine.channels import Channels, is_private
 
 # A block grows by at most 1/48, in whole tiles of a kernel.
 _UNITS_FOR_A_COPY, _TILE = 48, 16
-_LEAST_GAIN = 1.4  # by which the range must shrink, to pay for the wider layers
+_LEAST_GAIN = 2.0  # by which the range must shrink, to pay for the wider layers
+_HEADROOM = 1.5  # over the loudest of the ordinary channels: on other data, other channels will be the loudest
 _ACTIVATIONS = ("gelu", "hardswish", "leaky_relu", "mish", "relu", "silu")
 
 
 def split_outliers(site: Operation, readers: list[Layer], channels: Channels) -> tuple[Channels, Tensor] | None:
     """Copy the loudest channels at a quantizer, if that pays. The float result stays the same.
 
-    Returns the channels as they now are and, for each, the number of copies, by which it is still to be divided.
+    Returns the channels as they now are and, for each, a divisor that its copies have made room for.
     """
     writers, width = _writers(site.inputs[0]), len(channels.variance)
     spare = width // _UNITS_FOR_A_COPY // _TILE * _TILE
     if not (spare and writers and all(map(_may_widen, (*writers, *readers)))):
         return None
     # Each copy in turn goes to the channel whose parts are then the largest.
-    parts = channels.reach()[:, None] / torch.arange(1, spare + 2, device=site.graph.device)
-    largest = parts.flatten().sort(descending=True, stable=True)
-    if largest.values[0] < _LEAST_GAIN * largest.values[spare]:
+    reach = channels.reach()
+    parts = (
+        (reach[:, None] / torch.arange(1, spare + 2, device=reach.device)).flatten().sort(descending=True, stable=True)
+    )
+    level = parts.values[spare].maximum(_HEADROOM * reach.topk(spare).values[-1])
+    if level * _LEAST_GAIN > reach.amax():
         return None
-    sources = torch.cat([torch.arange(width, device=parts.device), largest.indices[:spare] // (spare + 1)])
-    copies = sources.bincount()[sources].float()
-    _widen(writers, readers, sources, copies)
-    return Channels(
-        channels.lows[:, sources], channels.highs[:, sources], channels.variance[sources], channels.rows
-    ), copies
+    sources = torch.cat([torch.arange(width, device=reach.device), parts.indices[:spare] // (spare + 1)])
+    _widen(writers, readers, sources, copies=sources.bincount()[sources])
+    widened = Channels(channels.lows[:, sources], channels.highs[:, sources], channels.variance[sources], channels.rows)
+    return widened, (reach[sources] / level).clamp(min=1)
 
 
 def _writers(variable: Variable) -> list[Layer]:
