@@ -81,9 +81,10 @@ def test_a_loud_hidden_unit_is_split_into_copies(hidden, path):
     model, batches = Lambda(lambda m, x: m.down(hidden(m, x)), **layers), noise(8, 20, 16, count=12)
     model.up.weight.data[5] *= 20
     assert gain(stages.smooth, model, batches) > 3
+    stages.smooth(graph := calibrated(model, batches), batches)
+    assert (16, 784) in [parameter.shape for parameter in graph.parameters()]
     quantized = fxq.quantize(model, batches)
     check_export(model, quantized, path, batches[0], least_db=25)
-    assert [784, 16] in [tensor.dims for tensor in onnx.load(path).graph.initializer]
     quantized.save(path)
     assert fxq.load(path)(batches[0]).equal(quantized(batches[0]))
 
