@@ -7,9 +7,9 @@ import time
 from functools import partial
 from pathlib import Path
 
+import timm
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
 
 import fxq
@@ -73,7 +73,12 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, la
 
 def training_step() -> None:
     """a training step of ResNet-18 over the float model's, beside torchao's PT2E"""
-    model, images, labels = torchvision.models.resnet18(), torch.randn(16, 3, 224, 224), torch.randint(1000, (16,))
+    # torchao fails on a ReLU module that is called twice, as in torchvision, and on a BatchNorm that starts at zero.
+    model, images, labels = (
+        timm.create_model("resnet18", zero_init_last=False),
+        torch.randn(16, 3, 224, 224),
+        torch.randint(1000, (16,)),
+    )
     models = {
         f"fxq, BatchNorm {mode}": fxq.prepare_qat(model, [images], effort="fast", batch_norm=mode)
         for mode in ("frozen", "updated")
