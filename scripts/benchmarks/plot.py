@@ -18,7 +18,9 @@ def plot(record: Path, picture: Path) -> None:
 
     rows = [row for row in map(json.loads, record.read_text("utf-8").splitlines()) if row["tool"] in _STYLES]
     names = list(dict.fromkeys(row["workload"] for row in rows))
-    figure, axes = plt.subplots(1, len(names), figsize=(2.1 * len(names), 3), squeeze=False, layout="constrained")
+    figure, axes = plt.subplots(
+        1, len(names), figsize=(max(9, 2.1 * len(names)), 3), squeeze=False, layout="constrained"
+    )
     panels, marks = dict(zip(names, axes[0], strict=True)), {}
     for row in rows:
         label, colour, marker = _STYLES[row["tool"]]

@@ -54,7 +54,7 @@ def _is_transformer(work: Workload) -> bool:
 
 
 def _saturates() -> bool:
-    """Without VNNI each peer gets the 7-bit weights that its manual asks for."""
+    """Without VNNI, ONNX Runtime's quantizer and NNCF get the 7-bit weights that their manuals ask for."""
     return "avx2" in (flags := Path("/proc/cpuinfo").read_text()) and "vnni" not in flags
 
 
