@@ -25,7 +25,7 @@ from fxq.quant.overrides import Overrides, overrides_by_part
 from fxq.quant.placement import place, without_quantizers
 from fxq.recipe import Recipe
 from fxq.refine.efforts import refine
-from fxq.refine.smoothing import smooth_the_rest_by_one
+from fxq.refine.smoothing import complete_smoothing
 from fxq.rewrite.engine import normalize
 from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
@@ -177,7 +177,7 @@ def _prepare(
     teacher = without_quantizers(calibrated.graph)
     start = _refined(calibrated, recipe, for_training=True).graph
     if recipe.effort != "fast":
-        smooth_the_rest_by_one(start)
+        complete_smoothing(start)
     donor = Donor(start)
 
     def captured(training: bool, labelled: bool) -> Graph:

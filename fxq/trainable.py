@@ -56,11 +56,12 @@ class TrainableModel(QuantizedModel):
             name = f"{next(iter(owners), '')}_{role}".replace(".", "_").lstrip("_")
             storage.put(self.quantizers, storage.free_path(self.quantizers, name), twin)
         twin_paths = {twin: path for path, twin in self.named_modules()}
-        for factors, twin in donor.smoothings:
-            if not factors._node._erased:
-                storage.put(twin, "smoothing", factors.value)
-                self._links.append((factors.graph, factors.name, f"{twin_paths[twin]}.smoothing"))
+        for vector, twin, name in donor.smoothings:
+            if not vector._node._erased:
+                storage.put(twin, name, vector.value)
+                self._links.append((vector.graph, vector.name, f"{twin_paths[twin]}.{name}"))
         self._link()
+        self.register_load_state_dict_pre_hook(_default_centres)
         self.register_load_state_dict_post_hook(_relink)
         self.forward = functools.partial(TrainableModel.forward, self)  # type: ignore[method-assign]
         # Without `**kwargs`, or the transformers Trainer would pass arguments that were not captured.
@@ -152,6 +153,13 @@ class TrainableModel(QuantizedModel):
         super()._apply(fn, recurse)
         self._link()
         return self
+
+
+def _default_centres(model: TrainableModel, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A checkpoint that has smoothing factors but no centres was trained about zero."""
+    for path, twin in model.named_modules():
+        if hasattr(twin, "centre") and (factors := state.get(f"{prefix}{path}.smoothing")) is not None:
+            state.setdefault(f"{prefix}{path}.centre", torch.zeros_like(factors))
 
 
 def _relink(model: TrainableModel, _: object) -> None:

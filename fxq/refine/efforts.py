@@ -63,7 +63,7 @@ def refine(
 
     def balance(trial: Graph) -> bool:
         is_equalized = not for_training and equalize(trial, feeds)
-        changed = smooth_sites(trial, feeds, centre=not for_training, fold=not for_training) or is_equalized
+        changed = smooth_sites(trial, feeds, centre=True, fold=not for_training) or is_equalized
         if changed and ranges not in (None, "minmax"):  # they leave min-max ranges, which the user chose against
             calibrate(trial, feeds, ranges=str(ranges))
         return changed

@@ -61,7 +61,7 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
 
 
 def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bool) -> bool:
-    """Unless it may `fold`, smoothing changes nothing upstream of a layer's own input."""
+    """Unless it may `fold`, smoothing changes nothing upstream of a layer's own input, and adds no bias."""
     sites, outputs = _smoothable(graph, ("linear", "conv") if fold else ("linear",)), stretchable(graph) if fold else {}
     axes = {site: layers[0].channel_axis for site, layers in sites.items()}
     axes |= {site: layer.channel_axis for site, layer in outputs.items()}
@@ -81,11 +81,22 @@ def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bo
     return any(changed)
 
 
-def smooth_the_rest_by_one(graph: Graph) -> None:
-    """Give every site that could be smoothed a multiplication, so that a checkpoint fits whatever the batches were."""
-    for site in _smoothable(graph, ("linear",)):
-        if not ((producer := site.inputs[0].producer) and producer._node.meta.get("smooths")):
-            _insert(site, "mul", torch.ones(site.output.shape[-1]))
+def smoothing_steps(site: Operation | None) -> dict[str, Operation]:
+    """What smoothing put before a quantizer, in order and by type: a "sub", a "mul", both or neither."""
+    steps: dict[str, Operation] = {}
+    op = site.inputs[0].producer if site and site.quantizer else None
+    while op and op._node.meta.get("smooths"):
+        steps, op = {op.type: op, **steps}, op.inputs[0].producer
+    return steps
+
+
+def complete_smoothing(graph: Graph) -> None:
+    """Add each step that a site could have had, as a neutral one, so that a checkpoint fits whatever the batches."""
+    for site, layers in _smoothable(graph, ("linear",)).items():
+        steps, width = smoothing_steps(site), site.output.shape[-1]
+        scaling = steps.get("mul") or _insert(site, "mul", torch.ones(width))
+        if "sub" not in steps and _have_biases(layers):
+            _insert(scaling, "sub", torch.zeros(width))
 
 
 def _smoothable(graph: Graph, kinds: tuple[Kind, ...]) -> dict[Operation, list[Layer]]:
@@ -120,11 +131,12 @@ def _ends_kernel(site: Operation) -> bool:
 
 def _smooth_site(site: Operation, layers: list[Layer], channels: Channels, centre: bool, fold: bool) -> bool:
     is_linear, readers = layers[0].kind == "linear", [Reader(layer) for layer in layers]
-    producer, centre = _producer_of(site.inputs[0]) if fold and is_linear else _Producer(), centre and is_linear
+    producer = _producer_of(site.inputs[0]) if fold and is_linear else _Producer()
+    centre = centre and is_linear and (fold or _have_biases(layers))
     energy = torch.stack([reader.energy for reader in readers]).sum(0)
     scale_price = 1.0 if producer.scale else _PRICE_OF_OPERATOR if is_linear else _PRICE_BEFORE_CONVOLUTION
     scale_price *= 1 if all(map(is_private, layers)) else _PRICE_OF_COPY
-    shift_price = 1.01 if producer.offset and all(layer.bias for layer in layers) else _PRICE_OF_OPERATOR
+    shift_price = 1.01 if producer.offset and _have_biases(layers) else _PRICE_OF_OPERATOR
 
     def cost(centred: bool, strength: float, half: int) -> Tensor:
         shifted = channels.mapped(shifts=channels.half(half).middle) if centred else channels
@@ -151,6 +163,10 @@ def _smooth_site(site: Operation, layers: list[Layer], channels: Channels, centr
     return centred or strength > 0
 
 
+def _have_biases(layers: list[Layer]) -> bool:
+    return all(layer.bias for layer in layers)
+
+
 def _shift(site: Operation, layers: list[Layer], producer: _Producer, shifts: Tensor) -> None:
     if producer.offset:
         producer.offset(-shifts)
@@ -175,10 +191,11 @@ def _divide(site: Operation, layers: list[Layer], producer: _Producer, divisors:
         scale_inputs(layer, divisors)
 
 
-def _insert(site: Operation, type: str, vector: Tensor) -> None:
-    op = site.graph.add_operation(type, [site.inputs[0], vector], name=f"smooth_{type}")
-    op._node.meta.update(module=site.output.consumers[0].module, smooths=True)
-    site.set_input(0, op.output)
+def _insert(before: Operation, type: str, vector: Tensor) -> Operation:
+    op = before.graph.add_operation(type, [before.inputs[0], vector], name=f"smooth_{type}")
+    op._node.meta.update(module=before.output.consumers[0].module, smooths=True)
+    before.set_input(0, op.output)
+    return op
 
 
 def _producer_of(variable: Variable) -> _Producer:

@@ -12,6 +12,8 @@ from fxq.quant.placement import prefer_channels_last
 from fxq.rewrite.engine import normalize
 from fxq.training.quantizers import TrainableBias, TrainableWeight
 
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+
 
 @torch.no_grad()
 def bake(graph: Graph) -> Graph:
@@ -24,7 +26,7 @@ def bake(graph: Graph) -> Graph:
     for site in sorted(sites, key=lambda site: isinstance(site.quantizer, TrainableBias)):  # they need the others
         _bake_site(site, plain)
     for op in list(baked.operations.values()):
-        if op._node.meta.get("smooths") and op["other"].value.eq(1).all():
+        if op._node.meta.get("smooths") and op.type in _NEUTRAL and op["other"].value.eq(_NEUTRAL[op.type]).all():
             baked.remove(op)
     normalize(baked)
     for site in list(baked.operations.values()):

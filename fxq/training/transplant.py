@@ -13,9 +13,12 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.views import Operation, Variable, locate
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+from fxq.refine.smoothing import smoothing_steps
 from fxq.training.quantizers import TrainableActivation, TrainableBias, TrainableDynamic, TrainableWeight
 
 _DROPOUTS = ("dropout", "feature_dropout")
+_INVERSES = {"sub": "add", "mul": "div"}
+_VECTOR_NAMES = {"sub": "centre", "mul": "smoothing"}  # in a state_dict
 
 
 class Donor:
@@ -24,14 +27,15 @@ class Donor:
     Attributes:
         twins: by the quantizer that each starts as.
         owners: for each twin, the paths of the user's modules that it belongs to.
-        smoothings: each constant of a capture that holds smoothing factors, with the twin whose input they multiply.
+        smoothings: each constant of a capture that smoothing put there, with the twin that holds it and its name there.
     """
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._keys = graph, _keys(graph)
         self.twins: dict[nn.Module, nn.Module] = {}
         self.owners: dict[nn.Module, list[str]] = {}
-        self.smoothings: list[tuple[Variable, nn.Module]] = []
+        self.smoothings: list[tuple[Variable, nn.Module, str]] = []
+        self._holders: dict[Operation, nn.Module] = {}
         readers: dict[nn.Module | None, list[str]] = {}
         for layer in all_layers(graph):
             readers.setdefault(layer.input.quantizer, []).append(layer.op.module)
@@ -40,6 +44,8 @@ class Donor:
             make = TrainableActivation if isinstance(quantizer, ActivationQuantizer) else TrainableDynamic
             owners = readers.get(quantizer) or ([producer.module] if producer else [])
             self._adopt(quantizer, make(quantizer), owners)  # type: ignore[arg-type]
+            for step in smoothing_steps(site).values():
+                self._holders.setdefault(step, self.twins[quantizer])  # type: ignore[index]
         for layer in self._layers():
             weight = layer.weight_quantizer
             assert weight is not None
@@ -75,25 +81,23 @@ class Donor:
         other = next((other for other in layers_of(op) if other.weight_port == layer.weight_port), None)
         if other is None or other.weight.shape != layer.weight.shape:
             return False
-        weight, smoothing = other.weight, _smoothing(layer.input.producer)
-        if smoothing:
-            weight = self._smoothed("div", weight, smoothing)
+        steps, plain, bias = smoothing_steps(layer.input.producer), other.weight, other.bias
+        weight = self._apply("div", plain, steps["mul"]) if "mul" in steps else plain
         # It differs where something stands between the layer and its BatchNorm in this mode alone.
         if not torch.allclose(weight.value, layer.weight.value, rtol=1e-4, atol=1e-8):
             op.graph._erase_unused([weight._node])
             return False
         op.set_input(layer.weight_port, op.graph._quantize(weight, self.twins[layer.weight_quantizer]))  # type: ignore[index,arg-type]
-        if layer.bias_quantizer and other.bias:
-            op.set_input("bias", op.graph._quantize(other.bias, self.twins[layer.bias_quantizer], weight))  # type: ignore[arg-type]
+        if "sub" in steps:
+            lost = self._apply("matmul", plain, steps["sub"])
+            bias = op.graph.add_operation("add", [bias, lost]).output if bias else lost
+        if layer.bias_quantizer and bias:
+            op.set_input("bias", op.graph._quantize(bias, self.twins[layer.bias_quantizer], weight))  # type: ignore[arg-type]
         return True
 
     def _give_site(self, site: Operation, graph: Graph, found: dict[Operation, Operation]) -> None:
-        twin, smoothing = self.twins[site.quantizer], _smoothing(site)  # type: ignore[index]
-        if (
-            not smoothing
-            and site.inputs[0].sole_consumer
-            and (source := self._counterpart(site.inputs[0], graph, found))
-        ):
+        twin, steps = self.twins[site.quantizer], list(smoothing_steps(site).values())  # type: ignore[index]
+        if not steps and site.inputs[0].sole_consumer and (source := self._counterpart(site.inputs[0], graph, found)):
             graph.replace(source, graph._quantize(source, twin))  # type: ignore[arg-type]
             return
         quantized: dict[Variable, Variable] = {}
@@ -101,17 +105,32 @@ class Donor:
             if (op := found.get(reader)) is None or port >= len(op.inputs):
                 continue
             # Dropout stretches what it keeps beyond the calibrated range, so the quantizer goes before it.
+            last, last_port = op, port
             while (before := op.inputs[port].producer) and before.type in _DROPOUTS and before.output.sole_consumer:
                 op, port = before, 0
             if (source := op.inputs[port]) not in quantized:
-                smoothed = self._smoothed("mul", source, smoothing) if smoothing else source
-                quantized[source] = graph._quantize(smoothed, twin)  # type: ignore[arg-type]
-            op.set_input(port, quantized[source])
+                quantized[source] = graph._quantize(self._smoothed(source, steps), twin)  # type: ignore[arg-type]
+            if op == last:
+                op.set_input(port, quantized[source])
+            else:  # what is dropped must become the model's own zero, not the centre
+                op.set_input(port, self._unsmoothed(quantized[source], steps))
+                last.set_input(last_port, self._smoothed(last.inputs[last_port], steps))
 
-    def _smoothed(self, type: str, variable: Variable, smoothing: Operation) -> Variable:
-        op = variable.graph.add_operation(type, [variable, smoothing["other"].value], name=f"smooth_{type}")
+    def _smoothed(self, variable: Variable, steps: list[Operation]) -> Variable:
+        for step in steps:
+            variable = self._apply(step.type, variable, step)
+        return variable
+
+    def _unsmoothed(self, variable: Variable, steps: list[Operation]) -> Variable:
+        for step in reversed(steps):
+            variable = self._apply(_INVERSES[step.type], variable, step)
+        return variable
+
+    def _apply(self, type: str, variable: Variable, step: Operation) -> Variable:
+        """An operation on `variable` and the vector of a smoothing step."""
+        op = variable.graph.add_operation(type, [variable, step["other"].value], name=f"smooth_{type}")
         op._node.meta["smooths"] = True
-        self.smoothings.append((op["other"], self.twins[smoothing.children[0].quantizer]))  # type: ignore[index]
+        self.smoothings.append((op["other"], self._holders[step], _VECTOR_NAMES[step.type]))
         return op.output
 
     def _counterpart(self, variable: Variable, graph: Graph, found: dict[Operation, Operation]) -> Variable | None:
@@ -120,12 +139,6 @@ class Donor:
         if (op := found.get(variable.producer)) is None:
             return None
         return graph.operations[op._node.meta.get("unfused_norm", op.name)].outputs[variable.output_index or 0]
-
-
-def _smoothing(site: Operation | None) -> Operation | None:
-    """The multiplication that smoothing put before a quantizer."""
-    producer = site.inputs[0].producer if site and site.quantizer else None
-    return producer if producer and producer._node.meta.get("smooths") else None
 
 
 def _keys(graph: Graph) -> dict[Operation, Hashable]:

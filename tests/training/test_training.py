@@ -1,6 +1,8 @@
 import copy
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
@@ -35,6 +37,28 @@ def test_starts_from_the_post_training_result(scheme):
     trainable = fxq.prepare_qat(model, batches, scheme=scheme, effort="fast").eval()
     expected = fxq.quantize(model, batches, scheme=scheme, effort="fast")(batches[0])
     assert sqnr(expected, trainable(batches[0])) > sqnr(model(batches[0]), expected) + 20
+
+
+def off_centre(count):
+    return [torch.rand(64, 6) * torch.tensor([8.0] + [1] * 5) + torch.tensor([40, -25] * 3) for _ in range(count)]
+
+
+def test_inputs_far_from_zero_are_centred_as_after_post_training(path):
+    model, [unseen, *seen] = mlp(6, 3), off_centre(9)
+    fast, default = (sqnr(model(unseen), fxq.quantize(model, seen, effort=e)(unseen)) for e in ("fast", "balanced"))
+    assert default > fast + 10
+    check_export(model, fxq.prepare_qat(model, seen).eval(), path, unseen, least_db=default - 1)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_centring_changes_neither_dropout_nor_gradients(bias):
+    model, batches = nn.Sequential(nn.Dropout(0.35), nn.Linear(6, 3, bias)), off_centre(4)
+    trainable = fxq.prepare_qat(model, batches).configure(enabled=False)
+    losses = []
+    for own in (model, trainable):
+        torch.manual_seed(1)
+        losses.append(train(own, batches, torch.optim.SGD(own.parameters(), 1e-4)))
+    torch.testing.assert_close(*losses, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"scales": "averaged"}, {"batch_norm": "updated"}])
@@ -200,10 +224,18 @@ def test_a_run_resumes_whatever_batches_prepared_it():
         return fxq.prepare_qat(nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4)), batches).eval()
 
     plain = noise(8, 16, count=8)
-    spiky = [batch * torch.tensor([50.0] + [1] * 15) for batch in plain]
+    spiky = [batch * torch.tensor([50.0] + [1] * 15) + 100 for batch in plain]
     first, second = prepared(spiky), prepared(plain)
     second.load_state_dict(first.state_dict())
     assert torch.equal(first(spiky[0]), second(spiky[0]))
+
+
+def test_a_checkpoint_without_centres_resumes():
+    state = safetensors.torch.load_file(Path(__file__).parents[1] / "saved" / "checkpoint.safetensors")
+    batch, expected = state.pop("input"), state.pop("output")
+    trainable = fxq.prepare_qat(nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)), off_centre(4)).eval()
+    trainable.load_state_dict(state)
+    torch.testing.assert_close(trainable(batch), expected)
 
 
 def test_calibration_observes_the_calls_of_a_loop():
