@@ -22,6 +22,17 @@ def test_leaves_the_model_untouched_and_keeps_its_signature():
     assert sqnr(model.eval()(batches[0]), quantized(image=batches[0])) == pytest.approx(quantized.sqnr, abs=3)
 
 
+def test_a_cache_that_forward_fills_is_left_as_it_was():
+    class Cached(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.cache.setdefault("ramp", torch.arange(3.0))
+
+    model, batches = Cached(6, 3), noise(8, 6)
+    model.cache = {}
+    quantized = fxq.quantize(model, batches, effort="fast")
+    assert not model.cache and sqnr(model(batches[0]), quantized(batches[0])) > 35
+
+
 @pytest.mark.parametrize(
     "wrap",
     [

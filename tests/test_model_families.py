@@ -19,6 +19,12 @@ def test_a_transformers_model_takes_lengths_that_calibration_never_saw(path):
     assert [output.name for output in session(path).get_outputs()] == ["last_hidden_state", "pooler_output"]
 
 
+def test_hooks_that_a_first_call_installs_are_not_left_behind():
+    model, batch = small_bert(), tokens(12) | {"output_hidden_states": True}
+    trainable = fxq.prepare_qat(model, [batch], effort="fast")
+    assert len(trainable(**batch).hidden_states) == len(model(**batch).hidden_states) == 2
+
+
 def test_padding_does_not_shape_the_ranges():
     model, batches = small_bert(), [tokens(12) for _ in range(4)]
     other_padding = [{**b, "input_ids": b["input_ids"] + 7 * (1 - b["attention_mask"])} for b in batches]

@@ -4,6 +4,7 @@ import gc
 import io
 import logging
 import warnings
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, _patches
 from torch.fx.experimental import _config as shape_config
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
 
 @contextmanager
@@ -52,11 +55,13 @@ def export(module: nn.Module, tensors: Sequence[Tensor], axes: Sequence[Mapping[
 
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool = False) -> Iterator[None]:
-    """Put `model` in a mode, then restore its modes and whatever attributes its forward or hooks set.
+    """Put `model` in a mode, then restore its modes and whatever attributes, hooks and caches its forward leaves.
 
     Norms that have running statistics always use them.
     """
-    saved = [(module, dict(vars(module))) for module in model.modules()]
+    attributes = [vars(module) for module in model.modules()]
+    containers = [value for own in attributes for value in own.values() if type(value) in _CONTAINERS]
+    saved = [(container, container.copy()) for container in (*attributes, *containers)]
     try:
         with suppress(NotImplementedError):  # an exported module's mode is fixed
             model.train(training)
@@ -65,6 +70,6 @@ def in_mode(model: nn.Module, *, training: bool = False) -> Iterator[None]:
                 module.training = False
         yield
     finally:
-        for module, attributes in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
+        for container, content in saved:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
