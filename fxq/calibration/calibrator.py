@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,13 +36,28 @@ def calibrate(graph: Graph, batches: Iterable[Any], *, ranges: str = "minmax") -
     calibrator.finish()
 
 
-def clip_activations(graph: Graph, feeds: Sequence[Feed]) -> None:
-    """Give activations their MSE ranges. Weights keep their scales and codes."""
-    calibrator = Calibrator(graph, "mse")
-    for feed in track(feeds, "Choosing ranges"):
-        calibrator.observe(feed)
-    calibrator.set_activation_ranges()
-    make_room_for_biases(all_layers(graph))
+class Clipper:
+    """Gives activations their MSE ranges. Weights keep their scales and codes."""
+
+    def __init__(self, feeds: Sequence[Feed]) -> None:
+        self._feeds = feeds
+        self._calibrator: Calibrator | None = None
+
+    def watchers(self, graph: Graph) -> Mapping[Variable, Watcher]:
+        """For another step's float pass over the feeds, which then saves one. No activation may change in between."""
+        self._calibrator = Calibrator(graph, "mse")
+        return self._calibrator.watchers
+
+    def clip(self, graph: Graph) -> bool:
+        if calibrator := self._calibrator:
+            calibrator.move_to(graph)
+        else:
+            calibrator = Calibrator(graph, "mse")
+            for feed in track(self._feeds, "Choosing ranges"):
+                calibrator.observe(feed)
+        calibrator.set_activation_ranges()
+        make_room_for_biases(all_layers(graph))
+        return True
 
 
 class Calibrator:
@@ -96,7 +111,8 @@ class Calibrator:
             key: self._statistics.get(key) or Statistics(graph.device, histogram=variable in ranged)
             for variable, key in self._keys.items()
         }
-        self._run = Runner(graph, {variable: self._watcher(variable) for variable in watched})
+        self.watchers = {variable: self._watcher(variable) for variable in watched}
+        self._run = Runner(graph, self.watchers)
 
     def _watcher(self, variable: Variable) -> Watcher:
         statistics = self._statistics[self._keys[variable]]

@@ -69,14 +69,23 @@ class Covariance:
         stride, padding, dilation = (
             _for_each(layer.op[name], len(kernel)) for name in ("stride", "padding", "dilation")
         )
-        windows = values if values.dim() == len(kernel) + 2 else values.unsqueeze(0)
-        if any(padding):
-            windows = F.pad(windows, [amount for amount in reversed(padding) for _ in range(2)])
-        for axis, (size, step, spacing) in enumerate(zip(kernel, stride, dilation, strict=True), start=2):
-            windows = windows.unfold(axis, spacing * (size - 1) + 1, step)[..., ::spacing]
-        windows = windows.movedim(1, len(kernel) + 1)  # a view: (batch, *positions, channels, *kernel)
-        positions = windows.shape[: len(kernel) + 1]
-        return windows[torch.unravel_index(self._pick(math.prod(positions), values.device), positions)]
+        images = (values if values.dim() == len(kernel) + 2 else values.unsqueeze(0)).movedim(1, -1)
+        sizes = images.shape[1:-1]
+        counts = [
+            (size + 2 * margin - spacing * (taps - 1) - 1) // step + 1
+            for size, taps, step, margin, spacing in zip(sizes, kernel, stride, padding, dilation, strict=True)
+        ]
+        picked = self._pick(len(images) * math.prod(counts), values.device)
+        image, *outputs = torch.unravel_index(picked[:, None], (len(images), *counts))
+        offsets = torch.unravel_index(torch.arange(math.prod(kernel), device=values.device), kernel)
+        places = [
+            output * step + offset * spacing - margin
+            for output, offset, step, margin, spacing in zip(outputs, offsets, stride, padding, dilation, strict=True)
+        ]
+        # Padding the input would copy all of it for a few patches, so taps that fall outside are zeroed instead.
+        inside = [place.clamp(0, size - 1) for place, size in zip(places, sizes, strict=True)]
+        is_padding = (torch.stack(places) != torch.stack(inside)).any(0)
+        return images[image, *inside].masked_fill_(is_padding[..., None], 0).mT
 
 
 def _for_each(values: list[int], axes: int) -> list[int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from fxq._distributed import is_merging
-from fxq.calibration.calibrator import activation_sites, calibrate, clip_activations
+from fxq.calibration.calibrator import Clipper, activation_sites, calibrate
 from fxq.calibration.feeds import Feed
 from fxq.calibration.fidelity import Judge
 from fxq.calibration.sample import leading, pieces, samples_in
@@ -18,7 +18,7 @@ from fxq.ir.layers import all_layers
 from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
 from fxq.refine.bias_correction import correct_biases
 from fxq.refine.equalization import equalize
-from fxq.refine.error_feedback import round_with_feedback
+from fxq.refine.error_feedback import round_while_watching, round_with_feedback
 from fxq.refine.learned_rounding import DEFAULT_STEPS, learn_rounding
 from fxq.refine.smoothing import smooth_sites
 
@@ -68,24 +68,24 @@ def refine(
             calibrate(trial, feeds, ranges=str(ranges))
         return changed
 
-    def clip(trial: Graph) -> bool:
-        clip_activations(trial, some)
-        return True
-
     trials.attempt("channel balancing", balance, credit=_CREDIT)
     trials.steady()
     # The larger error goes first, or it would drown the other step's effect.
-    may_clip = ranges is None and bool(activation_sites(graph))
+    clipper, may_clip = Clipper(some), ranges is None and bool(activation_sites(graph))
     if clips_first := may_clip and any(_is_narrow(site.quantizer) for site in activation_sites(graph)):
-        trials.attempt("MSE ranges", clip, credit=_CREDIT)
+        trials.attempt("MSE ranges", clipper.clip, credit=_CREDIT)
+    # At 8 bits, a tensor whose channels are balanced has few outliers left that would be worth clipping.
+    clips_last = may_clip and not clips_first and (effort == "best" or _changed_share(graph, trials.latest.graph) < 0.5)
     # Making up for earlier layers shrinks the signal. A transformer's norms restore it; a CNN may be better without.
     if not is_narrow or any(layer.kind == "conv" for layer in layers):
-        trials.attempt("error feedback", lambda trial: round_with_feedback(trial, some))
+        trials.attempt(
+            "error feedback",
+            lambda trial: round_while_watching(trial, some, clipper.watchers(trial) if clips_last else {}),
+        )
     if is_narrow:
         trials.attempt("error feedback in sequence", lambda trial: round_with_feedback(trial, some, sequential=True))
-    # At 8 bits, a tensor whose channels are balanced has few outliers left that would be worth a pass to clip.
-    if may_clip and not clips_first and (effort == "best" or _changed_share(graph, trials.latest.graph) < 0.5):
-        trials.attempt("MSE ranges", clip)
+    if clips_last:
+        trials.attempt("MSE ranges", clipper.clip)
     # Error feedback leaves no error in the mean of a wide layer, but a depthwise filter has too few weights for that.
     if is_narrow or any(layer.is_depthwise for layer in layers) or "error feedback" not in trials.best.steps:
         trials.attempt(

@@ -7,7 +7,7 @@ In sequence, each layer aims at the float output from its quantized input (Li et
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,14 +48,30 @@ def round_with_feedback(graph: Graph, batches: Iterable[Any], *, sequential: boo
         sequential: each layer also makes up for the errors of those before it. This holds one layer's inputs for all
             samples at once.
     """
+    feeds = sample_from(graph, batches)
+    if not sequential:
+        return round_while_watching(graph, feeds, {})
+    users = _users_of_weights(graph)
+    return _round_all(graph, users, _covariances_in_sequence(graph, feeds, users))
+
+
+def round_while_watching(graph: Graph, feeds: list[Feed], guests: Mapping[Variable, Watcher]) -> bool:
+    """Round after one float pass, which `guests` watch too."""
+    users = _users_of_weights(graph)
+    return _round_all(graph, users, _covariances(graph, feeds, users, guests))
+
+
+def _users_of_weights(graph: Graph) -> list[list[Layer]]:
     users: dict[WeightQuantizer, list[Layer]] = defaultdict(list)
     for layer in all_layers(graph):
         if layer.kind in ("conv", "linear") and layer.weight_quantizer and is_worth_rounding(layer):
             users[layer.weight_quantizer].append(layer)
-    measure = _covariances_in_sequence if sequential else _covariances
-    covariances = measure(graph, sample_from(graph, batches), list(users.values()))
+    return list(users.values())
+
+
+def _round_all(graph: Graph, users: list[list[Layer]], covariances: Iterator[Covariance]) -> bool:
     with full_precision(graph.device):
-        for layers in track(users.values(), "Rounding weights"):
+        for layers in track(users, "Rounding weights"):
             _round(layers, next(covariances))
     return bool(users)
 
@@ -73,7 +89,9 @@ def _empty_covariance(layer: Layer, feeds: list[Feed]) -> Covariance:
     return Covariance(layer, widest, math.ceil(rows / len(feeds)))
 
 
-def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> Iterator[Covariance]:
+def _covariances(
+    graph: Graph, feeds: list[Feed], users: list[list[Layer]], guests: Mapping[Variable, Watcher]
+) -> Iterator[Covariance]:
     """One for each weight. Linear layers with one input, such as query, key and value, share theirs."""
     shared: dict[object, Covariance] = {}
     readers: dict[Variable, dict[Covariance, Layer]] = defaultdict(dict)
@@ -91,11 +109,13 @@ def _covariances(graph: Graph, feeds: list[Feed], users: list[list[Layer]]) -> I
         def watch(values: Tensor, feed: Feed) -> None:
             for covariance, layer in readers[variable].items():
                 covariance.update(layer, values, feed)
+            if guest := guests.get(variable):
+                guest(values, feed)
 
         return watch
 
-    run = Runner(graph, {variable: watcher(variable) for variable in readers})
-    for feed in track(feeds if users else (), "Measuring covariances"):
+    run = Runner(graph, {**guests, **{variable: watcher(variable) for variable in readers}})
+    for feed in track(feeds if users or guests else (), "Measuring covariances"):
         run(feed)
     for covariance in shared.values():
         covariance.merge_ranks()

@@ -4,6 +4,7 @@ from torch import nn
 
 import fxq
 from fxq import stages
+from fxq.refine.error_feedback import round_while_watching
 from tests.support import Lambda, SmallResNet, check_export, images, kernels, mlp, noise, sqnr, types_of
 
 
@@ -152,11 +153,12 @@ def test_more_effort_is_more_accurate():
 
 
 def test_a_step_that_hurts_is_not_kept(monkeypatch):
-    def ruin(graph, batches, **options):
+    def ruin(graph, feeds, guests):
+        round_while_watching(graph, feeds, guests)
         weight = graph.operations["head_linear"]["weight"].quantizer
         weight.scale = weight.scale * 50
         return True
 
-    monkeypatch.setattr("fxq.refine.efforts.round_with_feedback", ruin)
+    monkeypatch.setattr("fxq.refine.efforts.round_while_watching", ruin)
     quantized = fxq.quantize(SmallResNet(), images(8))
     assert quantized.sqnr > 35 and "error feedback" not in quantized.summary()
