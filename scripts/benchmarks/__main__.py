@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import comparison, models, plot, scaling, training
+from benchmarks import comparison, distillation, models, plot, scaling, training
 from benchmarks.workloads import WORKLOADS
 
 
@@ -27,7 +27,7 @@ def main() -> None:
     add("record", type=Path, help="what compare wrote with --record")
     add("picture", type=Path, help="the file to write, such as plot.svg")
     command(models.other_models, needs_data=True)("names", nargs="*", metavar="MODEL", help=", ".join(models.MODELS))
-    command(training.fine_tuning, needs_data=True)("--steps", type=int, default=400)
+    command(distillation.fine_tuning, needs_data=True)("--steps", type=int, default=240)
     for run in (training.digits, training.training_step, scaling.normalization, scaling.more_data, scaling.simulation):
         command(run, needs_data=False)
     arguments = vars(parser.parse_args())

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -10,7 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
+
+import fxq
+from fxq.analysis.sessions import open_session
+
+
+def in_runtime(quantized: fxq.QuantizedModel, batches: list[tuple[Tensor, ...]]) -> list[Tensor]:
+    """The first output of its file in ONNX Runtime, for each batch."""
+    with tempfile.TemporaryDirectory() as folder:
+        quantized.export(path := Path(folder, "model.onnx"))
+        run = open_session(path)
+        return [run(batch)[0] for batch in batches]
 
 
 def sqnr(reference: Any, actual: Any) -> float:
