@@ -4,7 +4,7 @@ from typing import Literal
 
 from fxq.ir.layers import Layer
 from fxq.ir.operators import CLAMPS, CONVOLUTIONS
-from fxq.ir.views import Operation, Variable, clamp_bounds
+from fxq.ir.views import Operation, Variable, clamp_bounds, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 from fxq.targets.target import Target
 
@@ -53,6 +53,14 @@ def is_conv_padding(op: Operation) -> bool:
     """Whether `op` pads with zeros that the convolution after it can add itself."""
     reader = op.output.sole_consumer if op.type == "pad" and op["mode"] == "constant" else None
     return reader is not None and reader.type in CONVOLUTIONS
+
+
+def grid_after_max_pool(op: Operation) -> Variable | None:
+    """If `op` is a max pool of floats, its quantized result. Rounding keeps order, so it may as well come first."""
+    if not op.type.startswith("max_pool") or not passes_scale(op) or op.inputs[0].quantizer:
+        return None
+    site = op.output.sole_consumer if op.inputs[0].sole_consumer else None
+    return site.output if site and isinstance(site.quantizer, ActivationQuantizer) else None
 
 
 def is_global_pool(op: Operation) -> bool:

@@ -39,7 +39,7 @@ class Lowering:
         self.graph.remove(node, safe=True)
 
     def _activation(self, marker: Marker, values: ir.Value) -> ir.Value:
-        quantizer = marker.variable.quantizer
+        quantizer = (marker.grid or marker.variable).quantizer
         if not isinstance(quantizer, ActivationQuantizer):
             return self._emit(
                 "DequantizeLinear", *self._emit_node("DynamicQuantizeLinear", [values], outputs=3).outputs

@@ -17,6 +17,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, WeightQuantizer
+from fxq.targets.target import Target
 
 DOMAIN = "fxq"
 
@@ -26,15 +27,16 @@ class Marker:
     kind: Literal["activation", "weight", "bias", "linear", "embedding", "barrier"]
     variable: Variable  # that the marker yields
     layer: Layer | None = None
+    grid: Variable | None = None  # whose quantizer an activation borrows
 
 
 class MarkedGraph(nn.Module):
     """Tracing this fills `markers`. Each marker node holds its index there."""
 
-    def __init__(self, graph: Graph, *, absorb_clamps: bool) -> None:
+    def __init__(self, graph: Graph, target: Target, *, has_qdq: bool) -> None:
         super().__init__()
         self.stored = graph._compiled()
-        interpreter = _Marking(graph, absorb_clamps)
+        interpreter = _Marking(graph, target, has_qdq)
         self.call, self.markers = interpreter.run, lambda: interpreter.markers
 
     def forward(self, *tensors: Tensor) -> Any:
@@ -42,12 +44,14 @@ class MarkedGraph(nn.Module):
 
 
 class _Marking(fx.Interpreter):
-    def __init__(self, graph: Graph, absorb_clamps: bool) -> None:
+    def __init__(self, graph: Graph, target: Target, has_qdq: bool) -> None:
         super().__init__(graph._compiled())
         self.extra_traceback = False
         self.markers: list[Marker] = []
         self._owner = graph
-        self._absorbed = {op._node for op in graph.operations.values() if absorb_clamps and kernels.is_absorbed(op)}
+        self._absorbed = {op._node for op in graph.operations.values() if has_qdq and kernels.is_absorbed(op)}
+        # ONNX Runtime moves a quantizer ahead of a max pool by itself. OpenVINO would pool floats.
+        self._quantizes_before_pools = has_qdq and target.runtime == "openvino"
 
     def run_node(self, n: fx.Node) -> Any:
         value = self._operation(Operation(self._owner, n)) if wiring.is_operation(n) else super().run_node(n)
@@ -78,6 +82,10 @@ class _Marking(fx.Interpreter):
             values |= self._layer_inputs(layer)
         if kernels.fuses_wrongly(op):
             values |= self._barred(op.inputs[0])
+        if self._quantizes_before_pools and (grid := kernels.grid_after_max_pool(op)):
+            source = op.inputs[0]
+            value = values[source._node]
+            values[source._node] = self._mark(Marker("activation", source, grid=grid), [value], value.shape)
         if kernels.is_global_pool(op):  # the exporter would write ReduceMean, which has no integer kernel
             pooled = values[op.inputs[0]._node]
             return _node("GlobalAveragePool", [pooled], {}, (*pooled.shape[:2], 1, 1))

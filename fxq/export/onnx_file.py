@@ -43,7 +43,7 @@ def write_onnx(
     opsets.check_opset(graph, opset, has_qdq=file_format == "qdq")
     signature = _with_sizes(graph._signature, sizes or {}, fix_all=target.static_graph)
     marked = MarkedGraph(
-        graph if graph.device.type == "cpu" else graph.copy().cpu(), absorb_clamps=file_format == "qdq"
+        graph if graph.device.type == "cpu" else graph.copy().cpu(), target, has_qdq=file_format == "qdq"
     )
     model = translate(marked, signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
     _simplify(model)

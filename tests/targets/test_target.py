@@ -13,6 +13,7 @@ from torch import nn
 
 import fxq
 from fxq import Format, Scheme, Target
+from fxq.analysis.sessions import import_openvino
 from tests.support import Lambda, SmallResNet, check_export, images, mlp, noise, run, small_bert, sqnr, tokens
 from tests.targets import rules, toolchain
 
@@ -126,6 +127,17 @@ def test_openvino_runs_its_file_on_integer_kernels(path):
     found = fxq.verify(quantized, path, batches)
     assert found.runtime == "OpenVINO" and not found.is_wrong and found.agreement > found.sqnr + 10
     assert sum(found.integer_kernels.values()) == 4
+
+
+def test_openvino_pools_integers(path):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(16, 16, 3)).eval()
+    quantized = fxq.quantize(model, batches := images(size=16), target="openvino", effort="fast")
+    quantized.export(path)
+    compiled = import_openvino().Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    nodes = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
+    assert [node["runtimePrecision"] for node in nodes if node["layerType"] == "Pooling"] == ["u8"]
+    found = fxq.verify(quantized, path, batches)
+    assert not found.is_wrong and found.agreement > found.sqnr + 10
 
 
 @pytest.mark.parametrize(
