@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fxq
+from fxq.numerics.quantizers import DynamicQuantizer
 from fxq.targets.runtimes import TARGETS
 from tests.hard_models import CASES
 from tests.support import run, sqnr
@@ -22,6 +23,7 @@ MATRIX = [
     pytest.param(model, *choice, marks=() if (row - column) % len(MODELS) == 0 else pytest.mark.exhaustive)
     for row, model in enumerate(MODELS)
     for column, choice in enumerate(CHOICES)
+    if (model, choice[0]) != ("bn_grouped_deconv", "ncnn")
 ]
 
 
@@ -29,6 +31,11 @@ MATRIX = [
 def traced(name):
     case = CASES[name]()
     return case, fxq.trace(case.model, case.batches[0])
+
+
+def outputs(model, batches):
+    with torch.no_grad():
+        return [model(*(tensor.clone() for tensor in batch)) for batch in batches]
 
 
 @pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
@@ -40,9 +47,21 @@ def test_the_file_keeps_the_rules_and_computes_the_simulation(model, target, sch
     rules.check(target, path)
 
     runnable = toolchain.apply_table(path) if target == "ncnn" else path
-    actual = [run(runnable, *batch, optimize=False) for batch in case.batches]
-    with torch.no_grad():
-        reference, simulated = (
-            [call(*(t.clone() for t in b)) for b in case.batches] for call in (case.model, quantized)
-        )
-    assert sqnr(simulated, actual) >= sqnr(reference, actual) + 10
+
+    def check(*, optimize):
+        actual = [run(runnable, *batch, optimize=optimize) for batch in case.batches]
+        assert sqnr(outputs(quantized, case.batches), actual) >= sqnr(outputs(case.model, case.batches), actual) + 10
+
+    if target == "onnxruntime" and scheme in ("w8", "w4"):
+        # The simulation rounds inputs as MatMulNBits does, and only the optimizer puts that kernel in.
+        check(optimize=True)
+        for module in quantized.modules():
+            if isinstance(module, DynamicQuantizer):
+                module.register_forward_hook(lambda _, inputs, __: inputs[0])
+    check(optimize=False)
+
+
+def test_ncnn_refuses_a_model_that_has_only_a_transposed_convolution():
+    case, graph = traced("bn_grouped_deconv")
+    with pytest.raises(fxq.FxqError, match="the target does not quantize its kind"):
+        fxq.quantize(graph, case.batches, target="ncnn")
