@@ -37,6 +37,12 @@ def run(path, *inputs, optimize=True):
     return [torch.from_numpy(output) for output in opened.run(None, feed)]
 
 
+def outputs(call, batches):
+    """For each output, its value in every batch."""
+    with torch.no_grad():
+        return list(zip(*(tree_leaves(call(*(t.clone() for t in batch))) for batch in batches), strict=True))
+
+
 def node_types(path):
     return Counter(node.op_type for node in onnx.load(path).graph.node)
 

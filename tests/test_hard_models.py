@@ -1,17 +1,10 @@
 import onnx
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import fxq
 from tests.hard_models import CASES
-from tests.support import run, sqnr
-
-
-def outputs(call, batches):
-    """For each output, its value in every batch."""
-    with torch.no_grad():
-        return list(zip(*(tree_leaves(call(*(t.clone() for t in batch))) for batch in batches), strict=True))
+from tests.support import outputs, run, sqnr
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -3,13 +3,12 @@
 import functools
 
 import pytest
-import torch
 
 import fxq
 from fxq.numerics.quantizers import DynamicQuantizer
 from fxq.targets.runtimes import TARGETS
 from tests.hard_models import CASES
-from tests.support import run, sqnr
+from tests.support import outputs, run, sqnr
 from tests.targets import rules, toolchain
 
 UNRESTRICTED = ["w8a8", "w4a8", "w4a4", "w8a16", "w8a8-dynamic", "w8", "w4", "fp8", "fp8-e5m2"]
@@ -33,11 +32,6 @@ def traced(name):
     return case, fxq.trace(case.model, case.batches[0])
 
 
-def outputs(model, batches):
-    with torch.no_grad():
-        return [model(*(tensor.clone() for tensor in batch)) for batch in batches]
-
-
 @pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
 @pytest.mark.parametrize(("model", "target", "scheme"), MATRIX)
 def test_the_file_keeps_the_rules_and_computes_the_simulation(model, target, scheme, path):
@@ -47,10 +41,11 @@ def test_the_file_keeps_the_rules_and_computes_the_simulation(model, target, sch
     rules.check(target, path)
 
     runnable = toolchain.apply_table(path) if target == "ncnn" else path
+    reference = outputs(case.model, case.batches)
 
     def check(*, optimize):
-        actual = [run(runnable, *batch, optimize=optimize) for batch in case.batches]
-        assert sqnr(outputs(quantized, case.batches), actual) >= sqnr(outputs(case.model, case.batches), actual) + 10
+        actual = outputs(functools.partial(run, runnable, optimize=optimize), case.batches)
+        assert sqnr(outputs(quantized, case.batches), actual) >= sqnr(reference, actual) + 10
 
     if target == "onnxruntime" and scheme in ("w8", "w4"):
         # The simulation rounds inputs as MatMulNBits does, and only the optimizer puts that kernel in.
