@@ -21,8 +21,8 @@ from fxq.capture.tracing import Model, binder_for, capture, device_of, module_ty
 from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.model import PartlyQuantizedModel, QuantizedModel
-from fxq.quant.overrides import Overrides, overrides_by_part
-from fxq.quant.placement import place, without_quantizers
+from fxq.quant.overrides import Overrides, overrides_by_part, resolve_overrides
+from fxq.quant.placement import place_with, without_quantizers
 from fxq.recipe import Recipe
 from fxq.refine.efforts import refine
 from fxq.refine.smoothing import complete_smoothing
@@ -139,15 +139,16 @@ def _run(
 
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
-    return _refined(_calibrated(model, batches, bind, recipe), recipe, for_training=False)
+    return _refined(_calibrated(model, batches, bind, recipe, for_training=False), recipe, for_training=False)
 
 
-def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> FirstPass:
+def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, *, for_training: bool) -> FirstPass:
     def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
         graph = capture(model, arguments, recipe.dynamic_shapes, varying).to(recipe.device)
         compute_in_float32(graph)
         normalize(graph)
-        place(graph, target=recipe.target, scheme=recipe.scheme, overrides=recipe.overrides)
+        overridden = resolve_overrides(graph, recipe.overrides, recipe.runtime)
+        place_with(graph, recipe.runtime, recipe.scheme, overridden, for_training=for_training)
         return graph
 
     calibrated = FirstPass(build, map(bind, batches), recipe.ranges or "minmax")
@@ -160,7 +161,7 @@ def _refined(calibrated: FirstPass, recipe: Recipe, *, for_training: bool) -> Qu
     sqnr = refine(graph, sample, recipe.effort, recipe.ranges, recipe.steps, for_training=for_training)
     if recipe.min_sqnr is not None or recipe.metric is not None:
         budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop)
-        sqnr = meet_budget(graph, sample, budget, recipe.runtime, recipe.scheme, recipe.overrides)
+        sqnr = meet_budget(graph, sample, budget, recipe.runtime, recipe.scheme, recipe.overrides, for_training)
     if not for_training:  # training is the remedy
         warn_if_inaccurate(graph, sample, sqnr, recipe.effort)
     quantized = QuantizedModel(graph, target=recipe.target)
@@ -173,7 +174,7 @@ def _prepare(
 ) -> TrainableModel:
     first = list(itertools.islice(batches, 1))
     labels = next(filter(None, gathered(bind.labels(first[0]) if first else {})), {})
-    calibrated = _calibrated(model, itertools.chain(first, batches), bind, recipe)
+    calibrated = _calibrated(model, itertools.chain(first, batches), bind, recipe, for_training=True)
     teacher = without_quantizers(calibrated.graph)
     start = _refined(calibrated, recipe, for_training=True).graph
     if recipe.effort != "fast":

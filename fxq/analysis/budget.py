@@ -63,10 +63,16 @@ class _Outcome:
 
 
 def meet_budget(
-    graph: Graph, sample: list[Feed], budget: Budget, target: Target, choice: str | Scheme, overrides: Overrides | None
+    graph: Graph,
+    sample: list[Feed],
+    budget: Budget,
+    target: Target,
+    choice: str | Scheme,
+    overrides: Overrides | None,
+    for_training: bool,
 ) -> float:
     """Change a refined graph in place, and return its SQNR. Layers that the user overrode stay as they are."""
-    search = _Search(graph, sample, budget, target, target._scheme(choice), overrides)
+    search = _Search(graph, sample, budget, target, target._scheme(choice), overrides, for_training)
     raised: Raised = {}
     start = best = search.measure(graph)
     for level in [] if start.meets(budget) else _levels(target, search.scheme):
@@ -75,7 +81,7 @@ def meet_budget(
             break
     if not best.meets(budget):
         raise FxqError(
-            f"The budget cannot be met: with {len(raised)} layers raised, the best was {best.describe(budget)}, from "
+            f"The budget cannot be met: with {_count(raised)} raised, the best was {best.describe(budget)}, from "
             f"{start.describe(budget)}. Loosen it, drop overrides that hold layers down, or train with prepare_qat."
         )
     graph._notes.append(_note(graph, raised, start.describe(budget), best.describe(budget)))
@@ -92,7 +98,9 @@ class _Search:
         target: Target,
         scheme: Scheme,
         overrides: Overrides | None,
+        for_training: bool,
     ) -> None:
+        self._for_training = for_training
         self.graph, self.sample, self.budget, self.target, self.scheme = graph, sample, budget, target, scheme
         self._held_out = split(graph, sample)[0]
         self._judge, self._float = Judge(graph, self._held_out), without_quantizers(graph)
@@ -121,7 +129,7 @@ class _Search:
             return self.graph
         graph = self._float._fork()
         chosen = {graph.operations[name]: scheme for name, scheme in {**self._overridden, **raised}.items()}
-        place_with(graph, self.target, self.scheme, chosen)
+        place_with(graph, self.target, self.scheme, chosen, for_training=self._for_training)
         for name in (name for name, scheme in raised.items() if scheme is None):
             graph.operations[name]._node.meta["float_reason"] = "to meet the budget"
         old, new = _by_role(self.graph), _by_role(graph)
@@ -216,6 +224,10 @@ def _cost(layer: Layer) -> int:
     return _products(layer) + _PRODUCTS_PER_VALUE * values
 
 
+def _count(raised: Raised) -> str:
+    return f"{len(raised)} layer{'s' * (len(raised) != 1)}"
+
+
 def _note(graph: Graph, raised: Raised, before: str, after: str) -> str:
     if not raised:
         return f"The budget is met as it is, with {after}."
@@ -234,6 +246,6 @@ def _note(graph: Graph, raised: Raised, before: str, after: str) -> str:
         if (quantizer := layer.weight_quantizer)
     )
     return (
-        f"To meet the budget, {len(raised)} layers were raised, from {before} to {after}. They hold {work:.0%} of the "
-        f"products, and add {added / 8e6:.2f} MB: {names}."
+        f"Raising {_count(raised)} met the budget, from {before} to {after}. That touches {work:.0%} of the "
+        f"products, and adds {added / 8e6:.2f} MB: {names}."
     )

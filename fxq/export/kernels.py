@@ -16,11 +16,24 @@ def kernel_of(layer: Layer, target: Target) -> Kernel:
     weights, source = layer.weight_quantizer, layer.input.quantizer
     if weights is None or not isinstance(source, ActivationQuantizer | DynamicQuantizer):
         return "float"
-    if source.format.block:
+    if packed_block(layer):
         return "packed"
-    if layer.kind in target.requantizing_layers and not _is_requantized(layer.op.output, target):
+    if _lacks_output_grid(layer, target) and not (
+        target._may_unfold(layer) and isinstance(source, ActivationQuantizer)
+    ):
         return "float"
     return "integer" if target._has_kernel(layer.kind, weights.format, source.format) else "float"
+
+
+def packed_block(layer: Layer) -> int | None:
+    """The size of the blocks in which a layer's kernel rounds its float input, if it does."""
+    source = layer.input.quantizer
+    return source.format.block if isinstance(source, DynamicQuantizer) else None
+
+
+def is_unfolded(layer: Layer, target: Target) -> bool:
+    """Whether a convolution goes out as a matrix product of its patches."""
+    return _lacks_output_grid(layer, target) and kernel_of(layer, target) == "integer"
 
 
 def needs_unsigned_weight(layer: Layer, target: Target) -> bool:
@@ -72,8 +85,11 @@ def fuses_wrongly(op: Operation) -> bool:
     return op.type == "softmax" or (op.type.startswith("avg_pool") and op["ceil_mode"])
 
 
-def _is_requantized(output: Variable, target: Target) -> bool:
-    reader = output.sole_consumer
+def _lacks_output_grid(layer: Layer, target: Target) -> bool:
+    """Whether a kernel that writes only integers has no quantizer after it."""
+    reader = layer.op.output.sole_consumer
     if reader and reader.type in target.fused_activations:
         reader = reader.output.sole_consumer
-    return reader is not None and isinstance(reader.quantizer, ActivationQuantizer)
+    return layer.kind in target.requantizing_layers and not (
+        reader and isinstance(reader.quantizer, ActivationQuantizer)
+    )

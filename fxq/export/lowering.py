@@ -1,6 +1,7 @@
 """Expanding markers into QuantizeLinear, DequantizeLinear and integer tensors."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from fxq.export import kernels
+from fxq.export import kernels, packing
 from fxq.export.markers import DOMAIN, Marker
-from fxq.ir.layers import Layer
+from fxq.ir.layers import Layer, layers_of
 from fxq.numerics.formats import Format
-from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.numerics.pairs import kernel_rows
+from fxq.numerics.quantizers import ActivationQuantizer, in_blocks
 from fxq.targets.target import Target
 
 _ANNOTATION = "quant_parameter_tensor_names"  # where onnx_ir keeps a value's quantization_annotation
@@ -71,9 +73,9 @@ class Lowering:
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
         format, kernel = layer.weight_quantizer.format, kernels.kernel_of(layer, self.target)
-        tensors = self._weight_tensors(
-            layer, _container(format, packed=kernel != "integer" and self.opset >= 21), transposed
-        )
+        dtype = _container(format, packed=kernel != "integer" and self.opset >= 21)
+        dtype = ir.DataType.UINT8 if kernels.needs_unsigned_weight(layer, self.target) else dtype
+        tensors = self._weight_tensors(layer, dtype, transposed)
         axis = 1 if format.block else layer.weight_axis
         attrs = {} if format.granularity == "tensor" else {"axis": 1 - axis if transposed else axis}
         weight = self._dequantize(*tensors, **attrs, **({"block_size": format.block} if format.block else {}))
@@ -86,14 +88,14 @@ class Lowering:
         quantizer, name = layer.weight_quantizer, layer.weight.name
         assert quantizer is not None
         codes, zero_point = quantizer.codes(layer.weight.value), quantizer.zero_point
-        if kernels.needs_unsigned_weight(layer, self.target):
-            codes, zero_point, dtype = codes + 128, zero_point + 128, ir.DataType.UINT8
+        if quantizer.format.symmetric and dtype == ir.DataType.UINT8:
+            codes, zero_point = codes + 128, zero_point + 128
         if not transposed:
             stored = self._store("codes", codes, dtype, name)
         elif dtype.bitwidth == 8 and dtype.is_integer() and (table := self._stored.get(_key(_array(codes, dtype)))):
             stored = self._emit("Transpose", table)  # a tied table stands once in the file
         else:
-            stored = self._store("codes", codes.T, dtype, name)
+            stored = self._store("codes", kernel_rows(codes).T, dtype, name)
 
         def compact(grid: Tensor) -> Tensor:
             if quantizer.format.block:
@@ -117,16 +119,43 @@ class Lowering:
     def _linear(self, marker: Marker, values: ir.Value) -> ir.Value:
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
-        weight = self._weight(marker, transposed=True)
+        if block := kernels.packed_block(layer):
+            product = self._packed_product(layer, values, block)
+        elif layer.kind == "linear" and len(layer.input.shape) == 2 and getattr(layer.bias_quantizer, "sources", None):
+            return self._emit("Gemm", values, self._weight(marker, transposed=True), self._bias(marker))
+        else:
+            product = self._emit("MatMul", values, self._weight(marker, transposed=True))
         if not layer.bias_quantizer:
-            return self._emit("MatMul", values, weight)
-        if len(layer.input.shape) == 2 and layer.bias_quantizer.sources:
-            return self._emit("Gemm", values, weight, self._bias(marker))
+            return product
         # With static shapes the runtime turns this pair into a Gemm, whose integer kernel needs an integer bias.
         as_float = self.target.runtime == "onnxruntime" and values.shape is not None and values.shape.is_dynamic()
-        product = self._emit("MatMul", values, weight)
         product.type, product.shape = self._node.outputs[0].type, self._node.outputs[0].shape
         return self._emit("Add", product, self._bias(marker, as_float=as_float))
+
+    def _packed_product(self, layer: Layer, values: ir.Value, block: int) -> ir.Value:
+        """Named outright, since the runtime would not find this kernel for a weight that is shared or tied."""
+        quantizer, name, (rows, inputs) = layer.weight_quantizer, layer.weight.name, layer.weight.shape
+        assert quantizer is not None
+        format, grid_shape = quantizer.format, (rows, math.ceil(inputs / block))
+        codes = self._packed_codes(layer, block)
+        # Stored for each block: unoptimized, the kernel gives wrong numbers for scales that a node computes.
+        grid = [self._store("scale", quantizer.scale.expand(grid_shape), name=name)]
+        if not format.symmetric:
+            zero_points = packing.packed(quantizer.zero_point.expand(grid_shape), format)
+            grid.append(self._store("zero_point", zero_points, ir.DataType.UINT8, name))
+        annotate(codes, *grid)
+        self.graph.opset_imports[packing.DOMAIN] = 1
+        attrs = {"K": inputs, "N": rows, "bits": packing.stored_bits(format), "block_size": block}
+        # Level 4 rounds the input to int8, as simulated.
+        product = self._emit("MatMulNBits", values, codes, *grid, **attrs, accuracy_level=4)
+        product.producer().domain = packing.DOMAIN  # type: ignore[union-attr]
+        return product
+
+    def _packed_codes(self, layer: Layer, block: int) -> ir.Value:
+        quantizer = layer.weight_quantizer
+        assert quantizer is not None
+        blocks = packing.packed(in_blocks(quantizer.codes(layer.weight.value), block), quantizer.format)
+        return self._store("codes", blocks, ir.DataType.UINT8, layer.weight.name)
 
     def _embedding(self, marker: Marker, indices: ir.Value) -> ir.Value:
         """Rows are gathered first and scaled after. DequantizeLinear would expand the whole table on every call."""
@@ -135,7 +164,12 @@ class Lowering:
         format = layer.weight_quantizer.format
         if format.block or format.bits < 8 or format.exponent_bits:
             return self._emit("Gather", self._weight(marker), indices)
-        codes, scale, zero_point = self._weight_tensors(layer, _container(format, packed=False), transposed=False)
+        readers = (own for site in layer.weight.consumers for op in site.children for own in layers_of(op))
+        # A table that is tied to a packed layer stands once in the file.
+        block = next(filter(None, map(kernels.packed_block, readers)), None) if format.bits == 8 else None
+        dtype = ir.DataType.UINT8 if block else _container(format, packed=False)
+        codes, scale, zero_point = self._weight_tensors(layer, dtype, transposed=False)
+        codes = self._unpacked(layer, block) if block else codes
         annotate(codes, scale, zero_point)
 
         def as_float(values: ir.Value) -> ir.Value:
@@ -148,8 +182,18 @@ class Lowering:
             return self._emit("Unsqueeze", self._emit("Gather", grid, indices), last_axis)
 
         rows = as_float(self._emit("Gather", codes, indices))
-        rows = rows if format.symmetric else self._emit("Sub", rows, as_float(for_rows(zero_point)))
+        rows = rows if dtype.is_signed() else self._emit("Sub", rows, as_float(for_rows(zero_point)))
         return self._emit("Mul", rows, for_rows(scale))
+
+    def _unpacked(self, layer: Layer, block: int) -> ir.Value:
+        """The matrix of unsigned 8-bit codes that `_packed_codes` holds."""
+        rows, inputs = layer.weight.shape
+        shape, start, end = (
+            self._store("sizes", torch.tensor(sizes), ir.DataType.INT64)
+            for sizes in ([rows, -1], [0, 0], [rows, inputs])
+        )
+        padded = self._emit("Reshape", self._packed_codes(layer, block), shape)
+        return self._emit("Slice", padded, start, end) if inputs % block else padded
 
     def _dequantize(self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value, /, **attrs: int) -> ir.Value:
         annotate(codes, scale, zero_point)
@@ -192,5 +236,7 @@ def _key(array: np.ndarray) -> tuple[Any, ...]:
     return array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
 
 
-def annotate(codes: ir.Value, scale: ir.Value, zero_point: ir.Value) -> None:
-    codes.meta[_ANNOTATION] = {"SCALE_TENSOR": scale.name, "ZERO_POINT_TENSOR": zero_point.name}
+def annotate(codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None = None) -> None:
+    codes.meta[_ANNOTATION] = {"SCALE_TENSOR": scale.name}
+    if zero_point is not None:
+        codes.meta[_ANNOTATION]["ZERO_POINT_TENSOR"] = zero_point.name

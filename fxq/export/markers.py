@@ -14,7 +14,7 @@ from fxq.export import kernels
 from fxq.export.translation import SPELLINGS
 from fxq.ir import wiring
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, layers_of
+from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, WeightQuantizer
 from fxq.targets.target import Target
@@ -50,6 +50,7 @@ class _Marking(fx.Interpreter):
         self.markers: list[Marker] = []
         self._owner = graph
         self._absorbed = {op._node for op in graph.operations.values() if has_qdq and kernels.is_absorbed(op)}
+        self._unfolded = {layer for layer in all_layers(graph) if has_qdq and kernels.is_unfolded(layer, target)}
         # ONNX Runtime moves a quantizer ahead of a max pool by itself. OpenVINO would pool floats.
         self._quantizes_before_pools = has_qdq and target.runtime == "openvino"
 
@@ -79,6 +80,8 @@ class _Marking(fx.Interpreter):
         for layer in layers_of(op):
             if layer.weight_quantizer and layer.kind in ("linear", "embedding"):
                 return self._whole_layer(layer)
+            if layer in self._unfolded:
+                return self._patch_product(layer)
             values |= self._layer_inputs(layer)
         if kernels.fuses_wrongly(op):
             values |= self._barred(op.inputs[0])
@@ -96,6 +99,14 @@ class _Marking(fx.Interpreter):
         values = self.env[layer.input._node]
         if layer.kind == "embedding":
             return self._mark(Marker("embedding", layer.op.output, layer), [values], (*values.shape, layer.channels))
+        return self._product(layer, values)
+
+    def _patch_product(self, layer: Layer) -> Tensor:
+        patches = _patches(self.env[layer.input._node], layer.weight.shape[2:])
+        patches = self._mark(Marker("activation", layer.op.output, grid=layer.input), [patches], patches.shape)
+        return _moved(self._product(layer, patches), -1, layer.channel_axis)
+
+    def _product(self, layer: Layer, values: Tensor) -> Tensor:
         result = self._mark(Marker("linear", layer.op.output, layer), [values], (*values.shape[:-1], layer.channels))
         return result + self.env[layer.op["bias"]._node] if layer.bias and not layer.bias_quantizer else result
 
@@ -118,6 +129,26 @@ class _Marking(fx.Interpreter):
     def _mark(self, marker: Marker, inputs: Sequence[Tensor], shape: Sequence[Any]) -> Tensor:
         self.markers.append(marker)
         return _node(f"{DOMAIN}::Marker", inputs, {"index": len(self.markers) - 1}, shape)
+
+
+def _patches(images: Tensor, kernel: Sequence[int]) -> Tensor:
+    """The windows that tile `images`, each along the last axis and in the order of `kernel_rows`."""
+    patches = _moved(images, -1 - len(kernel), -1)
+    for axis, taps in enumerate(reversed(kernel), 2):
+        *outer, size = patches.shape[: 1 - axis]
+        *inner, width = patches.shape[1 - axis :]
+        count = size // taps
+        tiles = torch.ops.aten.slice(patches, -axis, 0, count * taps).reshape(*outer, count, taps, *inner, width)
+        patches = _moved(tiles, -axis, -2).reshape(*outer, count, *inner, taps * width)
+    return patches
+
+
+def _moved(values: Tensor, source: int, destination: int) -> Tensor:
+    """`movedim`, which would cost the exporter a second trace."""
+    axes = list(range(values.dim()))
+    moved = axes.pop(source)
+    axes.insert(destination % values.dim(), moved)
+    return values.permute(axes)
 
 
 def _node(type: str, inputs: Sequence[Tensor], attrs: dict[str, Any], shape: Sequence[Any]) -> Tensor:

@@ -71,6 +71,14 @@ class Layer:
         return self.kind == "conv" and self.weight.shape[1] <= 4
 
     @property
+    def cuts_patches(self) -> bool:
+        """Whether it is a convolution whose windows tile its input, as at the start of a vision transformer."""
+        if self.kind != "conv" or self.groups > 1 or any(self.op["padding"]) or set(self.op["dilation"]) != {1}:
+            return False
+        kernel, stride = list(self.weight.shape[2:]), self.op["stride"]
+        return max(kernel) > 1 and kernel in (stride, stride * len(kernel))
+
+    @property
     def channel_axis(self) -> int:
         """Of the input and the output, from the end, since a convolution may come without a batch axis."""
         return 1 - len(self.weight.shape) if self.kind in ("conv", "conv_transpose") else -1

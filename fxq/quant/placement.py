@@ -35,14 +35,21 @@ def place(
     overrides: Overrides | None = None,
 ) -> None:
     """Insert quantizers into a normalized graph. They have no scales until `calibrate`."""
+    runtime = target_from(target)
+    place_with(graph, runtime, scheme, resolve_overrides(graph, overrides, runtime), for_training=False)
+
+
+def place_with(
+    graph: Graph,
+    target: Target,
+    scheme: str | Scheme,
+    overridden: Mapping[Operation, Scheme | None],
+    *,
+    for_training: bool,
+) -> None:
     if any(op.quantizer for op in graph.operations.values()):
         raise FxqError(f"{graph.name} is already quantized. Start again from the float model.")
-    runtime = target_from(target)
-    place_with(graph, runtime, runtime._scheme(scheme), resolve_overrides(graph, overrides, runtime))
-
-
-def place_with(graph: Graph, target: Target, scheme: Scheme, overridden: Mapping[Operation, Scheme | None]) -> None:
-    schemes = select_schemes(graph, target, scheme, overridden)
+    schemes = select_schemes(graph, target, target._scheme(scheme), overridden)
     _check_parameters(graph, schemes)
     if target.static_graph and (loop := next((op for op in graph.operations.values() if op.subgraphs), None)):
         raise FxqError(
@@ -52,7 +59,7 @@ def place_with(graph: Graph, target: Target, scheme: Scheme, overridden: Mapping
     compute_in_float32(graph)
     graph.requires_grad_(False)
     prefer_channels_last(graph)
-    _Placer(graph, target, schemes, {op for op, choice in overridden.items() if choice is None}).run()
+    _Placer(graph, target, schemes, {op for op, choice in overridden.items() if choice is None}, for_training).run()
 
 
 def without_quantizers(graph: Graph) -> Graph:
@@ -66,8 +73,14 @@ def without_quantizers(graph: Graph) -> Graph:
 
 class _Placer:
     def __init__(
-        self, graph: Graph, target: Target, schemes: Mapping[Layer, Scheme], kept_float: set[Operation]
+        self,
+        graph: Graph,
+        target: Target,
+        schemes: Mapping[Layer, Scheme],
+        kept_float: set[Operation],
+        for_training: bool,
     ) -> None:
+        self.for_training = for_training
         self.graph, self.target, self.schemes, self.kept_float = graph, target, schemes, kept_float
         self.layers: dict[Operation, list[Layer]] = {}
         for layer in schemes:
@@ -132,11 +145,15 @@ class _Placer:
             return not op["ceil_mode"] and op["divisor_override"] is None
         return op.type != "adaptive_avg_pool2d" or op["output_size"] == [1, 1]
 
+    def _requantizes(self, layer: Layer) -> bool:
+        # One scale fits a patch embedding badly: most patches are faint, and a norm then amplifies their noise.
+        # Checkpoints of training hold that scale, so there it stays.
+        writes_floats = self.target._may_unfold(layer) and not (self.wanted.get(layer.op.output) or self.for_training)
+        return layer.kind in self.target.requantizing_layers and self._has_kernel(layer) and not writes_floats
+
     def _writes_integers(self, op: Operation) -> bool:
         if op in self.layers:
-            return any(
-                layer.kind in self.target.requantizing_layers and self._has_kernel(layer) for layer in self.layers[op]
-            )
+            return any(map(self._requantizes, self.layers[op]))
         wanted = self.wanted.get(op.output, set())
         return (
             self._has_integer_form(op)

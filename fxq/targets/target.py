@@ -139,6 +139,10 @@ class Target:
             and (has_one_zero_point or kind not in self.requantizing_layers)
         )
 
+    def _may_unfold(self, layer: Layer) -> bool:
+        """Whether a convolution can go out as a matrix product, whose integer kernel writes floats."""
+        return self.runtime == "onnxruntime" and layer.cuts_patches and "linear" not in self.requantizing_layers
+
     def _may_saturate(self, layer: Layer, weights: Format, activations: Format) -> bool:
         return (
             self.saturates_pairs

@@ -1,3 +1,5 @@
+import math
+
 import onnx
 import pytest
 import torch
@@ -63,6 +65,53 @@ def test_every_scheme_runs_as_simulated(scheme, kernel, path):
     batches = images()
     check_export(model, fxq.quantize(model, batches, scheme=scheme), path, batches[0], least_db=8, nearer_db=10)
     assert kernel is None or kernel in kernels(path)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize(
+    "weights", [Format(8, symmetric=True, granularity="channel"), Format(8), Format(4, granularity=16)], ids=str
+)
+def test_shared_and_tied_weights_run_packed_and_stand_once(weights, optimize, path):
+    model = Lambda(
+        lambda m, x: nn.functional.linear(m.mix(m.mix(m.table(x).tanh()).tanh()), m.table.weight),
+        table=nn.Embedding(1000, 40),
+        mix=nn.Linear(40, 40),
+    )
+    batches = [torch.randint(0, 1000, (4, 6)) for _ in range(4)]
+    quantized = fxq.quantize(model, batches, scheme=Scheme(weights))
+    check_export(model, quantized, path, batches[0], least_db=15, nearer_db=20, optimize=optimize)
+    assert kernels(path)["MatMulNBits"] == 3 and not kernels(path).keys() & {"Gemm", "MatMul"}
+    assert sum(math.prod(tensor.dims) >= 40_000 for tensor in onnx.load(path).graph.initializer) == 1
+
+
+def patch_embedding(convolution):
+    width = convolution.out_channels
+    return Lambda(
+        lambda m, x: m.head(m.norm(m.patches(x).flatten(2).mT)),
+        patches=convolution,
+        norm=nn.LayerNorm(width),
+        head=nn.Linear(width, 8),
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"sizes": {"batch": 8}}, {"opset": 17}], ids=str)
+@pytest.mark.parametrize(
+    ("type", "kernel", "sizes"),
+    [(nn.Conv1d, 4, [18]), (nn.Conv2d, 4, [8, 12]), (nn.Conv2d, (2, 3), [9, 8]), (nn.Conv3d, (1, 2, 2), [2, 4, 5])],
+)
+def test_a_patch_embedding_is_an_integer_product_with_a_float_result(type, kernel, sizes, options, path):
+    model, batches = patch_embedding(type(3, 16, kernel, kernel)), noise(8, 3, *sizes)
+    quantized = fxq.quantize(model, batches, effort="fast")
+    quantized.export(path, **options)
+    actual, ran = run(path, batches[0]), kernels(path)
+    assert sqnr(quantized(batches[0]), actual) > sqnr(model(batches[0]), actual) + 20 > 50
+    assert ran["MatMulIntegerToFloat"] + ran["QGemm"] == 2 and not ran.keys() & {"Conv", "QLinearConv", "MatMul"}
+
+
+def test_a_patch_embedding_takes_images_of_other_sizes(path):
+    model = patch_embedding(nn.Conv2d(3, 16, 4, 4))
+    quantized = fxq.quantize(model, [*noise(8, 3, 16, 16), *noise(8, 3, 20, 24)], effort="fast")
+    check_export(model, quantized, path, torch.randn(2, 3, 14, 31))
 
 
 def promoting():

@@ -5,7 +5,6 @@ import functools
 import pytest
 
 import fxq
-from fxq.numerics.quantizers import DynamicQuantizer
 from fxq.targets.runtimes import TARGETS
 from tests.hard_models import CASES
 from tests.support import outputs, run, sqnr
@@ -41,19 +40,8 @@ def test_the_file_keeps_the_rules_and_computes_the_simulation(model, target, sch
     rules.check(target, path)
 
     runnable = toolchain.apply_table(path) if target == "ncnn" else path
-    reference = outputs(case.model, case.batches)
-
-    def check(*, optimize):
-        actual = outputs(functools.partial(run, runnable, optimize=optimize), case.batches)
-        assert sqnr(outputs(quantized, case.batches), actual) >= sqnr(reference, actual) + 10
-
-    if target == "onnxruntime" and scheme in ("w8", "w4"):
-        # The simulation rounds inputs as MatMulNBits does, and only the optimizer puts that kernel in.
-        check(optimize=True)
-        for module in quantized.modules():
-            if isinstance(module, DynamicQuantizer):
-                module.register_forward_hook(lambda _, inputs, __: inputs[0])
-    check(optimize=False)
+    actual = outputs(functools.partial(run, runnable, optimize=False), case.batches)
+    assert sqnr(outputs(quantized, case.batches), actual) >= sqnr(outputs(case.model, case.batches), actual) + 10
 
 
 def test_ncnn_refuses_a_model_that_has_only_a_transposed_convolution():
