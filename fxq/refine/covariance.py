@@ -11,13 +11,15 @@ from fxq.calibration.feeds import Feed
 from fxq.ir.layers import Layer
 from fxq.refine.channels import channel_rows
 
+_PANEL = 128
+
 
 class Covariance:
     """Of a layer's inputs, in the order of its flattened weight.
 
     A wide layer is cut into independent blocks of at most `widest` inputs, which bounds the memory, and the time of
     the work that is cubic in the width. `moments` has a matrix for each group and block. `drift` has the
-    products of the inputs with the error that earlier layers cause in the output.
+    products of the inputs with the error that earlier layers cause in the output. Both are whole after `finish`.
     """
 
     def __init__(self, layer: Layer, widest: int, rows_per_feed: int) -> None:
@@ -33,7 +35,9 @@ class Covariance:
         """`reference` is the float model's input, where `values` is the quantized one's."""
         state = self._random.get_state()
         blocks = self._sampled(layer, values, feed)
-        self.moments.baddbmm_(blocks.mT, blocks)
+        for start in range(0, self.width, _PANEL):  # the lower triangle is enough, and little over half the work
+            stop = start + _PANEL
+            self.moments[:, start:stop, :stop].baddbmm_(blocks[..., start:stop].mT, blocks[..., :stop])
         self.rows += blocks.shape[1]
         if reference is not None:
             self._random.set_state(state)  # for the same positions
@@ -41,8 +45,9 @@ class Covariance:
             drift = blocks.mT @ ((self._sampled(layer, reference, feed) - blocks) @ weights.mT)
             self.drift = drift if self.drift is None else self.drift + drift
 
-    def merge_ranks(self) -> None:
-        self.moments, self.rows = reduced(self.moments), sum(gathered(self.rows))
+    def finish(self) -> None:
+        lower = reduced(self.moments).tril_()
+        self.moments, self.rows = lower.add_(lower.tril(-1).mT), sum(gathered(self.rows))
         self.drift = None if self.drift is None else reduced(self.drift)
 
     def in_blocks(self, matrices: Tensor) -> Tensor:
@@ -85,7 +90,10 @@ class Covariance:
         # Padding the input would copy all of it for a few patches, so taps that fall outside are zeroed instead.
         inside = [place.clamp(0, size - 1) for place, size in zip(places, sizes, strict=True)]
         is_padding = (torch.stack(places) != torch.stack(inside)).any(0)
-        return images[image, *inside].masked_fill_(is_padding[..., None], 0).mT
+        pixel = image
+        for place, size in zip(inside, sizes, strict=True):
+            pixel = pixel * size + place
+        return F.embedding(pixel, images.flatten(0, -2)).masked_fill_(is_padding[..., None], 0).mT
 
 
 def _for_each(values: list[int], axes: int) -> list[int]:

@@ -17,7 +17,6 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
 from fxq.refine.bias_correction import correct_biases
-from fxq.refine.equalization import equalize
 from fxq.refine.error_feedback import round_while_watching, round_with_feedback
 from fxq.refine.learned_rounding import DEFAULT_STEPS, learn_rounding
 from fxq.refine.smoothing import smooth_sites
@@ -62,8 +61,7 @@ def refine(
     some = leading(feeds, _ENOUGH_BELOW_8_BITS if is_narrow else _ENOUGH_AT_8_BITS)
 
     def balance(trial: Graph) -> bool:
-        is_equalized = not for_training and equalize(trial, feeds)
-        changed = smooth_sites(trial, feeds, centre=True, fold=not for_training) or is_equalized
+        changed = smooth_sites(trial, feeds, centre=True, fold=not for_training, equalize=not for_training)
         if changed and ranges not in (None, "minmax"):  # they leave min-max ranges, which the user chose against
             calibrate(trial, feeds, ranges=str(ranges))
         return changed

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fxq.calibration.calibrator import activation_sites, free_sites, make_room_for_biases
+from fxq.calibration.feeds import Feed
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layer_of
@@ -55,17 +56,25 @@ def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
 
     Returns whether anything changed. The quantizers that it touches get min-max ranges.
     """
+    return equalize_while_profiling(graph, sample_from(graph, batches), {})[0]
+
+
+def equalize_while_profiling(
+    graph: Graph, feeds: list[Feed], guests: Mapping[Operation, int]
+) -> tuple[bool, dict[Operation, Channels]]:
+    """Also returns the channels, as equalization leaves them, at further quantizers. `guests` gives their axes."""
     spaces = _closed_spaces(graph)
-    axes = {site.inputs[0]: space.axes[site.output] for space in spaces for site in space.sites()}
+    sites = {**guests, **{site: space.axes[site.output] for space in spaces for site in space.sites()}}
+    axes = {site.inputs[0]: axis for site, axis in sites.items()}
     readers = (reader for space in spaces for reader in space.readers)
     quantized = {site.output for space in spaces for site in space.sites()}
     axes |= {reader.input: reader.channel_axis for reader in readers if reader.input not in quantized}
-    channels = profile(graph, sample_from(graph, batches), axes)
-    channels |= {site.output: channels[site.inputs[0]] for space in spaces for site in space.sites()}
+    channels = profile(graph, feeds, axes)
+    channels |= {site.output: channels[site.inputs[0]] for site in sites}
     for space in spaces:
         _apply(space, _best_divisors(space, channels), channels)
     make_room_for_biases(all_layers(graph))
-    return bool(spaces)
+    return bool(spaces), {site: channels[site.output] for site in guests}
 
 
 def _closed_spaces(graph: Graph) -> list[_Space]:
@@ -154,13 +163,14 @@ def _best_divisors(space: _Space, channels: Mapping[Variable, Channels]) -> Tens
     return reach(sites.values()) ** energy.new_tensor(_STRENGTHS).take(best)
 
 
-def _apply(space: _Space, divisors: Tensor, channels: Mapping[Variable, Channels]) -> None:
+def _apply(space: _Space, divisors: Tensor, channels: dict[Variable, Channels]) -> None:
     for layer in space.writers:
         scale_outputs(layer, 1 / divisors)
     for layer in space.readers:
         scale_inputs(layer, divisors)
     for site in space.sites():
-        cover(site, channels[site.output].mapped(divisors))
+        channels[site.output] = channels[site.output].mapped(divisors)
+        cover(site, channels[site.output])
     for clamp in space.producers():
         if clamp.type == "clamp" and clamp["max"] is not None:
             # ReLU6 gets a bound for each channel. None lies below the old one, so the quantizer still absorbs it.

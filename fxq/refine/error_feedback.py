@@ -118,7 +118,7 @@ def _covariances(
     for feed in track(feeds if users or guests else (), "Measuring covariances"):
         run(feed)
     for covariance in shared.values():
-        covariance.merge_ranks()
+        covariance.finish()
     return iter(found)
 
 
@@ -133,7 +133,7 @@ def _covariances_in_sequence(graph: Graph, feeds: list[Feed], users: list[list[L
         covariance, source = _empty_covariance(layer, feeds), layer.input._node
         for actual, wanted, feed in zip(quantized.values, reference.values, quantized.feeds, strict=True):
             covariance.update(layer, actual[source], feed, wanted[source])
-        covariance.merge_ranks()
+        covariance.finish()
         yield covariance
         rounded = layer.weight_quantizer(layer.weight.value)  # type: ignore[misc]
         release_weights(graph)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fxq.calibration.calibrator import free_sites, make_room_for_biases
+from fxq.calibration.feeds import Feed
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Kind, Layer, all_layers, layer_of
@@ -31,6 +32,7 @@ from fxq.refine.channels import (
     scale_inputs,
     scale_outputs,
 )
+from fxq.refine.equalization import equalize_while_profiling
 from fxq.refine.splitting import split_outliers
 from fxq.refine.stretching import stretch, stretchable
 
@@ -57,19 +59,25 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
     units of a feed-forward block are split into copies.
     Returns whether anything changed. The quantizers that it touches get min-max ranges.
     """
-    return smooth_sites(graph, batches, centre=centre, fold=True)
+    return smooth_sites(graph, sample_from(graph, batches), centre=centre, fold=True)
 
 
-def smooth_sites(graph: Graph, batches: Iterable[Any], *, centre: bool, fold: bool) -> bool:
-    """Unless it may `fold`, smoothing changes nothing upstream of a layer's own input, and adds no bias."""
+def smooth_sites(graph: Graph, feeds: list[Feed], *, centre: bool, fold: bool, equalize: bool = False) -> bool:
+    """Unless it may `fold`, smoothing changes nothing upstream of a layer's own input, and adds no bias.
+
+    With `equalize`, that comes first, and one float pass serves both.
+    """
     sites, outputs = _smoothable(graph, ("linear", "conv") if fold else ("linear",)), stretchable(graph) if fold else {}
     axes = {site: layers[0].channel_axis for site, layers in sites.items()}
     axes |= {site: layer.channel_axis for site, layer in outputs.items()}
-    channels = profile(graph, sample_from(graph, batches), {site.inputs[0]: axis for site, axis in axes.items()})
-    profiles = {site: channels[site.inputs[0]] for site in axes}
+    if equalize:
+        is_equalized, profiles = equalize_while_profiling(graph, feeds, axes)
+    else:
+        channels = profile(graph, feeds, {site.inputs[0]: axis for site, axis in axes.items()})
+        is_equalized, profiles = False, {site: channels[site.inputs[0]] for site in axes}
     for site, layer in outputs.items():
         stretch(site, layer, profiles[site])
-    changed = [bool(outputs)]
+    changed = [is_equalized, bool(outputs)]
     for site, layers in sites.items():
         if split := fold and split_outliers(site, layers, profiles[site]):
             widened, divisors = split

@@ -17,6 +17,7 @@ from tests.support import SmallResNet, images
         (lambda: nn.Conv1d(4, 6, 5, stride=2, padding=3, bias=False), (3, 4, 11)),
         (lambda: nn.Conv2d(4, 6, (3, 2), (1, 2), (2, 0), (2, 1), groups=2, bias=False), (3, 4, 7, 9)),
         (lambda: nn.Conv2d(4, 4, 3, padding=1, groups=4, bias=False), (4, 6, 5)),
+        (lambda: nn.Conv2d(20, 6, 3, bias=False), (2, 20, 4, 5)),
         (lambda: nn.Conv3d(2, 6, 3, padding=(0, 1, 2), bias=False), (2, 2, 4, 5, 3)),
     ],
 )
@@ -24,8 +25,9 @@ def test_the_moments_of_all_positions_give_the_power_of_each_output(layer, shape
     conv, values = layer(), torch.randn(shape)
     graph = fxq.trace(conv, values)
     [captured], [feed] = all_layers(graph), sample_from(graph, [values])
-    covariance = Covariance(captured, widest=100, rows_per_feed=1000)
+    covariance = Covariance(captured, widest=200, rows_per_feed=1000)
     covariance.update(captured, values, feed)
+    covariance.finish()
 
     filters = conv.weight.view(conv.groups, -1, covariance.inputs)
     outputs = conv(values).movedim(1 - conv.weight.dim(), 0).flatten(1)
