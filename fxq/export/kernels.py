@@ -18,9 +18,8 @@ def kernel_of(layer: Layer, target: Target) -> Kernel:
         return "float"
     if packed_block(layer):
         return "packed"
-    if _lacks_output_grid(layer, target) and not (
-        target._may_unfold(layer) and isinstance(source, ActivationQuantizer)
-    ):
+    may_unfold = target._may_unfold(layer) and isinstance(source, ActivationQuantizer)
+    if _lacks_output_grid(layer, target) and not may_unfold:
         return "float"
     return "integer" if target._has_kernel(layer.kind, weights.format, source.format) else "float"
 
@@ -90,6 +89,5 @@ def _lacks_output_grid(layer: Layer, target: Target) -> bool:
     reader = layer.op.output.sole_consumer
     if reader and reader.type in target.fused_activations:
         reader = reader.output.sole_consumer
-    return layer.kind in target.requantizing_layers and not (
-        reader and isinstance(reader.quantizer, ActivationQuantizer)
-    )
+    is_requantized = reader is not None and isinstance(reader.quantizer, ActivationQuantizer)
+    return layer.kind in target.requantizing_layers and not is_requantized

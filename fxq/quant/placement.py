@@ -80,8 +80,8 @@ class _Placer:
         kept_float: set[Operation],
         for_training: bool,
     ) -> None:
-        self.for_training = for_training
         self.graph, self.target, self.schemes, self.kept_float = graph, target, schemes, kept_float
+        self.for_training = for_training
         self.layers: dict[Operation, list[Layer]] = {}
         for layer in schemes:
             self.layers.setdefault(layer.op, []).append(layer)

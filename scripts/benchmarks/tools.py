@@ -95,7 +95,9 @@ def _torchao(work: Workload, path: Path) -> None:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     program = torch.export.export(work.model, work.calibration[0], dynamic_shapes=_dynamic_batch(work))
-    observed = prepare_pt2e(program.module(), torchao_quantizer(training=False))
+    module = program.module()
+    module.graph.eliminate_dead_code()  # the quantizer fails on layers whose result is unused, such as BERT's pooler
+    observed = prepare_pt2e(module, torchao_quantizer(training=False))
     with torch.no_grad():
         for batch in work.calibration:
             observed(*batch)

@@ -114,6 +114,12 @@ def test_a_patch_embedding_takes_images_of_other_sizes(path):
     check_export(model, quantized, path, torch.randn(2, 3, 14, 31))
 
 
+def test_training_keeps_the_scale_after_a_patch_embedding_that_its_checkpoints_hold(path):
+    model, batches = patch_embedding(nn.Conv2d(3, 16, 4, 4)), noise(8, 3, 8, 8)
+    check_export(model, fxq.prepare_qat(model, batches, effort="fast").eval(), path, batches[0])
+    assert kernels(path)["QLinearConv"] == 1
+
+
 def promoting():
     return Lambda(lambda m, x: m.fc(x) * (x > 0) + x.long().flatten(1) / 2, fc=nn.Linear(4, 4)), noise(8, 4)
 
