@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fxq.calibration.feeds import Feed
@@ -24,6 +25,9 @@ _IN_PLACE: dict[Any, Any] = {
     _aten.clamp.Tensor: _aten.clamp_.Tensor,
 }
 _NEVER_ALIAS = (_aten.conv2d.default, _aten.linear.default, _aten.add.Tensor)
+# With AVX-512, a large product is faster as a convolution: that runs in oneDNN, and MKL uses narrower vectors on AMD.
+_PREFERS_CONVOLUTION = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 128, 1 << 18
 
 
 class Runner(fx.Interpreter):
@@ -71,6 +75,12 @@ class Runner(fx.Interpreter):
         replacement = self._watchers[n](value, self._feed) if n in self._watchers else None
         return value if replacement is None else replacement
 
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A quantized run keeps the simulation's kernels, since another order of summation would move some codes.
+        if target is _aten.linear.default and self.quantized is False and _is_faster_as_convolution(*args, **kwargs):
+            return _linear_as_convolution(*args, **kwargs)
+        return super().call_function(target, args, kwargs)
+
     def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         quantizer = self.fetch_attr(target)
         acts = self.quantized if isinstance(self.quantized, bool) else quantizer in self.quantized
@@ -85,6 +95,23 @@ def _may_overwrite_input(node: fx.Node) -> bool:
         and len(source.users) == 1
         and source.meta["type"] == node.meta["type"]
     )
+
+
+def _is_faster_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    return (
+        _PREFERS_CONVOLUTION
+        and input.is_cpu
+        and input.dtype == torch.float32
+        and weight.dim() == 2
+        and (bias is None or bias.shape == weight.shape[:1])
+        and input.shape[:-1].numel() >= _FEWEST_ROWS
+        and weight.numel() >= _FEWEST_WEIGHTS
+    )
+
+
+def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    image = input.reshape(1, -1, 1, input.shape[-1]).movedim(-1, 1)
+    return F.conv2d(image, weight[..., None, None], bias).movedim(1, -1).reshape(*input.shape[:-1], -1).contiguous()
 
 
 @contextmanager
