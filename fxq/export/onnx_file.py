@@ -49,6 +49,8 @@ def write_onnx(
     _simplify(model)
     lowering = (Lowering if file_format == "qdq" else FloatLowering)(model.graph, target, opset)
     lowering.run(marked.markers())
+    if target.runtime == "onnxruntime" and file_format == "qdq":
+        _keep_norms_unfused(model.graph)
     if opset < opsets.LOWEST_TRANSLATED:
         opsets.downgrade(model, opset)
     passes.RemoveUnusedNodesPass()(model)
@@ -128,6 +130,14 @@ def _simplify(model: ir.Model) -> None:
         # ONNX Runtime's integer kernel refuses the attribute, even at its default.
         if node.op_type == "AveragePool" and set(node.attributes.get_ints("dilations", ())) == {1}:
             del node.attributes["dilations"]
+
+
+def _keep_norms_unfused(graph: ir.Graph) -> None:
+    """ONNX Runtime would fuse an Add into SkipLayerNormalization, which is several times slower than its two parts."""
+    for node in graph:
+        is_residual = node.op_type == "Add" and not any(value and value.is_initializer() for value in node.inputs)
+        if is_residual and [use.node.op_type for use in node.outputs[0].uses()] == ["LayerNormalization"]:
+            node.op_type = "Sum"
 
 
 def _name_interface(model: ir.Model, signature: Signature) -> None:

@@ -84,6 +84,17 @@ def test_shared_and_tied_weights_run_packed_and_stand_once(weights, optimize, pa
     assert sum(math.prod(tensor.dims) >= 40_000 for tensor in onnx.load(path).graph.initializer) == 1
 
 
+@pytest.mark.parametrize("opset", [13, 17, 21])
+def test_a_norm_after_a_residual_keeps_its_own_kernel(opset, path):
+    model = Lambda(lambda m, x: m.norm(x + m.fc(x)), fc=nn.Linear(16, 16), norm=nn.LayerNorm(16))
+    batches = noise(4, 6, 16)
+    quantized = fxq.quantize(model, batches, effort="fast")
+    quantized.export(path, opset=opset)
+    actual, ran = run(path, batches[0]), kernels(path)
+    assert sqnr(quantized(batches[0]), actual) > sqnr(model(batches[0]), actual) + 20 > 50
+    assert ran["Sum"] == 1 and not ran["SkipLayerNormalization"]
+
+
 def patch_embedding(convolution):
     width = convolution.out_channels
     return Lambda(
