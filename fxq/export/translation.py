@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 
 from fxq.capture.exporting import export, quiet_tracing
 from fxq.errors import FxqError, first_line
+from fxq.export.attention import attention
 from fxq.ir import operators
 from fxq.ir.signature import Input
 
@@ -29,11 +30,12 @@ def _flatten(values: Tensor, start: int, end: int) -> Tensor:
     return values.reshape(*sizes[:start], math.prod(sizes[start:stop]), *sizes[stop:])
 
 
-# Common operators, as the second trace would spell them.
+# Common operators, as the second trace would spell them, and attention.
 SPELLINGS: dict[Any, Callable[..., Tensor]] = {
     _aten.__and__.Tensor: torch.bitwise_and,
     _aten.__or__.Tensor: torch.bitwise_or,
     _aten.flatten.using_ints: _flatten,
+    _aten.scaled_dot_product_attention.default: attention,
     _aten.to.dtype: lambda values, dtype, *_: _aten._to_copy.default(values, dtype=dtype),
 }
 

@@ -1,0 +1,54 @@
+"""Attention in the form that runtimes fuse.
+
+The exporter's own translation reshapes the key around its transposition and tests every weight for NaN, which keeps
+OpenVINO from fusing it. It also gives another result than PyTorch for a query that may attend to nothing.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+_aten = torch.ops.aten
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention`, with its arguments."""
+    if dropout_p or not isinstance(query.shape[-1], int):
+        return _aten.scaled_dot_product_attention.default(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if enable_gqa:
+        key, value = (_repeated(heads, query.shape[-3]) for heads in (key, value))
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    if is_causal:
+        scores = scores + _additive(torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2]).unsqueeze(1), query)
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    # A row that is masked whole gives zeros. Finding it in the mask is cheap, and layers that share one share the work.
+    mask = _additive(attn_mask, query)
+    attends = mask.amax(-1, keepdim=True) > -math.inf
+    weights = (scores + torch.where(attends, mask, torch.scalar_tensor(0, dtype=mask.dtype))).softmax(-1)
+    return (weights @ value) * _aten._to_copy.default(attends, dtype=value.dtype)
+
+
+def _additive(mask: Tensor, like: Tensor) -> Tensor:
+    if mask.is_floating_point():
+        return mask
+    allowed, barred = (torch.scalar_tensor(value, dtype=like.dtype) for value in (0, -math.inf))
+    return torch.where(mask, allowed, barred)
+
+
+def _repeated(heads: Tensor, count: int) -> Tensor:
+    *outer, own, length, width = heads.shape
+    return heads.unsqueeze(-3).expand(*outer, own, count // own, length, width).reshape(*outer, count, length, width)
