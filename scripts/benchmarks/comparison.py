@@ -54,17 +54,20 @@ def _rows(data: Path, name: str, tools: list[str], runtime: str, folder: Path):
     tool_named("float")(work, folder / "float.onnx")
     plain = open_session(folder / "float.onnx", runtime)
     reference = [plain(batch)[0] for batch in work.evaluation]
-    batches = work.evaluation[0], [tensor[:1] for tensor in work.evaluation[0]]
+    made = []
     for index, tool in enumerate(tools):
         try:
             seconds, peak = in_new_process(_produce, data, name, tool, path := folder / f"{index}.onnx")
-            run = open_session(path, runtime)
+            made.append((tool, path, open_session(path, runtime), seconds, peak))
         except Exception as error:  # a peer's errors share no base class
             print(f"| {name} | {tool} | fails: {first_line(error)} |", flush=True)
-            continue
+    # All files take turns in one loop: a machine's speed drifts while the next tool works.
+    batches = work.evaluation[0], [tensor[:1] for tensor in work.evaluation[0]]
+    runs = [plain, *(run for _, _, run, *_ in made)]
+    ratios = [over_first(*(partial(run, batch) for run in runs)) for batch in batches]
+    for (tool, path, run, seconds, peak), *latencies in zip(made, *ratios, strict=True):
         with torch.no_grad():
             actual = [run(batch)[0] for batch in work.evaluation]
-        latencies = [over_first(partial(plain, batch), partial(run, batch))[0] for batch in batches]
         accuracy = sqnr(reference, actual), work.score(reference), work.score(actual)
         kernels = (counts.total() for counts in run.kernels())
         values = name, tool, *accuracy, megabytes(path), *latencies, seconds, peak, *kernels
