@@ -23,11 +23,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`scaled_dot_product_attention`, with its arguments."""
-    if dropout_p or not isinstance(query.shape[-1], int):
-        return _aten.scaled_dot_product_attention.default(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+    """`scaled_dot_product_attention`, with its arguments. Nothing is dropped out, as in the exporter's translation."""
     if enable_gqa:
         key, value = (_repeated(heads, query.shape[-3]) for heads in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
