@@ -1,5 +1,6 @@
 """Statistics of each channel, and a model of the noise that remains when channels are scaled and shifted."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from fxq.numerics.formats import fit_grid
 from fxq.numerics.quantizers import ActivationQuantizer
 
 _MOST_ROWS = 256
+_MOST_SLABS = 16
 _SMALLEST_REACH = 1 / 256
 # A clipped peak has neighbours that are clipped too, and their errors add up where rounding errors cancel.
 _WEIGHT_OF_PEAK = 8.0
@@ -64,7 +66,7 @@ def profile(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Variable, int]) -
         def watch(values: Tensor, feed: Feed) -> None:
             rows = channel_rows(values, axes[variable], feed)
             some = rows[:: len(rows) // _MOST_ROWS | 1]
-            parts[variable].append(torch.stack([rows.amin(0), rows.amax(0), some.mean(0), some.square().mean(0)]))
+            parts[variable].append(torch.stack([*_extremes(rows), some.mean(0), some.square().mean(0)]))
             counts[variable] += len(rows)
 
         return watch
@@ -78,6 +80,12 @@ def profile(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Variable, int]) -
         variance = (squares.mean(0) - means.mean(0).square()).clamp(min=0)
         found[variable] = Channels(lows, highs, variance, rows / len(lows))
     return found
+
+
+def _extremes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each column. Slabs go first, since a tall matrix reduces slowly unless its width suits the CPU's vectors."""
+    slabs = rows.unflatten(0, (math.gcd(len(rows), _MOST_SLABS), -1))
+    return slabs.amin(0).amin(0), slabs.amax(0).amax(0)
 
 
 def channel_rows(values: Tensor, axis: int, feed: Feed) -> Tensor:
