@@ -84,14 +84,19 @@ def test_shared_and_tied_weights_run_packed_and_stand_once(weights, optimize, pa
     assert sum(math.prod(tensor.dims) >= 40_000 for tensor in onnx.load(path).graph.initializer) == 1
 
 
+def checked_kernels(model, batches, path, **options):
+    """What ONNX Runtime runs, for a file that is near the float model and far nearer the simulation."""
+    quantized = fxq.quantize(model, batches, effort="fast")
+    quantized.export(path, **options)
+    actual = run(path, batches[0])
+    assert sqnr(quantized(batches[0]), actual) > sqnr(model(batches[0]), actual) + 20 > 50
+    return kernels(path)
+
+
 @pytest.mark.parametrize("opset", [13, 17, 21])
 def test_a_norm_after_a_residual_keeps_its_own_kernel(opset, path):
     model = Lambda(lambda m, x: m.norm(x + m.fc(x)), fc=nn.Linear(16, 16), norm=nn.LayerNorm(16))
-    batches = noise(4, 6, 16)
-    quantized = fxq.quantize(model, batches, effort="fast")
-    quantized.export(path, opset=opset)
-    actual, ran = run(path, batches[0]), kernels(path)
-    assert sqnr(quantized(batches[0]), actual) > sqnr(model(batches[0]), actual) + 20 > 50
+    ran = checked_kernels(model, noise(4, 6, 16), path, opset=opset)
     assert ran["Sum"] == 1 and not ran["SkipLayerNormalization"]
 
 
@@ -111,11 +116,7 @@ def patch_embedding(convolution):
     [(nn.Conv1d, 4, [18]), (nn.Conv2d, 4, [8, 12]), (nn.Conv2d, (2, 3), [9, 8]), (nn.Conv3d, (1, 2, 2), [2, 4, 5])],
 )
 def test_a_patch_embedding_is_an_integer_product_with_a_float_result(type, kernel, sizes, options, path):
-    model, batches = patch_embedding(type(3, 16, kernel, kernel)), noise(8, 3, *sizes)
-    quantized = fxq.quantize(model, batches, effort="fast")
-    quantized.export(path, **options)
-    actual, ran = run(path, batches[0]), kernels(path)
-    assert sqnr(quantized(batches[0]), actual) > sqnr(model(batches[0]), actual) + 20 > 50
+    ran = checked_kernels(patch_embedding(type(3, 16, kernel, kernel)), noise(8, 3, *sizes), path, **options)
     assert ran["MatMulIntegerToFloat"] + ran["QGemm"] == 2 and not ran.keys() & {"Conv", "QLinearConv", "MatMul"}
 
 
