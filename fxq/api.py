@@ -24,7 +24,8 @@ from fxq.model import PartlyQuantizedModel, QuantizedModel
 from fxq.quant.overrides import Overrides, overrides_by_part, resolve_overrides
 from fxq.quant.placement import place_with, without_quantizers
 from fxq.recipe import Recipe
-from fxq.refine.efforts import refine
+from fxq.refine.efforts import profiler_for, refine
+from fxq.refine.profiling import Profiler
 from fxq.refine.smoothing import complete_smoothing
 from fxq.rewrite.engine import normalize
 from fxq.targets.schemes import Scheme
@@ -139,10 +140,12 @@ def _run(
 
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
-    return _refined(_calibrated(model, batches, bind, recipe, for_training=False), recipe, for_training=False)
+    return _refined(*_calibrated(model, batches, bind, recipe, for_training=False), recipe, for_training=False)
 
 
-def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, *, for_training: bool) -> FirstPass:
+def _calibrated(
+    model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, *, for_training: bool
+) -> tuple[FirstPass, Profiler]:
     def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
         graph = capture(model, arguments, recipe.dynamic_shapes, varying).to(recipe.device)
         compute_in_float32(graph)
@@ -151,14 +154,16 @@ def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Reci
         place_with(graph, recipe.runtime, recipe.scheme, overridden, for_training=for_training)
         return graph
 
-    calibrated = FirstPass(build, map(bind, batches), recipe.ranges or "minmax")
+    profiler = profiler_for(for_training=for_training)
+    guest = None if recipe.effort == "fast" else profiler.watchers
+    calibrated = FirstPass(build, map(bind, batches), recipe.ranges or "minmax", guest)
     calibrated.graph._notes += bind.notes
-    return calibrated
+    return calibrated, profiler
 
 
-def _refined(calibrated: FirstPass, recipe: Recipe, *, for_training: bool) -> QuantizedModel:
+def _refined(calibrated: FirstPass, profiler: Profiler, recipe: Recipe, *, for_training: bool) -> QuantizedModel:
     graph, sample = calibrated.graph, calibrated.sample
-    sqnr = refine(graph, sample, recipe.effort, recipe.ranges, recipe.steps, for_training=for_training)
+    sqnr = refine(graph, sample, profiler, recipe.effort, recipe.ranges, recipe.steps, for_training=for_training)
     if recipe.min_sqnr is not None or recipe.metric is not None:
         budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop)
         sqnr = meet_budget(graph, sample, budget, recipe.runtime, recipe.scheme, recipe.overrides, for_training)
@@ -174,9 +179,9 @@ def _prepare(
 ) -> TrainableModel:
     first = list(itertools.islice(batches, 1))
     labels = next(filter(None, gathered(bind.labels(first[0]) if first else {})), {})
-    calibrated = _calibrated(model, itertools.chain(first, batches), bind, recipe, for_training=True)
+    calibrated, profiler = _calibrated(model, itertools.chain(first, batches), bind, recipe, for_training=True)
     teacher = without_quantizers(calibrated.graph)
-    start = _refined(calibrated, recipe, for_training=True).graph
+    start = _refined(calibrated, profiler, recipe, for_training=True).graph
     if recipe.effort != "fast":
         complete_smoothing(start)
     donor = Donor(start)

@@ -73,8 +73,8 @@ class Calibrator:
         self._attach(graph)
         return names == set(self._statistics)
 
-    def observe(self, feed: Feed) -> None:
-        self._run(feed)
+    def observe(self, feed: Feed, guests: Mapping[Variable, Watcher] | None = None) -> None:
+        self._run(feed, guests)
 
     def finish(self) -> None:
         self.set_activation_ranges()

@@ -14,7 +14,7 @@ from fxq.capture.tracing import binder_for
 from fxq.ir.graph import Graph
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Feed:
     """One batch. `real` is a (batch, length) mask of the positions that are not padding."""
 

@@ -12,18 +12,23 @@ from torch.utils._pytree import tree_map_only
 from fxq._distributed import failing_together, gathered, is_merging
 from fxq.calibration.calibrator import Calibrator
 from fxq.calibration.feeds import Feed
+from fxq.calibration.running import Watcher
 from fxq.calibration.sample import Reservoir
 from fxq.capture.axes import Axes
 from fxq.capture.batches import no_batches
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.signature import ShapeMismatchError
+from fxq.ir.views import Variable
 
 Arguments = Mapping[str, Any]
+Guest = Callable[[Graph, Mapping[Feed, int]], Mapping[Variable, Watcher]]
 
 
 class FirstPass:
     """Calibrates the graph that `build` captures and places, given an example and the axes to leave free.
+
+    `guest` gives further watchers for a batch, from those of its pieces that enter the sample.
 
     Attributes:
         graph: the calibrated graph.
@@ -32,7 +37,9 @@ class FirstPass:
         varying: the axes whose size differs between batches.
     """
 
-    def __init__(self, build: Callable[[Arguments, Axes], Graph], calls: Iterator[Arguments], ranges: str) -> None:
+    def __init__(
+        self, build: Callable[[Arguments, Axes], Graph], calls: Iterator[Arguments], ranges: str, guest: Guest | None
+    ) -> None:
         with failing_together():
             first = next(calls, None)
         examples = gathered(tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), first))
@@ -46,10 +53,11 @@ class FirstPass:
             # A rank whose shard is empty repeats the example, which moves no extreme.
             for index, arguments in enumerate(itertools.chain([example if first is None else first], calls)):
                 try:
-                    self._calibrator.observe(feed := self._bound(arguments))
+                    feed = self._bound(arguments)
+                    kept = reservoir.add(self.graph, feed)
+                    self._calibrator.observe(feed, guest(self.graph, kept) if guest else None)
                 except FxqError as error:
                     raise FxqError(f"In batch {index} (counting from 0): {error}") from error
-                reservoir.add(self.graph, feed)
         if is_merging():
             self._agree()
         self._calibrator.finish()

@@ -12,7 +12,7 @@ from fxq.calibration.feeds import Feed
 from fxq.errors import FxqError, first_line
 from fxq.ir import wiring
 from fxq.ir.graph import Graph
-from fxq.ir.views import Operation, locate
+from fxq.ir.views import Operation, Variable, locate
 from fxq.numerics.quantizers import WeightQuantizer
 
 # Sees a value and its batch. A tensor that it returns takes the value's place.
@@ -48,11 +48,13 @@ class Runner(fx.Interpreter):
         super().__init__(graph._compiled())
         self.extra_traceback = False
         self._owner, self._device, self.quantized = graph, graph.device, quantized
-        self._watchers = {variable._node: watcher for variable, watcher in (watchers or {}).items()}
+        self._watchers = _by_node(watchers)
+        self._guests: dict[fx.Node, Watcher] = {}
         self._overwriting = set(filter(_may_overwrite_input, self.graph.nodes)) if overwrites else set()
 
-    def __call__(self, feed: Feed) -> list[Any]:
-        self._feed = feed.to(self._device)
+    def __call__(self, feed: Feed, guests: Mapping[Variable, Watcher] | None = None) -> list[Any]:
+        """`guests` watch this one call for another step, and replace nothing."""
+        self._feed, self._guests = feed.to(self._device), _by_node(guests)
         try:
             with torch.no_grad(), full_precision(self._device):
                 return list(self.run(*self._feed.inputs, enable_io_processing=False))
@@ -72,6 +74,8 @@ class Runner(fx.Interpreter):
             raise FxqError(
                 f"A batch does not fit the model: {place} fails with {first_line(error)}. Check the data."
             ) from error
+        if n in self._guests:
+            self._guests[n](value, self._feed)
         replacement = self._watchers[n](value, self._feed) if n in self._watchers else None
         return value if replacement is None else replacement
 
@@ -85,6 +89,10 @@ class Runner(fx.Interpreter):
         quantizer = self.fetch_attr(target)
         acts = self.quantized if isinstance(self.quantized, bool) else quantizer in self.quantized
         return quantizer(*args) if acts else args[0]
+
+
+def _by_node(watchers: Mapping[Any, Watcher] | None) -> dict[fx.Node, Watcher]:
+    return {watched._node: watcher for watched, watcher in (watchers or {}).items()}
 
 
 def _may_overwrite_input(node: fx.Node) -> bool:

@@ -24,14 +24,19 @@ class Reservoir:
         self._kept: list[tuple[float, int, Feed]] = []
         self._load = 0.0
 
-    def add(self, graph: Graph, feed: Feed) -> None:
+    def add(self, graph: Graph, feed: Feed) -> dict[Feed, int]:
+        """Returns the pieces that are kept for now, each with the index of its first sample in `feed`."""
+        starts, start = {}, 0
         for piece in pieces(graph, feed, _PIECE):
             # A copy, since a loader may reuse its buffers, and a slice would keep the whole batch alive.
             copy = Feed.of(graph, [tensor.clone() for tensor in piece.inputs])
             heapq.heappush(self._kept, (self._random.random(), next(self._order), copy))
+            starts[copy], start = start, start + samples_in(copy)
             self._load += _share(copy)
             while self._load > 1 and len(self._kept) > 4:
-                self._load -= _share(heapq.heappop(self._kept)[2])
+                self._load -= _share(dropped := heapq.heappop(self._kept)[2])
+                starts.pop(dropped, None)
+        return starts
 
     def feeds(self) -> list[Feed]:
         """In random order, so that any leading part is a sample too."""

@@ -1,25 +1,18 @@
 """Statistics of each channel, and a model of the noise that remains when channels are scaled and shifted."""
 
-import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fxq._distributed import concatenated, reduced
-from fxq._progress import track
 from fxq.calibration.calibrator import fit_weight
 from fxq.calibration.feeds import Feed
-from fxq.calibration.running import Runner, Watcher
-from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
-from fxq.ir.views import Operation, Variable
+from fxq.ir.views import Operation
 from fxq.numerics.formats import fit_grid
 from fxq.numerics.quantizers import ActivationQuantizer
 
 _MOST_ROWS = 256
-_MOST_SLABS = 16
 _SMALLEST_REACH = 1 / 256
 # A clipped peak has neighbours that are clipped too, and their errors add up where rounding errors cancel.
 _WEIGHT_OF_PEAK = 8.0
@@ -55,37 +48,6 @@ class Channels:
         # A side that is short anyway, such as the negative one of a GELU, may grow a little.
         above, below = (end.amax().clamp(min=span / 4) for end in (high, -low))
         return torch.maximum(high / above, -low / below).clamp(_SMALLEST_REACH, 1)
-
-
-def profile(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Variable, int]) -> dict[Variable, Channels]:
-    """One float pass. `axes` gives the channel axis of each variable to profile."""
-    parts: dict[Variable, list[Tensor]] = {variable: [] for variable in axes}
-    counts = dict.fromkeys(axes, 0)
-
-    def watcher(variable: Variable) -> Watcher:
-        def watch(values: Tensor, feed: Feed) -> None:
-            rows = channel_rows(values, axes[variable], feed)
-            some = rows[:: len(rows) // _MOST_ROWS | 1]
-            parts[variable].append(torch.stack([*_extremes(rows), some.mean(0), some.square().mean(0)]))
-            counts[variable] += len(rows)
-
-        return watch
-
-    run = Runner(graph, {variable: watcher(variable) for variable in axes})
-    for feed in track(feeds if axes else (), "Profiling channels"):
-        run(feed)
-    found, totals = {}, reduced(torch.tensor(list(counts.values()))).tolist()
-    for (variable, stack), rows in zip(parts.items(), totals, strict=True):
-        lows, highs, means, squares = concatenated(torch.stack(stack)).unbind(1)
-        variance = (squares.mean(0) - means.mean(0).square()).clamp(min=0)
-        found[variable] = Channels(lows, highs, variance, rows / len(lows))
-    return found
-
-
-def _extremes(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each column. Slabs go first, since a tall matrix reduces slowly unless its width suits the CPU's vectors."""
-    slabs = rows.unflatten(0, (math.gcd(len(rows), _MOST_SLABS), -1))
-    return slabs.amin(0).amin(0), slabs.amax(0).amax(0)
 
 
 def channel_rows(values: Tensor, axis: int, feed: Feed) -> Tensor:

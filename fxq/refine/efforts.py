@@ -17,9 +17,11 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
 from fxq.refine.bias_correction import correct_biases
+from fxq.refine.equalization import axes_to_equalize, equalize_with
 from fxq.refine.error_feedback import round_while_watching, round_with_feedback
 from fxq.refine.learned_rounding import DEFAULT_STEPS, learn_rounding
-from fxq.refine.smoothing import smooth_sites
+from fxq.refine.profiling import Profiler
+from fxq.refine.smoothing import axes_to_smooth, smooth_with
 
 EFFORTS = ("fast", "balanced", "best")
 
@@ -41,8 +43,22 @@ class _Candidate:
     steps: tuple[str, ...] = ()
 
 
+def profiler_for(*, for_training: bool) -> Profiler:
+    """The one that `refine` takes. Let it watch the calibration, which saves a float pass."""
+    if for_training:
+        return Profiler(lambda graph: axes_to_smooth(graph, fold=False))
+    return Profiler(lambda graph: axes_to_smooth(graph) | axes_to_equalize(graph))
+
+
 def refine(
-    graph: Graph, sample: list[Feed], effort: str, ranges: str | None, steps: int | None, *, for_training: bool = False
+    graph: Graph,
+    sample: list[Feed],
+    profiler: Profiler,
+    effort: str,
+    ranges: str | None,
+    steps: int | None,
+    *,
+    for_training: bool,
 ) -> float:
     """Improve a calibrated graph in place, and return its SQNR.
 
@@ -61,7 +77,9 @@ def refine(
     some = leading(feeds, _ENOUGH_BELOW_8_BITS if is_narrow else _ENOUGH_AT_8_BITS)
 
     def balance(trial: Graph) -> bool:
-        changed = smooth_sites(trial, feeds, centre=True, fold=not for_training, equalize=not for_training)
+        channels = {trial.variables[variable.name]: own for variable, own in profiler.profile(graph, feeds).items()}
+        changed = not for_training and equalize_with(trial, channels)
+        changed |= smooth_with(trial, channels, fold=not for_training)
         if changed and ranges not in (None, "minmax"):  # they leave min-max ranges, which the user chose against
             calibrate(trial, feeds, ranges=str(ranges))
         return changed

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fxq.calibration.calibrator import activation_sites, free_sites, make_room_for_biases
-from fxq.calibration.feeds import Feed
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layer_of
@@ -25,10 +24,10 @@ from fxq.refine.channels import (
     cover,
     is_private,
     is_uniform,
-    profile,
     scale_inputs,
     scale_outputs,
 )
+from fxq.refine.profiling import Profiler
 
 # Short of 1, a quiet channel keeps headroom for inputs that calibration did not see.
 _STRENGTHS = (0.0, 0.25, 0.5, 0.65, 0.8)
@@ -56,25 +55,22 @@ def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
 
     Returns whether anything changed. The quantizers that it touches get min-max ranges.
     """
-    return equalize_while_profiling(graph, sample_from(graph, batches), {})[0]
+    return equalize_with(graph, Profiler(axes_to_equalize).profile(graph, sample_from(graph, batches)))
 
 
-def equalize_while_profiling(
-    graph: Graph, feeds: list[Feed], guests: Mapping[Operation, int]
-) -> tuple[bool, dict[Operation, Channels]]:
-    """Also returns the channels, as equalization leaves them, at further quantizers. `guests` gives their axes."""
+def axes_to_equalize(graph: Graph) -> dict[Variable, int]:
     spaces = _closed_spaces(graph)
-    sites = {**guests, **{site: space.axes[site.output] for space in spaces for site in space.sites()}}
-    axes = {site.inputs[0]: axis for site, axis in sites.items()}
-    readers = (reader for space in spaces for reader in space.readers)
-    quantized = {site.output for space in spaces for site in space.sites()}
-    axes |= {reader.input: reader.channel_axis for reader in readers if reader.input not in quantized}
-    channels = profile(graph, feeds, axes)
-    channels |= {site.output: channels[site.inputs[0]] for site in sites}
+    axes = {site.output: space.axes[site.output] for space in spaces for site in space.sites()}
+    return axes | {reader.input: reader.channel_axis for space in spaces for reader in space.readers}
+
+
+def equalize_with(graph: Graph, channels: dict[Variable, Channels]) -> bool:
+    """`channels` holds those of `axes_to_equalize`. It is kept up to date for the outputs of quantizers."""
+    spaces = _closed_spaces(graph)
     for space in spaces:
         _apply(space, _best_divisors(space, channels), channels)
     make_room_for_biases(all_layers(graph))
-    return bool(spaces), {site: channels[site.output] for site in guests}
+    return bool(spaces)
 
 
 def _closed_spaces(graph: Graph) -> list[_Space]:

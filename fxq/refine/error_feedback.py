@@ -109,14 +109,12 @@ def _covariances(
         def watch(values: Tensor, feed: Feed) -> None:
             for covariance, layer in readers[variable].items():
                 covariance.update(layer, values, feed)
-            if guest := guests.get(variable):
-                guest(values, feed)
 
         return watch
 
-    run = Runner(graph, {**guests, **{variable: watcher(variable) for variable in readers}})
+    run = Runner(graph, {variable: watcher(variable) for variable in readers})
     for feed in track(feeds if users or guests else (), "Measuring covariances"):
-        run(feed)
+        run(feed, guests)
     for covariance in shared.values():
         covariance.finish()
     return iter(found)

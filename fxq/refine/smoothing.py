@@ -6,7 +6,7 @@ from a float operation takes the divisor alone, since its padding would not be s
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from fxq.calibration.calibrator import free_sites, make_room_for_biases
-from fxq.calibration.feeds import Feed
 from fxq.calibration.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Kind, Layer, all_layers, layer_of
@@ -28,11 +27,10 @@ from fxq.refine.channels import (
     cover,
     is_private,
     is_uniform,
-    profile,
     scale_inputs,
     scale_outputs,
 )
-from fxq.refine.equalization import equalize_while_profiling
+from fxq.refine.profiling import Profiler
 from fxq.refine.splitting import split_outliers
 from fxq.refine.stretching import stretch, stretchable
 
@@ -59,32 +57,32 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
     units of a feed-forward block are split into copies.
     Returns whether anything changed. The quantizers that it touches get min-max ranges.
     """
-    return smooth_sites(graph, sample_from(graph, batches), centre=centre, fold=True)
+    channels = Profiler(axes_to_smooth).profile(graph, sample_from(graph, batches))
+    return smooth_with(graph, channels, centre=centre)
 
 
-def smooth_sites(graph: Graph, feeds: list[Feed], *, centre: bool, fold: bool, equalize: bool = False) -> bool:
-    """Unless it may `fold`, smoothing changes nothing upstream of a layer's own input, and adds no bias.
+def axes_to_smooth(graph: Graph, *, fold: bool = True) -> dict[Variable, int]:
+    sites, outputs = _sites(graph, fold)
+    axes = {site.output: layers[0].channel_axis for site, layers in sites.items()}
+    return axes | {site.output: layer.channel_axis for site, layer in outputs.items()}
 
-    With `equalize`, that comes first, and one float pass serves both.
+
+def smooth_with(graph: Graph, channels: Mapping[Variable, Channels], *, centre: bool = True, fold: bool = True) -> bool:
+    """`channels` holds those of `axes_to_smooth`.
+
+    Unless it may `fold`, smoothing changes nothing upstream of a layer's own input, and adds no bias.
     """
-    sites, outputs = _smoothable(graph, ("linear", "conv") if fold else ("linear",)), stretchable(graph) if fold else {}
-    axes = {site: layers[0].channel_axis for site, layers in sites.items()}
-    axes |= {site: layer.channel_axis for site, layer in outputs.items()}
-    if equalize:
-        is_equalized, profiles = equalize_while_profiling(graph, feeds, axes)
-    else:
-        channels = profile(graph, feeds, {site.inputs[0]: axis for site, axis in axes.items()})
-        is_equalized, profiles = False, {site: channels[site.inputs[0]] for site in axes}
+    sites, outputs = _sites(graph, fold)
     for site, layer in outputs.items():
-        stretch(site, layer, profiles[site])
-    changed = [is_equalized, bool(outputs)]
+        stretch(site, layer, channels[site.output])
+    changed = [bool(outputs)]
     for site, layers in sites.items():
-        if split := fold and split_outliers(site, layers, profiles[site]):
+        own = channels[site.output]
+        if split := fold and split_outliers(site, layers, own):
             widened, divisors = split
             _divide(site, layers, _producer_of(site.inputs[0]), divisors)
-            profiles[site] = widened.mapped(divisors)
-            cover(site, profiles[site])
-        changed += [bool(split), _smooth_site(site, layers, profiles[site], centre, fold)]
+            cover(site, own := widened.mapped(divisors))
+        changed += [bool(split), _smooth_site(site, layers, own, centre, fold)]
     make_room_for_biases(all_layers(graph))
     return any(changed)
 
@@ -105,6 +103,11 @@ def complete_smoothing(graph: Graph) -> None:
         scaling = steps.get("mul") or _insert(site, "mul", torch.ones(width))
         if "sub" not in steps and _have_biases(layers):
             _insert(scaling, "sub", torch.zeros(width))
+
+
+def _sites(graph: Graph, fold: bool) -> tuple[dict[Operation, list[Layer]], dict[Operation, Layer]]:
+    """Those before layers, and those after a convolution."""
+    return _smoothable(graph, ("linear", "conv") if fold else ("linear",)), stretchable(graph) if fold else {}
 
 
 def _smoothable(graph: Graph, kinds: tuple[Kind, ...]) -> dict[Operation, list[Layer]]:
