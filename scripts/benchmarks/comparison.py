@@ -2,15 +2,19 @@
 
 import importlib.util
 import json
+import sys
 import tempfile
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+import fxq
 from benchmarks.measuring import cost, in_new_process, over_first, sqnr
 from benchmarks.tools import PEERS, tool_named
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Batch
 from fxq.analysis.sessions import megabytes, open_session
 from fxq.errors import first_line
 
@@ -18,6 +22,7 @@ _COLUMNS = {
     "workload": "s",
     "tool": "s",
     "dB": ".1f",
+    "simulated dB": ".1f",
     "float score": ".2f",
     "score": ".2f",
     "MB": ".1f",
@@ -37,16 +42,30 @@ def compare(data: Path, names: list[str], tools: list[str] | None, runtime: str,
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             for row in _rows(data, name, tools, runtime, Path(folder)):
-                print(f"| {' | '.join(format(row[key], spec) for key, spec in _COLUMNS.items())} |", flush=True)
+                cells = ("" if row[key] is None else format(row[key], spec) for key, spec in _COLUMNS.items())
+                print(f"| {' | '.join(cells)} |", flush=True)
                 if record:
                     with record.open("a", encoding="utf-8") as file:
                         print(json.dumps(row), file=file)
 
 
 def _produce(data: Path, name: str, tool: str, path: Path) -> tuple[float, float]:
-    work, run = WORKLOADS[name](data), tool_named(tool)
+    """What the tool costs. fxq's model is saved beside its file, once the clock has stopped."""
+    work, run, results = WORKLOADS[name](data), tool_named(tool), []
     work.evaluation.clear()
-    return cost(lambda: run(work, path))
+    with redirect_stdout(sys.stderr):  # NNCF's progress bars would cut through the table
+        spent = cost(lambda: results.append(run(work, path)))
+    if isinstance(results[0], fxq.QuantizedModel):
+        results[0].save(path.with_suffix(".fxq"))
+    return spent
+
+
+@torch.no_grad()
+def _simulated_sqnr(saved: Path, batches: list[Batch], reference: list[Tensor]) -> float | None:
+    if not saved.exists():
+        return None
+    model = fxq.load(saved)
+    return sqnr(reference, [model(*batch) for batch in batches])
 
 
 def _rows(data: Path, name: str, tools: list[str], runtime: str, folder: Path):
@@ -66,9 +85,9 @@ def _rows(data: Path, name: str, tools: list[str], runtime: str, folder: Path):
     runs = [plain, *(run for _, _, run, *_ in made)]
     ratios = [over_first(*(partial(run, batch) for run in runs)) for batch in batches]
     for (tool, path, run, seconds, peak), *latencies in zip(made, *ratios, strict=True):
-        with torch.no_grad():
-            actual = [run(batch)[0] for batch in work.evaluation]
-        accuracy = sqnr(reference, actual), work.score(reference), work.score(actual)
+        simulated = _simulated_sqnr(path.with_suffix(".fxq"), work.evaluation, reference)
+        actual = [run(batch)[0] for batch in work.evaluation]
+        accuracy = sqnr(reference, actual), simulated, work.score(reference), work.score(actual)
         kernels = (counts.total() for counts in run.kernels())
         values = name, tool, *accuracy, megabytes(path), *latencies, seconds, peak, *kernels
         yield dict(zip(_COLUMNS, values, strict=True))

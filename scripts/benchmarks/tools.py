@@ -33,8 +33,10 @@ def tool_named(spec: str) -> Tool:
     return {"float": _float, "onnxruntime": _onnxruntime, "nncf": _nncf, "torchao": _torchao}[name]
 
 
-def _fxq(work: Workload, path: Path, **options: object) -> None:
-    fxq.quantize(work.model, work.calibration, progress=False, **options).export(path)
+def _fxq(work: Workload, path: Path, **options: object) -> fxq.QuantizedModel:
+    quantized = fxq.quantize(work.model, work.calibration, progress=False, **options)
+    quantized.export(path)
+    return quantized
 
 
 def _dynamic_batch(work: Workload) -> tuple[dict[int, object], ...]:
@@ -54,7 +56,7 @@ def _is_transformer(work: Workload) -> bool:
 
 
 def _saturates() -> bool:
-    """Without VNNI, ONNX Runtime's quantizer and NNCF get the 7-bit weights that their manuals ask for."""
+    """Without VNNI, each peer gets the 7-bit weights or activations that its manual asks for."""
     return "avx2" in (flags := Path("/proc/cpuinfo").read_text()) and "vnni" not in flags
 
 
@@ -85,10 +87,10 @@ def _nncf(work: Workload, path: Path) -> None:
     onnx.save(nncf.quantize(onnx.load(path), feeds, **options), path)
 
 
-def torchao_quantizer(*, training: bool) -> object:
+def torchao_quantizer(**options: bool) -> object:
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-    return x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(is_qat=training))
+    return x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(**options))
 
 
 def _torchao(work: Workload, path: Path) -> None:
@@ -97,7 +99,7 @@ def _torchao(work: Workload, path: Path) -> None:
     program = torch.export.export(work.model, work.calibration[0], dynamic_shapes=_dynamic_batch(work))
     module = program.module()
     module.graph.eliminate_dead_code()  # the quantizer fails on layers whose result is unused, such as BERT's pooler
-    observed = prepare_pt2e(module, torchao_quantizer(training=False))
+    observed = prepare_pt2e(module, torchao_quantizer(reduce_range=_saturates()))
     with torch.no_grad():
         for batch in work.calibration:
             observed(*batch)

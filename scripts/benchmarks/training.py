@@ -51,7 +51,7 @@ def training_step() -> None:
         from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 
         captured = torch.export.export(copy.deepcopy(model), (images,)).module()
-        models["torchao PT2E"] = prepare_qat_pt2e(captured, torchao_quantizer(training=True))
+        models["torchao PT2E"] = prepare_qat_pt2e(captured, torchao_quantizer(is_qat=True))
     steps = (
         partial(_step, own, torch.optim.SGD(own.parameters(), 1e-5), images, labels)
         for own in (model, *models.values())
