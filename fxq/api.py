@@ -8,17 +8,17 @@ from typing import Any, overload
 import torch
 from torch import nn
 
-from fxq._distributed import across_ranks, gathered
-from fxq._progress import showing_progress, track
+from fxq._support.distributed import across_ranks, gathered
+from fxq._support.progress import showing_progress, track
 from fxq.analysis.budget import Budget, meet_budget
 from fxq.analysis.verdict import warn_if_inaccurate
 from fxq.calibration.first_pass import FirstPass
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
 from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_parts_replaced
-from fxq.capture.precision import compute_in_float32
 from fxq.capture.tracing import Model, binder_for, capture, device_of, module_types
 from fxq.errors import FxqError, check_choice
+from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.model import PartlyQuantizedModel, QuantizedModel
 from fxq.quant.overrides import Overrides, overrides_by_part, resolve_overrides

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fxq._files import PathLike, writable
+from fxq._support.files import PathLike, writable
 from fxq.api import prepare_qat
 from fxq.errors import FxqError, suggest
 from fxq.trainable import TrainableModel

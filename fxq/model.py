@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxq._files import PathLike
+from fxq._support.files import PathLike
 from fxq.errors import FxqError
 from fxq.export.summary import summarize
 from fxq.ir import archive, codec

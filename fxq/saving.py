@@ -2,7 +2,7 @@
 
 import json
 
-from fxq._files import PathLike
+from fxq._support.files import PathLike
 from fxq.errors import FxqError, first_line
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph

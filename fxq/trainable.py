@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fxq._distributed import has_peers
+from fxq._support.distributed import has_peers
 from fxq.capture.batches import LABEL_KEYS
 from fxq.errors import FxqError, check_choice
 from fxq.ir import storage
 from fxq.ir.graph import Graph
+from fxq.ir.views import Owner
 from fxq.model import QuantizedModel
 from fxq.quant.overrides import lies_within, matching_modules
 from fxq.targets.target import Target
@@ -42,7 +43,7 @@ class TrainableModel(QuantizedModel):
         self._target, self._variants, self._teacher = target, dict(variants), [teacher.requires_grad_(False)]
         self._updates_norms, self._averages_ranks = any(variant.updates_norms for variant in variants), False
         self._owners = donor.owners
-        self._links = [
+        self._links: list[tuple[Owner, str, str]] = [
             (graph, variable.name, f"model.{paths[variable.name]}")
             for graph in variants.values()
             for variable in graph.variables.values()
@@ -57,7 +58,7 @@ class TrainableModel(QuantizedModel):
             storage.put(self.quantizers, storage.free_path(self.quantizers, name), twin)
         twin_paths = {twin: path for path, twin in self.named_modules()}
         for vector, twin, name in donor.smoothings:
-            if not vector._node._erased:
+            if not vector._is_removed:
                 storage.put(twin, name, vector.value)
                 self._links.append((vector.graph, vector.name, f"{twin_paths[twin]}.{name}"))
         self._link()

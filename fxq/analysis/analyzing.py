@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq._progress import showing_progress
+from fxq._support.progress import showing_progress
 from fxq.analysis.report import Histogram, LayerReport, Report
 from fxq.analysis.sensitivity import (
     Error,
@@ -82,7 +82,7 @@ def analyze(
     ]
     reports.sort(key=lambda report: report.alone.sqnr)
     fused = [
-        f"{op.module or op.name}: {text}" for op in graph.operations.values() for text in op._node.meta.get("fused", ())
+        f"{op.module or op.name}: {text}" for op in graph.operations.values() for text in op._origin.get("fused", ())
     ]
     return Report(
         graph.name, quantized.target, total, reports, float_parts(graph), fused, _remedy(reports, layers, owned)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fxq._distributed import gathered
+from fxq._support.distributed import gathered
 from fxq.analysis.sensitivity import (
     errors_alone,
     input_sites,

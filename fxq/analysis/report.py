@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fxq._files import PathLike, replacing
+from fxq._support.files import PathLike, replacing
 from fxq.analysis.sensitivity import Error
 from fxq.analysis.verdict import LOWEST_GOOD_SQNR
 from fxq.errors import FxqError

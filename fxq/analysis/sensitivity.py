@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, fx, nn
 
-from fxq._distributed import reduced
-from fxq._progress import track
+from fxq._support.distributed import reduced
+from fxq._support.progress import track
 from fxq.calibration.feeds import Feed
 from fxq.calibration.fidelity import compared, decibels, noise_share
 from fxq.calibration.running import Runner, release_weights
@@ -109,5 +109,5 @@ def nearest_writer(site: Operation, layers: Mapping[Operation, list[Layer]]) -> 
     """The latest layer upstream of `site`."""
     op: Operation | None = site
     while op and op not in layers:
-        op = max(op.parents, key=lambda parent: parent._node, default=None)
+        op = max(op.parents, default=None)
     return op

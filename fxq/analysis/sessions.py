@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxq._extras import require
+from fxq._support.extras import require
 from fxq.calibration.feeds import Feed
 from fxq.errors import FxqError, first_line
 from fxq.ir.graph import Graph

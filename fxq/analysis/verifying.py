@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from fxq._files import PathLike
+from fxq._support.files import PathLike
 from fxq.analysis.analyzing import graph_of, leading_feeds
 from fxq.analysis.divergence import altered_tensors, first_divergence
 from fxq.analysis.report import strict_json

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq._distributed import failing_together
-from fxq._progress import track
+from fxq._support.distributed import failing_together
+from fxq._support.progress import track
 from fxq.calibration.feeds import Feed, feeds_from
 from fxq.calibration.ranges import METHODS, weight_range
 from fxq.calibration.running import Runner, Watcher
@@ -103,7 +103,7 @@ class Calibrator:
         ends = [
             v for v in (*graph.inputs.values(), *graph.outputs.values()) if v.is_tensor and v.dtype.is_floating_point
         ]
-        watched = sorted({*self._quantized, *ends}, key=lambda variable: variable._node)
+        watched = sorted({*self._quantized, *ends})
         # Names shift when another capture adds arithmetic on sizes; the order of the watched values does not.
         self._keys = {v: f"{index}:{v.producer and v.producer.module}" for index, v in enumerate(watched)}
         ranged = {op.inputs[0] for op in activation_sites(graph)} if self._ranges != "minmax" else set()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq._distributed import reduced
+from fxq._support.distributed import reduced
 from fxq.calibration.feeds import Feed
 from fxq.calibration.running import Runner, release_weights
 from fxq.calibration.statistics import sampling_step

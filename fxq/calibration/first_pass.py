@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from fxq._distributed import failing_together, gathered, is_merging
+from fxq._support.distributed import failing_together, gathered, is_merging
+from fxq._support.internals import tree_map_only
 from fxq.calibration.calibrator import Calibrator
 from fxq.calibration.feeds import Feed
 from fxq.calibration.running import Watcher

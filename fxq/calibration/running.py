@@ -1,13 +1,13 @@
 """Running a graph, in float or quantized, while watching its values."""
 
-from collections.abc import Callable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from fxq._support.precision import full_precision
 from fxq.calibration.feeds import Feed
 from fxq.errors import FxqError, first_line
 from fxq.ir import wiring
@@ -120,21 +120,6 @@ def _is_faster_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None
 def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     image = input.reshape(1, -1, 1, input.shape[-1]).movedim(-1, 1)
     return F.conv2d(image, weight[..., None, None], bias).movedim(1, -1).reshape(*input.shape[:-1], -1).contiguous()
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Switch off autocast and TF32, whose errors are as large as those being measured."""
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv) if device.type == "cuda" else ()  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
 
 
 def release_weights(graph: Graph) -> None:

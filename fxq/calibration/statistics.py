@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from fxq._distributed import is_merging, reduced
+from fxq._support.distributed import is_merging, reduced
 
 # A bin is the leading 16 bits of a float32: 128 to an octave. No range is needed beforehand, and histograms simply add.
 _DROPPED_BITS = 16

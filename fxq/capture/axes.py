@@ -4,15 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.utils._sympy.printers import PythonPrinter
 
+from fxq._support import internals
 from fxq.errors import FxqError, suggest
 from fxq.ir import conditions
 from fxq.ir.signature import Input
-from fxq.ir.types import type_of
 
 # For each input, its dynamic axes, each with the user's name for it or "".
 Axes = dict[str, dict[int, str]]
@@ -68,19 +66,19 @@ def describe_inputs(
     sizes: dict[str, int] = {}
     inputs = []
     for name, example in examples.items():
-        shape = type_of(example).shape  # type: ignore[union-attr]
+        shape = tuple(map(internals.example_of, example.shape))
         axes: dict[int, str] = {}
         for axis, size in enumerate(example.shape):
-            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
+            if (expression := internals.expression_of(size)) is not None:
                 label = re.sub(r"\W|^(?=\d)", "_", wanted.get(name, {}).get(axis) or _label(axis, example.dim()))
                 # Where the model broadcasts one input against another, tracing does not tie their batch axes.
                 is_same_batch = label == "batch" and sizes.get(label) == shape[axis] and _is_mask(name)
-                if size.node.expr not in names:
+                if expression not in names:
                     is_free = label not in sizes or is_same_batch
-                    names[size.node.expr] = label if is_free else re.sub(r"\W", "_", f"{name}_{label}")
-                axes[axis] = names[size.node.expr]
+                    names[expression] = label if is_free else re.sub(r"\W", "_", f"{name}_{label}")
+                axes[axis] = names[expression]
                 sizes[axes[axis]] = shape[axis]
-        inputs.append(Input(name, shape, example.dtype, axes))  # type: ignore[arg-type]
+        inputs.append(Input(name, shape, example.dtype, axes))
     return tuple(inputs), _conditions(program, examples, names, sizes)
 
 
@@ -98,11 +96,9 @@ def _conditions(
 ) -> tuple[str, ...]:
     if not names:
         return ()
-    shapes = next(iter(examples.values())).fake_mode.shape_env  # type: ignore[attr-defined]
     symbols = {str(expression): name for expression, name in names.items()}
-    printer = PythonPrinter()
-    found = [printer.doprint(shapes.replace(guard.expr)) for guard in shapes.guards]
-    found += [f"{name} == {printer.doprint(size)}" for size, name in names.items() if not size.is_symbol]
+    found = list(map(internals.as_python, internals.size_guards(next(iter(examples.values())))))
+    found += [f"{name} == {internals.as_python(size)}" for size, name in names.items() if not size.is_symbol]
     for symbol, bounds in program.range_constraints.items():
         found += [f"{symbol} >= {bounds.lower}"] * bool(bounds.lower > 2) + [f"{symbol} <= {bounds.upper}"]
     named = (re.sub(r"\w+", lambda word: symbols.get(word[0], word[0]), text) for text in found)

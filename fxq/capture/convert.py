@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from fxq._support.internals import OpOverload
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
 from fxq.ir.types import TensorType, type_of

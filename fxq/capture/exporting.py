@@ -10,8 +10,10 @@ from contextlib import contextmanager, redirect_stderr, suppress
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram, _patches
-from torch.fx.experimental import _config as shape_config
+from torch.export import Dim, ExportedProgram
+
+from fxq._support import internals
+from fxq._support.precision import without_autocast
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
@@ -19,7 +21,6 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 @contextmanager
 def quiet_tracing(*, gradients: bool = False) -> Iterator[None]:
     """The setting in which PyTorch keeps axes dynamic, less its warnings and its dumps of failed graphs."""
-    recurrent = torch.ops.aten.lstm.input, torch.ops.aten.gru.input
     logger = logging.getLogger("torch")
     disabled, collects = logger.manager.disable, gc.isenabled()
     logging.disable(logging.ERROR)
@@ -30,19 +31,14 @@ def quiet_tracing(*, gradients: bool = False) -> Iterator[None]:
             redirect_stderr(io.StringIO()),
             torch.inference_mode(False),
             torch.set_grad_enabled(gradients),
-            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]  # else a size of 1 is fixed
-            _patches.register_lstm_while_loop_decomposition(),  # else the length is fixed
-            _patches.register_gru_while_loop_decomposition(),
+            without_autocast(),
+            internals.keeping_axes_dynamic(),
         ):
-            for operator in recurrent:
-                operator._dispatch_cache.clear()
             yield
     finally:
         logging.disable(disabled)
         if collects:
             gc.enable()
-        for operator in recurrent:
-            operator._dispatch_cache.clear()
 
 
 def export(module: nn.Module, tensors: Sequence[Tensor], axes: Sequence[Mapping[int, str]]) -> ExportedProgram:
@@ -66,7 +62,7 @@ def in_mode(model: nn.Module, *, training: bool = False) -> Iterator[None]:
         with suppress(NotImplementedError):  # an exported module's mode is fixed
             model.train(training)
         for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._NormBase):
+            if isinstance(module, internals.NormWithStatistics):
                 module.training = False
         yield
     finally:

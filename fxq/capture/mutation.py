@@ -4,8 +4,9 @@ PyTorch's functionalization covers the rest, but costs a second trace.
 """
 
 from torch import fx
-from torch._ops import OpOverload
 
+from fxq._support import internals
+from fxq._support.internals import OpOverload
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage
 
@@ -17,7 +18,7 @@ def make_pure(module: fx.GraphModule) -> bool:
     """Returns False, leaving the module unusable, if a write might be seen through another name."""
     for inner in storage.graph_modules(module):
         for node in inner.graph.nodes:
-            if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+            if isinstance(node.target, OpOverload) and internals.schema_of(node.target).is_mutable:
                 twin = _pure_twin(node.target)
                 if twin is None or not _write_is_private(node):
                     return False
@@ -58,5 +59,4 @@ def _write_is_private(write: fx.Node) -> bool:
 def _may_alias(node: fx.Node) -> bool:
     if not isinstance(node.target, OpOverload):
         return True
-    is_declared = any(result.alias_info for result in node.target._schema.returns)
-    return is_declared or operators.type_name(node.target) in _HIDDEN_ALIASES
+    return internals.may_return_view(node.target) or operators.type_name(node.target) in _HIDDEN_ALIASES

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from fxq._support.internals import tree_map_only
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Binder, Call
 from fxq.capture.exporting import in_mode

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxq._support.internals import tree_leaves, tree_map_only
 from fxq.capture.batches import Call, parameters_of
 from fxq.capture.tracing import unwrapped
 from fxq.errors import FxqError

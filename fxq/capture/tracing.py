@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_unflatten
 
+from fxq._support import internals
+from fxq._support.internals import GuardOnDataDependentSymNode, tree_unflatten
 from fxq.capture import axes as dynamic
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select
 from fxq.capture.convert import Converter, finish, is_user_file
 from fxq.capture.exporting import export, in_mode, quiet_tracing
 from fxq.capture.mutation import make_pure
-from fxq.capture.precision import compute_in_float32
 from fxq.errors import FxqError, first_line
 from fxq.ir import storage
+from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Parameters, Signature
 from fxq.ir.trees import Tree
@@ -201,7 +201,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside wrappers that only change where and how it runs."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model  # torch.compile
+    return unwrapped(inner) if (inner := internals.uncompiled(model)) is not None else model
 
 
 def _qualified(cls: type) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fxq._files import writable
+from fxq._support.files import writable
 from fxq.analysis.analyzing import analyze
 from fxq.analysis.verifying import verify
 from fxq.cli.data import read_batches

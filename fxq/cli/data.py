@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import safetensors.torch
 
-from fxq._extras import require
+from fxq._support.extras import require
 from fxq.capture.batches import LABEL_KEYS
 from fxq.cli.models import Source, plain_images
 from fxq.errors import FxqError, first_line

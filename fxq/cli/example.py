@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq._extras import require
-from fxq._files import writable
+from fxq._support.extras import require
+from fxq._support.files import writable
 from fxq.analysis.sessions import export_float, latencies, megabytes, open_session
 from fxq.api import quantize
 

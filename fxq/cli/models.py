@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fxq._extras import require
+from fxq._support.extras import require
 from fxq.capture.tracing import Model
 from fxq.errors import FxqError, first_line, suggest
 from fxq.targets.target import Target

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from fxq._files import writable
+from fxq._support.files import writable
 from fxq.analysis.sessions import export_float, latencies, megabytes, open_session, resized
 from fxq.api import quantize
 from fxq.calibration.feeds import Feed

@@ -12,7 +12,7 @@ import torch
 from onnx_ir.passes import common as passes
 from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
 
-from fxq._files import PathLike, replacing, writable
+from fxq._support.files import PathLike, replacing, writable
 from fxq._version import VERSION
 from fxq.errors import FxqError, check_choice, suggest
 from fxq.export import opsets, side_files
@@ -42,9 +42,7 @@ def write_onnx(
     _check_format(graph, file_format, Path(path))
     opsets.check_opset(graph, opset, has_qdq=file_format == "qdq")
     signature = _with_sizes(graph._signature, sizes or {}, fix_all=target.static_graph)
-    marked = MarkedGraph(
-        graph if graph.device.type == "cpu" else graph.copy().cpu(), target, has_qdq=file_format == "qdq"
-    )
+    marked = MarkedGraph(graph._on_cpu(), target, has_qdq=file_format == "qdq")
     model = translate(marked, signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
     _simplify(model)
     lowering = (Lowering if file_format == "qdq" else FloatLowering)(model.graph, target, opset)

@@ -12,9 +12,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
+from fxq._support import internals
+from fxq._support.internals import OpOverload
 from fxq.capture.exporting import export, quiet_tracing
 from fxq.errors import FxqError, first_line
 from fxq.export.attention import attention
@@ -73,11 +74,10 @@ def _survives(target: Any, table: Mapping[Any, Callable[..., Any]]) -> bool:
     """Whether the second trace would hand this operator to the same translation."""
     if not isinstance(target, OpOverload):
         return getattr(target, "__module__", "") in ("_operator", "math", "torch")  # arithmetic on sizes
-    if target in table or target._schema.is_mutable or operators.type_name(target) in operators.RECURRENT:
+    if target in table or internals.schema_of(target).is_mutable or operators.type_name(target) in operators.RECURRENT:
         return False
     if torch.Tag.maybe_aliasing_or_mutating in target.tags:
         return False
     # An operator that only may return a view is always decomposed. Reshape then becomes the same node.
     is_composite = target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-    may_alias = any(result.alias_info for result in target._schema.returns)
-    return not (is_composite and may_alias) or target is _aten.reshape.default
+    return not (is_composite and internals.may_return_view(target)) or target is _aten.reshape.default

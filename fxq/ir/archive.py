@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fxq._files import PathLike, replacing
+from fxq._support.files import PathLike, replacing
 from fxq.errors import FxqError, first_line
 
 # Version 2 only adds fields, whose defaults mean what version 1 did.

@@ -4,39 +4,34 @@ fx turns a graph into Python source, so decoding lets no text from the data thro
 pure ones, paths must be plain, node names are cleaned by fx, and argument names come from the operator's schema.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import operator
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._ops import OpOverload
 
+from fxq._support import internals
+from fxq._support.internals import OpOverload
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
 from fxq.ir.signature import Input, Parameters, Signature
 from fxq.ir.trees import Tree
 from fxq.ir.types import ScalarType, TensorType, type_of
+from fxq.ir.views import Owner
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, Quantizer, WeightQuantizer
-
-if TYPE_CHECKING:
-    from fxq.ir.graph import Graph
-
-G = TypeVar("G", bound="Graph")
 
 # Their names and fields are part of the file format.
 _RECORDS = {cls.__name__: cls for cls in (Signature, Parameters, Input, Tree, TensorType, ScalarType, Format)}
 _SYMBOLS = {str(v): v for v in vars(torch).values() if type(v) in (torch.dtype, torch.layout, torch.memory_format)}
-_META_KEYS = ("type", "module", "source", "float_reason", "fused")
+_META_KEYS = ("type", "module", "source", "float_reason", "fused", "smooths")
 
 
-def encode(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def encode(graph: Owner) -> tuple[dict[str, Any], dict[str, Tensor]]:
     description = {
         "name": graph.name,
         "origin": graph.origin,
@@ -49,7 +44,7 @@ def encode(graph: Graph) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return description, dict(graph.module.state_dict())
 
 
-def decode(description: Mapping[str, Any], tensors: Mapping[str, Tensor], cls: type[G]) -> G:
+def decode(description: Mapping[str, Any], tensors: Mapping[str, Tensor], cls: Callable[..., Any]) -> Any:
     module, signature = _decode_nodes(description["nodes"], tensors, ""), _decode_value(description["signature"], [])
     graph = cls(module, signature, str(description["name"]), str(description["origin"]))
     graph.extensions = dict(description["extensions"])
@@ -238,8 +233,6 @@ def _result_class(name: str, keys: tuple[str, ...]) -> type | None:
     if not isinstance(cls, type):
         return None
     if dataclasses.is_dataclass(cls):
-        is_container = (
-            cls in torch.utils._pytree.SUPPORTED_NODES or issubclass(cls, Mapping) or not hasattr(cls, "__post_init__")
-        )
+        is_container = internals.is_container(cls) or issubclass(cls, Mapping) or not hasattr(cls, "__post_init__")
         return cls if is_container and set(keys) <= {field.name for field in dataclasses.fields(cls)} else None
     return cls if issubclass(cls, tuple) and getattr(cls, "_fields", None) == keys else None

@@ -1,24 +1,19 @@
 """Making operations from a type name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
+from fxq._support.internals import OpOverload
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
-from fxq.ir.views import Operation, Variable
-
-if TYPE_CHECKING:
-    from fxq.ir.graph import Graph
+from fxq.ir.views import Operation, Owner, Variable
 
 
-def add_operation(graph: Graph, type: str, inputs: Sequence[Any], attrs: Mapping[str, Any], name: str) -> Operation:
+def add_operation(graph: Owner, type: str, inputs: Sequence[Any], attrs: Mapping[str, Any], name: str) -> Operation:
     """Add a call of the first overload of `type` that takes these arguments."""
     if isinstance(inputs, Variable):
         inputs = [inputs]
@@ -30,7 +25,7 @@ def add_operation(graph: Graph, type: str, inputs: Sequence[Any], attrs: Mapping
             node = wiring.create(graph.module.graph, target, (args, kwargs), name)
         except FxqError as refusal:
             refusals.append(refusal)
-            graph._erase_unused(constant._node for constant in constants)
+            graph._erase_unused(constants)
         else:
             graph._changed()
             return Operation(graph, node)
@@ -39,7 +34,7 @@ def add_operation(graph: Graph, type: str, inputs: Sequence[Any], attrs: Mapping
 
 
 @contextmanager
-def undone_on_error(graph: Graph) -> Iterator[None]:
+def undone_on_error(graph: Owner) -> Iterator[None]:
     """Take back the nodes that were added inside, if it fails."""
     before = set(graph.module.graph.nodes)
     try:
@@ -55,7 +50,7 @@ def undone_on_error(graph: Graph) -> Iterator[None]:
 
 
 def _fitted(
-    graph: Graph, target: OpOverload, inputs: Sequence[Any], attrs: Mapping[str, Any], name: str, added: list[Variable]
+    graph: Owner, target: OpOverload, inputs: Sequence[Any], attrs: Mapping[str, Any], name: str, added: list[Variable]
 ) -> wiring.Call:
     parameters = schema.parameters(target)
     if (

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
-from fxq._files import PathLike
+from fxq._support.files import PathLike
 from fxq.errors import FxqError
 from fxq.ir import archive, codec, factory, inspection, storage, wiring
 from fxq.ir.signature import Input, Parameters, Signature
@@ -145,12 +145,12 @@ class Graph(nn.Module):
 
     def remove(self, op: Operation, port: int = 0) -> None:
         """Remove `op`, with whatever only it read. Its readers read its input at `port` instead."""
-        node = self._unwrap(op)
-        if read := [variable for variable in op.outputs if variable._node.users]:
+        self._unwrap(op)
+        if read := [variable for variable in op.outputs if variable._is_read]:
             if len(read) > 1 or not 0 <= port < len(op.inputs):
                 raise FxqError(f"No one input of {op.name!r} can stand for its outputs. Reconnect its readers first.")
             self.replace(read[0], op.inputs[port])
-        self._erase_unused([node])
+        self._erase_unused([op])
 
     # Copying and saving
 
@@ -183,6 +183,13 @@ class Graph(nn.Module):
         """A copy that shares tensors with this graph. Stages replace tensors, and never write to them."""
         return copy.deepcopy(self, {id(t): t for t in itertools.chain(self.parameters(), self.buffers())})
 
+    def _on_cpu(self) -> Self:
+        """Itself, or a copy that takes no room on the device that it is on."""
+        if self.device.type == "cpu":
+            return self
+        tensors = itertools.chain(self.parameters(), self.buffers())
+        return copy.deepcopy(self, {id(tensor): tensor.detach().cpu() for tensor in tensors}).cpu()
+
     def _become(self, fork: Self) -> None:
         self.module = fork.module
         self._changed()
@@ -210,7 +217,7 @@ class Graph(nn.Module):
             return [self._unwrap(item) for item in value]
         if not isinstance(value, _View):
             return value
-        if value._node.graph is not self.module.graph or value._node._erased:
+        if value._node.graph is not self.module.graph or value._is_removed:
             raise FxqError(f"{value._node.name!r} was removed, or belongs to another graph. Look it up in this one.")
         return value._node
 
@@ -218,14 +225,14 @@ class Graph(nn.Module):
         self._changed()
         wiring.rewire(calls)
 
-    def _erase_unused(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
-        erased = wiring.erase_unused(nodes)
+    def _erase_unused(self, views: Iterable[_View]) -> None:
+        """Erase those that nothing reads, and all that only they read."""
+        erased = wiring.erase_unused(view._node for view in views)
         for op, path in {(node.op, node.target) for node in erased if isinstance(node.target, str)}:
             # Operations that share a scale call one quantizer.
             if op == "get_attr" or all(other.target != path for other in self.module.graph.find_nodes(op=op)):
                 storage.drop(self.module, path)
         self._changed()
-        return erased
 
     def _owned(self, value: Any) -> Tensor:
         try:
@@ -267,6 +274,9 @@ class Graph(nn.Module):
         )
         self._changed()
         return Variable(self, node)
+
+    def _set_quantizer(self, site: Operation, quantizer: Quantizer) -> None:
+        storage.put(self.module, str(site._node.target), quantizer.to(self.device))
 
     def _share(self, site: Operation, other: Operation) -> None:
         """Make one `quantize` operation call the quantizer of another."""

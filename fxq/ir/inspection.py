@@ -1,21 +1,14 @@
 """Printing and checking a whole graph."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from torch import fx
 
 from fxq.errors import FxqError, first_line
 from fxq.ir import schema, storage
 from fxq.ir.types import infer, type_of
-from fxq.ir.views import Operation, Variable
-
-if TYPE_CHECKING:
-    from fxq.ir.graph import Graph
+from fxq.ir.views import Operation, Owner, Variable
 
 
-def render(graph: Graph) -> str:
+def render(graph: Owner) -> str:
     lines = [f"graph {graph.name}({', '.join(map(str, graph._signature.inputs))}):"]
     for op in graph.operations.values():
         results = ", ".join(f"{variable.name}: {variable._node.meta['type']}" for variable in op.outputs)
@@ -24,7 +17,7 @@ def render(graph: Graph) -> str:
     return "\n".join(lines)
 
 
-def validate(graph: Graph) -> None:
+def validate(graph: Owner) -> None:
     try:
         graph.module.graph.lint()
         for node in graph.module.graph.nodes:

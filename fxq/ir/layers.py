@@ -110,7 +110,7 @@ def layers_of(op: Operation) -> list[Layer]:
     elif op.type in operators.RECURRENT:
         ports = range(len(op.inputs) - len(op["params"]), len(op.inputs))
         candidates = [Layer(op, "recurrent", port) for port in ports]
-    elif (custom := operators.CUSTOM.get(op._node.target)) and custom.role == "weighted":
+    elif (custom := operators.CUSTOM.get(op._operator)) and custom.role == "weighted":
         candidates = [Layer(op, "custom", 1)]
     return [layer for layer in candidates if _is_weight(layer.weight) and not op.output.is_constant]
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
+from fxq._support import internals
+from fxq._support.internals import OpOverload
 from fxq.errors import FxqError, check_choice, suggest
 from fxq.ir import schema
 
@@ -70,12 +71,10 @@ def register_operator(operator: object, *, onnx: Callable[..., Any], role: Role 
             channels on axis 0.
     """
     check_choice("role", role, get_args(Role))
-    overload = getattr(operator, "_opoverload", operator)
-    if isinstance(overload, OpOverloadPacket):
-        overload = getattr(overload, "default", None)
-    if not isinstance(overload, OpOverload) or overload.namespace == "aten":
+    overload = internals.as_overload(operator)
+    if overload is None or overload.namespace == "aten":
         raise FxqError(f"{operator!r} is not an operator of your own. Define it with torch.library.custom_op.")
-    if overload._schema.is_mutable:
+    if internals.schema_of(overload).is_mutable:
         raise FxqError(f"{overload} changes its arguments. Make it return new tensors.")
     CUSTOM[overload] = CustomOperator(role, onnx)
 
@@ -83,18 +82,16 @@ def register_operator(operator: object, *, onnx: Callable[..., Any], role: Role 
 def type_name(target: Any) -> str:
     """`conv2d` for ATen's operators, `mine.shift` for other libraries', `operator.add` for arithmetic on sizes."""
     if isinstance(target, OpOverload):
-        return target._opname if target.namespace == "aten" else f"{target.namespace}.{target._opname}"
+        return f"{target.namespace}.{internals.operator_name(target)}".removeprefix("aten.")
     return _FUNCTION_NAMES.get(target, target.__name__).removeprefix("higher_order.")
 
 
 def overloads(name: str) -> list[OpOverload]:
     """The pure operators that a type name can mean."""
     found = [target for target in CUSTOM if type_name(target) == name]
-    if isinstance(packet := getattr(torch.ops.aten, name, None), OpOverloadPacket):
-        found += [target for key in packet.overloads() if _is_pure(target := getattr(packet, key))]
+    found += filter(_is_pure, internals.aten_overloads(name))
     if not found:
-        known = {full[6:].partition(".")[0] for full in torch._C._dispatch_get_all_op_names() if full[:6] == "aten::"}
-        pure = sorted(other for other in known if other != name and not other.endswith("_"))
+        pure = sorted(other for other in internals.aten_names() if other != name and not other.endswith("_"))
         raise FxqError(f"{name!r} is neither a pure PyTorch operator nor a registered one. {suggest(name, pure)}")
     return found
 
@@ -118,12 +115,12 @@ def resolve(name: str) -> Callable[..., Any]:
 
 
 def _is_pure(target: OpOverload) -> bool:
-    name = target._opname
+    name, declared = internals.operator_name(target), internals.schema_of(target)
     return (
         target.namespace == "aten"
-        and torch._C._dispatch_has_kernel(target.name())  # TorchScript's builtins have none
-        and bool(target._schema.returns)
-        and not target._schema.is_mutable
+        and internals.has_kernel(target)
+        and bool(declared.returns)
+        and not declared.is_mutable
         and (name in _PRIVATE_OPERATORS or not name.startswith("_"))
         and not any(word in name for word in _BACKEND_WORDS)
         and all(p.name in _MODE_ARGUMENTS for p in schema.parameters(target) if schema.element_type(p) == "str")

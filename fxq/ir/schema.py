@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from fxq._support import internals
+from fxq._support.internals import OpOverload
 from fxq.errors import FxqError
 
 # Schemas hold the defaults of these types as integers.
@@ -31,7 +32,7 @@ _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def parameters(target: object) -> list[Any]:
-    return target._schema.arguments if isinstance(target, OpOverload) else []
+    return internals.schema_of(target).arguments if isinstance(target, OpOverload) else []
 
 
 def element_type(parameter: Any) -> str:

@@ -55,7 +55,7 @@ def drop(module: nn.Module, path: str) -> None:
     parent, _, leaf = path.rpartition(".")
     owner = module.get_submodule(parent)
     delattr(owner, leaf)
-    if parent and not (owner._parameters or owner._buffers or owner._modules):
+    if parent and not [*owner.children(), *owner.parameters(False), *owner.buffers(False)]:
         drop(module, parent)
 
 

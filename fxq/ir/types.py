@@ -3,17 +3,16 @@
 Types describe the example that the graph was captured with. A size that depends on data is None.
 """
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from fxq._support import internals
+from fxq._support.internals import example_of
+from fxq._support.precision import without_autocast
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,13 @@ Type: TypeAlias = "TensorType | ScalarType | tuple[Type, ...] | None"
 def type_of(value: object) -> Type:
     match value:
         case Tensor():
-            return TensorType(tuple(_example(size) for size in value.shape), value.dtype)
+            return TensorType(tuple(example_of(size) for size in value.shape), value.dtype)
         case bool() | torch.SymBool():
-            return ScalarType(_example(value), torch.bool)
+            return ScalarType(example_of(value), torch.bool)
         case int() | torch.SymInt():
-            return ScalarType(_example(value), torch.int64)
+            return ScalarType(example_of(value), torch.int64)
         case float() | torch.SymFloat():
-            return ScalarType(_example(value), torch.float64)
+            return ScalarType(example_of(value), torch.float64)
         case tuple() | list():
             return tuple(type_of(item) for item in value)
     return None
@@ -63,7 +62,7 @@ def infer(target: Callable[..., Any], arguments: tuple[Any, Any], pending: Mappi
             return node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
         return _fake(kind)
 
-    with _fake_mode(), torch.no_grad(), _without_logged_tracebacks():
+    with internals.fake_tensors(), torch.no_grad(), without_autocast():
         args, kwargs = fx.map_arg(arguments, stand_in)
         _check_float_types(target, args)
         if kwargs.get("device") is not None:
@@ -73,44 +72,18 @@ def infer(target: Callable[..., Any], arguments: tuple[Any, Any], pending: Mappi
 
 def _check_float_types(target: Callable[..., Any], args: tuple[Any, ...]) -> None:
     """The real kernels of these operators promote nothing, which their fake ones overlook."""
-    is_strict = getattr(target, "_opname", "").startswith(("conv", "linear", "matmul", "mm", "bmm", "addmm"))
+    is_strict = internals.operator_name(target).startswith(("conv", "linear", "matmul", "mm", "bmm", "addmm"))
     if is_strict and len({arg.dtype for arg in args if isinstance(arg, Tensor)}) > 1:
         raise TypeError("its inputs must have one dtype")
 
 
-@contextmanager
-def _without_logged_tracebacks() -> Iterator[None]:
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
-
-
-def _example(number: Any) -> Any:
-    # Reading the hint, unlike int(), does not pin a symbolic size.
-    return number if isinstance(number, int | float) else number.node.hint
-
-
-@cache
-def _fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-
-
 def _fake(kind: Type) -> Any:
-    shapes = _fake_mode().shape_env
-    assert shapes is not None
     match kind:
         case TensorType(shape, dtype):
-            sizes = [shapes.create_unbacked_symint() if size is None else size for size in shape]
+            sizes = [internals.unknown_number() if size is None else size for size in shape]
             return torch.empty(sizes, dtype=dtype, device="cpu")
-        case ScalarType(None, torch.bool):
-            return shapes.create_unbacked_symbool()
-        case ScalarType(None, torch.float64):
-            return shapes.create_unbacked_symfloat()
-        case ScalarType(example):
-            return shapes.create_unbacked_symint() if example is None else example
+        case ScalarType(example, dtype):
+            return internals.unknown_number(dtype) if example is None else example
         case tuple():
             return tuple(_fake(item) for item in kind)
     return None

@@ -5,27 +5,46 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypedDict, cast
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from fxq._support import internals
+from fxq._support.internals import OpOverload
+from fxq._support.precision import full_precision
 from fxq.errors import FxqError
-from fxq.ir import operators, schema, wiring
+from fxq.ir import operators, schema, storage, wiring
 from fxq.ir.types import TensorType
 from fxq.numerics.quantizers import Quantizer
 
-if TYPE_CHECKING:
-    from fxq.ir.graph import Graph
+
+class Owner(Protocol):
+    """The `Graph` that a view belongs to, as far as it is used through views."""
+
+    module: fx.GraphModule
+
+    def add_operation(self, type: str, inputs: Sequence[Any] = ..., /, **attrs: Any) -> Operation: ...
+    def add_constant(self, name: str, value: Any) -> Variable: ...
+    def __getattr__(self, name: str) -> Any: ...
+
+
+class Origin(TypedDict, total=False):
+    """Where an operation came from."""
+
+    module: str
+    source: str
+    fused: tuple[str, ...]  # what was folded into it, for reports
+    smooths: bool  # whether smoothing put it there
+    unfused_norm: str  # the BatchNorm after it that training folds and unfolds
 
 
 class _View:
     __slots__ = ("_node", "graph")
 
-    def __init__(self, graph: Graph, node: fx.Node) -> None:
-        self.graph = graph
+    def __init__(self, graph: Any, node: fx.Node) -> None:
+        self.graph: Owner = graph
         self._node = node
 
     def __eq__(self, other: object) -> bool:
@@ -33,6 +52,14 @@ class _View:
 
     def __hash__(self) -> int:
         return hash(self._node)
+
+    def __lt__(self, other: _View) -> bool:
+        """Whether it comes earlier in the graph."""
+        return self._node < other._node
+
+    @property
+    def _is_removed(self) -> bool:
+        return internals.is_erased(self._node)
 
     def _operations(self, nodes: Iterable[fx.Node]) -> list[Operation]:
         return [Operation(self.graph, node) for node in sorted(set(nodes)) if wiring.is_operation(node)]
@@ -85,17 +112,23 @@ class Variable(_View):
         return any(user.op == "output" for user in self._node.users)
 
     @property
+    def _is_read(self) -> bool:
+        return bool(self._node.users)
+
+    @property
     def value(self) -> Any:
         """The tensor of a constant, otherwise None. That of a parameter can be assigned."""
+        if self.is_parameter:
+            return storage.get(self.graph.module, self._node.target)
         if not self.is_constant:
             return None
         values: dict[fx.Node, Any] = {}
         for node in sorted({self._node, *wiring.reachable(self._node, lambda node: node.all_input_nodes)}):
             if isinstance(node.target, str):
-                values[node] = operator.attrgetter(node.target)(self.graph.module)
+                values[node] = storage.get(self.graph.module, node.target)
             else:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                with torch.no_grad():
+                with torch.no_grad(), full_precision(self.graph.device):
                     values[node] = node.target(*args, **kwargs)
         return values[self._node]
 
@@ -152,12 +185,12 @@ class Operation(_View):
     @property
     def module(self) -> str:
         """The path of the user's module that made this call; empty for the model itself."""
-        return self._node.meta.get("module", "")
+        return self._origin.get("module", "")
 
     @property
     def source(self) -> str:
         """The user's file and line."""
-        return self._node.meta.get("source", "")
+        return self._origin.get("source", "")
 
     @property
     def inputs(self) -> list[Variable]:
@@ -193,7 +226,7 @@ class Operation(_View):
         return self.graph.module.get_submodule(self._node.target) if self._node.op == "call_module" else None  # type: ignore[arg-type,return-value]
 
     @property
-    def subgraphs(self) -> list[Graph]:
+    def subgraphs(self) -> list[Any]:
         """The branches of a `cond`, or the condition and body of a `while_loop`."""
         bodies = [node for node in self._node.all_input_nodes if node.op == "get_attr" and not wiring.is_variable(node)]
         return [self.graph._subgraph(str(node.target)) for node in bodies]
@@ -239,15 +272,47 @@ class Operation(_View):
             else:
                 waiting += [[*path, child] for child in reversed(path[-1].children) if child in on_the_way]
 
+    # For the rest of fxq
+
+    @property
+    def _origin(self) -> Origin:
+        return cast(Origin, self._node.meta)
+
+    @property
+    def _operator(self) -> Any:
+        """What it calls: an overload, a function of sizes, or a quantizer."""
+        return self.quantizer or self._node.target
+
+    def _does_the_same_as(self, other: Operation) -> bool:
+        return all(getattr(self._node, part) == getattr(other._node, part) for part in ("target", "args", "kwargs"))
+
+    def _call(self, read: Callable[[Variable], Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The arguments for `_operator`, given the value of each input."""
+
+        def value(node: fx.Node) -> Any:
+            is_subgraph = node.op == "get_attr" and not wiring.is_variable(node)
+            return storage.get(self.graph.module, node.target) if is_subgraph else read(Variable(self.graph, node))
+
+        return fx.map_arg((self._node.args, self._node.kwargs), value)
+
+    def _results(self, result: Any) -> dict[Variable, Any]:
+        """The value of each output, from what `_operator` returned."""
+        return {Variable(self.graph, node): value for node, value in wiring.unpacked(self._node, result)}
+
     def _arguments(self) -> dict[str, Any]:
         return schema.by_name(self._node.target, self._node.args, self._node.kwargs)
 
-    def _set_arguments(self, changes: Mapping[str, Any]) -> None:
+    def _set_arguments(self, changes: Mapping[str, Any], *, infer: bool = True) -> None:
         target = self._node.target
         if not isinstance(target, OpOverload):
             raise FxqError(f"{self.name!r} ({self.type}) has no named arguments. Set its inputs by port.")
         coerced = {name: schema.coerce(target, name, self.graph._unwrap(value)) for name, value in changes.items()}
-        self.graph._rewire({self.graph._unwrap(self): schema.as_call(target, self._arguments() | coerced)})
+        call = schema.as_call(target, self._arguments() | coerced)
+        if infer:
+            self.graph._rewire({self.graph._unwrap(self): call})
+        else:
+            self._node.args, self._node.kwargs = call
+            self.graph._changed()
 
     def __repr__(self) -> str:
         return f"<Operation {self.name}: {self.type}>"

@@ -1,16 +1,17 @@
 """Changes to fx nodes that keep a graph ordered and typed. Each happens whole or not at all.
 
-A node's `meta` holds its "type", whether it is "constant", and the user's "module" and "source" line.
+A node's `meta` holds its "type", whether it is "constant", and its `views.Origin`.
 """
 
 import heapq
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
+from fxq._support import internals
 from fxq.errors import FxqError, first_line
 from fxq.ir.operators import type_name
 from fxq.ir.types import Type, infer
@@ -73,6 +74,15 @@ def unpack(node: fx.Node) -> None:
         items[index].meta.update(type=kinds[index], constant=node.meta["constant"])
 
 
+def unpacked(node: fx.Node, value: Any) -> Iterator[tuple[fx.Node, Any]]:
+    """The nodes that stand for the outputs of `node`, each with its part of `value`."""
+    if not isinstance(node.meta["type"], tuple):
+        yield node, value
+        return
+    for user in node.users:
+        yield from unpacked(user, value[user.args[1]])
+
+
 def rewire(calls: Mapping[fx.Node, Call], retyped: Mapping[fx.Node, Type] | None = None) -> None:
     """Give nodes new arguments, or leaves new types, and infer again whatever that affects."""
     previous = {node: (node.args, node.kwargs) for node in calls}
@@ -98,9 +108,9 @@ def erase_unused(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     while waiting:
         node = waiting.pop()
         if node.target is operator.getitem:
-            node = node.all_input_nodes[0] if not node._erased else node
+            node = node.all_input_nodes[0] if not internals.is_erased(node) else node
         items = [user for user in node.users if user.target is operator.getitem and not user.users]
-        if node._erased or node.op in ("placeholder", "output") or len(items) < len(node.users):
+        if internals.is_erased(node) or node.op in ("placeholder", "output") or len(items) < len(node.users):
             continue
         waiting += node.all_input_nodes
         for unused in (*items, node):

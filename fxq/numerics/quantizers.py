@@ -1,12 +1,14 @@
 """The modules that sit on a graph's edges and compute what the runtime will."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._support import internals
 from fxq.numerics.formats import Format, allowed_scale, fake_quantize, fit_grid, quantize, round_through
 from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
 
@@ -127,7 +129,7 @@ class WeightQuantizer(GridQuantizer):
         if torch.compiler.is_compiling() or any(type(t) not in (Tensor, nn.Parameter) for t in sources):
             return self._dequantized(weight)
         # The cache keeps its sources alive, so that no other tensor can take their ids.
-        versions = [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in sources]
+        versions = [(id(tensor), internals.writes_to(tensor)) for tensor in sources]
         if self._cached is None or self._cached[1] != versions:
             with torch.inference_mode(False):
                 self._cached = sources, versions, self._dequantized(weight)
@@ -140,6 +142,10 @@ class WeightQuantizer(GridQuantizer):
     def _dequantized(self, weight: Tensor) -> Tensor:
         scale, zero_point = self.grid()
         return self.codes(weight).sub_(zero_point).mul_(scale)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.release()  # or it would stay on the device that the model leaves
+        return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached": None}

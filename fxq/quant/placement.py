@@ -11,8 +11,8 @@ from collections.abc import Mapping
 
 import torch
 
-from fxq.capture.precision import compute_in_float32
 from fxq.errors import FxqError
+from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.operators import CLAMPS, CONVOLUTIONS

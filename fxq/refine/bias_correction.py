@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq._distributed import concatenated
-from fxq._progress import track
+from fxq._support.distributed import concatenated
+from fxq._support.progress import track
 from fxq.calibration.feeds import Feed
 from fxq.calibration.running import Runner, Watcher, release_weights
 from fxq.calibration.sample import sample_from

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq._distributed import gathered, reduced
+from fxq._support.distributed import gathered, reduced
 from fxq.calibration.feeds import Feed
 from fxq.ir.layers import Layer
 from fxq.refine.channels import channel_rows

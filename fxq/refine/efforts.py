@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxq._distributed import is_merging
+from fxq._support.distributed import is_merging
 from fxq.calibration.calibrator import Clipper, activation_sites, calibrate
 from fxq.calibration.feeds import Feed
 from fxq.calibration.fidelity import Judge

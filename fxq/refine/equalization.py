@@ -173,6 +173,6 @@ def _apply(space: _Space, divisors: Tensor, channels: dict[Variable, Channels]) 
             bounds = (clamp["max"] / divisors).view(-1, *[1] * (-1 - space.axes[clamp.output]))
             graph = clamp.graph
             stretched = graph.add_operation("clamp", [clamp["self"], torch.zeros_like(bounds), bounds], name=clamp.name)
-            stretched._node.meta.update(module=clamp.module, source=clamp.source)
+            stretched._origin.update({"module": clamp.module, "source": clamp.source})
             graph.replace(clamp.output, stretched.output)
             graph.remove(clamp)

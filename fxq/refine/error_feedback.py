@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq._progress import track
+from fxq._support.progress import track
 from fxq.calibration.calibrator import fit_weight, make_room_for_biases
 from fxq.calibration.feeds import Feed
 from fxq.calibration.ranges import weight_range

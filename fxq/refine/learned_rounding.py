@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxq._distributed import reduced
-from fxq._progress import track
+from fxq._support.distributed import reduced
+from fxq._support.progress import track
 from fxq.calibration.calibrator import make_room_for_biases
 from fxq.calibration.running import full_precision, release_weights
 from fxq.calibration.sample import sample_from

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from fxq._distributed import concatenated, reduced
-from fxq._progress import track
+from fxq._support.distributed import concatenated, reduced
+from fxq._support.progress import track
 from fxq.calibration.feeds import Feed
 from fxq.calibration.running import Runner, Watcher
 from fxq.calibration.sample import samples_in

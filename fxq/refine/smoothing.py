@@ -91,7 +91,7 @@ def smoothing_steps(site: Operation | None) -> dict[str, Operation]:
     """What smoothing put before a quantizer, in order and by type: a "sub", a "mul", both or neither."""
     steps: dict[str, Operation] = {}
     op = site.inputs[0].producer if site and site.quantizer else None
-    while op and op._node.meta.get("smooths"):
+    while op and op._origin.get("smooths"):
         steps, op = {op.type: op, **steps}, op.inputs[0].producer
     return steps
 
@@ -204,7 +204,7 @@ def _divide(site: Operation, layers: list[Layer], producer: _Producer, divisors:
 
 def _insert(before: Operation, type: str, vector: Tensor) -> Operation:
     op = before.graph.add_operation(type, [before.inputs[0], vector], name=f"smooth_{type}")
-    op._node.meta.update(module=before.output.consumers[0].module, smooths=True)
+    op._origin.update({"module": before.output.consumers[0].module, "smooths": True})
     before.set_input(0, op.output)
     return op
 

@@ -51,5 +51,5 @@ def stretch(site: Operation, layer: Layer, channels: Channels) -> None:
     if strength:
         scale_outputs(layer, 1 / divisors)
         factors = divisors.view(-1, *[1] * (-1 - layer.channel_axis))
-        site.graph.insert_after(site.output, "mul", [factors], name="shrink")._node.meta["module"] = layer.op.module
+        site.graph.insert_after(site.output, "mul", [factors], name="shrink")._origin["module"] = layer.op.module
     cover(site, channels.mapped(divisors))

@@ -47,7 +47,7 @@ def _fuse_and_undo(norm: Operation, producer: Operation) -> None:
     producer._set_arguments({"weight": scaled_weight(layer, gain), "bias": None})
     unfolded = call("div", producer.output, call("reshape", gain, along_channels))
     norm.set_input("input", call("add", unfolded, call("reshape", bias, along_channels)) if bias else unfolded)
-    producer._node.meta["unfused_norm"] = norm.name
+    producer._origin["unfused_norm"] = norm.name
 
 
 def _scale_and_shift(norm: Operation) -> Variable:

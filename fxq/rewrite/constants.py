@@ -15,7 +15,7 @@ def _size(variable: Variable) -> float:
 
 
 def _is_foldable(op: Operation) -> bool:
-    return op._node.meta["constant"] and all(variable.is_tensor for variable in op.outputs)
+    return all(variable.is_constant and variable.is_tensor for variable in op.outputs)
 
 
 def _would_grow(op: Operation) -> str | None:
@@ -27,12 +27,10 @@ def _would_grow(op: Operation) -> str | None:
 def _fold(op: Operation) -> list[Variable]:
     # A weight that is transformed alike for each of its uses stays one tensor.
     for twin in op.inputs[0].consumers if op.inputs else ():
-        if twin != op and all(
-            getattr(twin._node, part) == getattr(op._node, part) for part in ("target", "args", "kwargs")
-        ):
+        if twin != op and twin._does_the_same_as(op):
             for old, new in zip(twin.outputs, op.outputs, strict=True):
                 op.graph.replace(old, new)
-            op.graph._erase_unused([twin._node])
+            op.graph._erase_unused([twin])
     source = max((variable for variable in op.inputs if variable.is_parameter), key=_size, default=None)
     values: list[Tensor] = [variable.value.contiguous() for variable in op.outputs]
     if (

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from fxq.errors import FxqError, check_choice
-from fxq.ir import wiring
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
 from fxq.rewrite import batch_norm, channel_constants, constants, identities, spellings
@@ -85,7 +84,7 @@ def _run(graph: Graph, rules: Sequence[Rule], report: Normalization) -> None:
 def _visit(op: Operation, rules: Sequence[Rule], report: Normalization) -> list[Finding]:
     """Apply the first rule that fits. Otherwise, return why those that matched declined."""
     declined = []
-    for rule in () if op._node._erased else rules:
+    for rule in () if op._is_removed else rules:
         for captures in rule.pattern._matches(op, {}):
             if reason := rule.check and rule.check(**captures):
                 declined.append(Finding(rule.name, op.name, op.module, reason))
@@ -97,17 +96,22 @@ def _visit(op: Operation, rules: Sequence[Rule], report: Normalization) -> list[
 
 
 def _apply(rule: Rule, root: Operation, captures: Captures) -> None:
-    graph, provenance = root.graph, {"module": root.module, "source": root.source}
+    graph = root.graph
     touched = [root, *(captured for captured in captures.values() if isinstance(captured, Operation))]
-    were_read = [node for op in touched for node in op._node.all_input_nodes]
+    were_read = [variable for op in touched for variable in op.inputs]
     result = rule.rewrite(**captures)
     replacements = [result] if isinstance(result, Variable) else list(result or ())
     for old, new in zip(root.outputs, replacements, strict=False) if replacements else ():
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             raise FxqError(f"Rule {rule.name!r} offers {new!r} in place of {old!r}. A rewrite must keep types.")
         graph.replace(old, new)
-        fresh = wiring.reachable(new._node, lambda node: () if "module" in node.meta else node.all_input_nodes)
-        for node in (new._node, *fresh):
-            if wiring.is_operation(node) and "module" not in node.meta:
-                node.meta.update(provenance)
-    graph._erase_unused([*were_read, *([root._node] if replacements else [])])
+        _inherit_origin(new.producer, root)
+    graph._erase_unused([*were_read, *([root] if replacements else [])])
+
+
+def _inherit_origin(op: Operation | None, root: Operation) -> None:
+    """For the operations that a rewrite added."""
+    if op and "module" not in op._origin:
+        op._origin.update({"module": root.module, "source": root.source})
+        for parent in op.parents:
+            _inherit_origin(parent, root)

@@ -29,7 +29,7 @@ def why_not_foldable(layer: Layer) -> str | None:
 def note_fusion(producer: Operation, absorbed: Operation) -> None:
     """For reports."""
     text = f"{absorbed.type} of {absorbed.module or 'the model'}"
-    producer._node.meta["fused"] = (*producer._node.meta.get("fused", ()), text)
+    producer._origin["fused"] = (*producer._origin.get("fused", ()), text)
 
 
 def scaled_weight(layer: Layer, gains: Variable) -> Variable:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from fxq._support.internals import may_return_view
 from fxq.ir.views import Operation, Variable
 from fxq.rewrite.pattern import Pattern, Rule
 
@@ -35,7 +36,7 @@ def _layout_matters(op: Operation) -> str | None:
         child = waiting.pop()
         if child.type in READS_STRIDES:
             return f"{child.name} depends on the memory layout that it gives"
-        if any(result.alias_info for result in getattr(getattr(child._node.target, "_schema", None), "returns", ())):
+        if may_return_view(child._operator):
             waiting += child.children if child.type not in _ALWAYS else []
     return None
 
@@ -45,7 +46,7 @@ def _input(op: Operation) -> Variable:
 
 
 def _is_unused(op: Operation) -> bool:
-    return not any(variable._node.users for variable in op.outputs)
+    return not any(variable._is_read for variable in op.outputs)
 
 
 def _identities(types: Iterable[str]) -> Rule:

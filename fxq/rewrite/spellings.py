@@ -27,7 +27,7 @@ def _spelling(
 
 
 def _overload(op: Operation) -> str:
-    return op._node.target._overloadname  # type: ignore[union-attr]
+    return str(op._operator).rpartition(".")[2]
 
 
 def _cast(op: Operation) -> Variable:
@@ -126,6 +126,6 @@ RULES = (
         "batch_norm",
         "_native_batch_norm_legit_no_training",
         _batch_norm,
-        lambda op: not any(v._node.users for v in op.outputs[1:]),
+        lambda op: not any(v._is_read for v in op.outputs[1:]),
     ),
 )

@@ -5,7 +5,6 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation
 from fxq.quant.placement import prefer_channels_last
@@ -26,7 +25,7 @@ def bake(graph: Graph) -> Graph:
     for site in sorted(sites, key=lambda site: isinstance(site.quantizer, TrainableBias)):  # they need the others
         _bake_site(site, plain)
     for op in list(baked.operations.values()):
-        if op._node.meta.get("smooths") and op.type in _NEUTRAL and op["other"].value.eq(_NEUTRAL[op.type]).all():
+        if op._origin.get("smooths") and op.type in _NEUTRAL and op["other"].value.eq(_NEUTRAL[op.type]).all():
             baked.remove(op)
     normalize(baked)
     for site in list(baked.operations.values()):
@@ -55,7 +54,7 @@ def _bake_site(site: Operation, plain: dict[nn.Module, Operation]) -> None:
     else:
         plain[twin] = site
         arguments = [source.value] if isinstance(twin, TrainableWeight) else []
-        storage.put(graph.module, str(site._node.target), twin.baked(*arguments).to(graph.device))  # type: ignore[operator]
+        graph._set_quantizer(site, twin.baked(*arguments))  # type: ignore[operator]
 
 
 def _merge_with_twin(site: Operation) -> None:

@@ -85,14 +85,14 @@ class Donor:
         weight = self._apply("div", plain, steps["mul"]) if "mul" in steps else plain
         # It differs where something stands between the layer and its BatchNorm in this mode alone.
         if not torch.allclose(weight.value, layer.weight.value, rtol=1e-4, atol=1e-8):
-            op.graph._erase_unused([weight._node])
+            op.graph._erase_unused([weight])
             return False
-        op.set_input(layer.weight_port, op.graph._quantize(weight, self.twins[layer.weight_quantizer]))  # type: ignore[index,arg-type]
+        op.set_input(layer.weight_port, op.graph._quantize(weight, self.twins[layer.weight_quantizer]))  # type: ignore[index]
         if "sub" in steps:
             lost = self._apply("matmul", plain, steps["sub"])
             bias = op.graph.add_operation("add", [bias, lost]).output if bias else lost
         if layer.bias_quantizer and bias:
-            op.set_input("bias", op.graph._quantize(bias, self.twins[layer.bias_quantizer], weight))  # type: ignore[arg-type]
+            op.set_input("bias", op.graph._quantize(bias, self.twins[layer.bias_quantizer], weight))
         return True
 
     def _give_site(self, site: Operation, graph: Graph, found: dict[Operation, Operation]) -> None:
@@ -129,7 +129,7 @@ class Donor:
     def _apply(self, type: str, variable: Variable, step: Operation) -> Variable:
         """An operation on `variable` and the vector of a smoothing step."""
         op = variable.graph.add_operation(type, [variable, step["other"].value], name=f"smooth_{type}")
-        op._node.meta["smooths"] = True
+        op._origin["smooths"] = True
         self.smoothings.append((op["other"], self._holders[step], _VECTOR_NAMES[step.type]))
         return op.output
 
@@ -138,7 +138,7 @@ class Donor:
             return graph.inputs.get(variable.name)
         if (op := found.get(variable.producer)) is None:
             return None
-        return graph.operations[op._node.meta.get("unfused_norm", op.name)].outputs[variable.output_index or 0]
+        return graph.operations[op._origin.get("unfused_norm", op.name)].outputs[variable.output_index or 0]
 
 
 def _keys(graph: Graph) -> dict[Operation, Hashable]:
@@ -146,7 +146,7 @@ def _keys(graph: Graph) -> dict[Operation, Hashable]:
     seen: Counter[Hashable] = Counter()
     keys: dict[Operation, Hashable] = {}
     for op in graph.operations.values():
-        if not (op.quantizer or op.output.is_constant or op._node.meta.get("smooths")):
+        if not (op.quantizer or op.output.is_constant or op._origin.get("smooths")):
             seen[place := (op.module, op.type, "" if layers_of(op) else op.source)] += 1
             keys[op] = place, seen[place]
     return keys

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fxq.capture.precision import compute_in_float32
 from fxq.capture.tracing import Model, unwrapped
 from fxq.errors import FxqError
 from fxq.ir import storage
+from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.rewrite import batch_norm
 from fxq.rewrite.engine import normalize_for_training
@@ -40,7 +40,7 @@ def build_variants(
             graph._notes = [f"In train mode, {where} is left out or stays float." for where in missed]
             for norm in graph.operations.values() if updates else ():
                 if norm.type == "batch_norm":
-                    norm._node.update_arg(5, True)  # `training`; inference would refuse an example of one sample
+                    norm._set_arguments({"training": True}, infer=False)  # which would refuse an example of one sample
     return variants
 
 

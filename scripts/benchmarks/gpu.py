@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 import fxq
-from fxq.calibration.running import full_precision
+from fxq._support.precision import full_precision
 
 _DEVICE = torch.device("cuda")
 

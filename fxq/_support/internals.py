@@ -1,0 +1,137 @@
+"""All that fxq uses of PyTorch's private interface. `tests/test_internals.py` holds each assumption made here."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import _patches
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = ["GuardOnDataDependentSymNode", "OpOverload", "tree_leaves", "tree_map_only", "tree_unflatten"]
+
+NormWithStatistics = nn.modules.batchnorm._NormBase
+
+
+def schema_of(operator: OpOverload) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def operator_name(target: object) -> str:
+    """Without its namespace and overload; empty for what is not an operator."""
+    return getattr(target, "_opname", "")
+
+
+def may_return_view(target: object) -> bool:
+    return isinstance(target, OpOverload) and any(result.alias_info for result in target._schema.returns)
+
+
+def as_overload(operator: object) -> OpOverload | None:
+    """What `torch.library.custom_op` returned, or a name in `torch.ops`, as the operator that graphs call."""
+    found = getattr(operator, "_opoverload", operator)
+    found = getattr(found, "default", None) if isinstance(found, OpOverloadPacket) else found
+    return found if isinstance(found, OpOverload) else None
+
+
+def aten_overloads(name: str) -> list[OpOverload]:
+    packet = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, key) for key in packet.overloads()] if isinstance(packet, OpOverloadPacket) else []
+
+
+def aten_names() -> set[str]:
+    return {full[6:].partition(".")[0] for full in torch._C._dispatch_get_all_op_names() if full[:6] == "aten::"}
+
+
+def has_kernel(operator: OpOverload) -> bool:
+    """TorchScript's builtins have none."""
+    return torch._C._dispatch_has_kernel(operator.name())
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def writes_to(tensor: Tensor) -> int:
+    """A count that grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_container(cls: type) -> bool:
+    """Whether PyTorch knows how to take its instances apart."""
+    return cls in SUPPORTED_NODES
+
+
+def uncompiled(model: nn.Module) -> nn.Module | None:
+    """The module inside one that `torch.compile` returned."""
+    return dict(model.named_children()).get("_orig_mod")
+
+
+@cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+
+
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Tensors made inside have types but no values, and an operator that fails on them logs nothing."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        with _fake_mode():
+            yield
+    finally:
+        logger.disabled = before
+
+
+def unknown_number(dtype: torch.dtype = torch.int64) -> Any:
+    """One that depends on data, for use among `fake_tensors`."""
+    kind = {torch.bool: "bool", torch.float64: "float"}.get(dtype, "int")
+    return getattr(_fake_mode().shape_env, f"create_unbacked_sym{kind}")()
+
+
+def example_of(number: Any) -> Any:
+    """The value that a symbolic number had in the example, or None. Unlike `int`, this does not pin it."""
+    return number if isinstance(number, int | float) else number.node.hint
+
+
+def expression_of(size: int | torch.SymInt) -> Any:
+    """The SymPy expression of a dynamic size, or None for a fixed one."""
+    return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else None
+
+
+def as_python(expression: Any) -> str:
+    return PythonPrinter().doprint(expression)
+
+
+def size_guards(example: Tensor) -> list[Any]:
+    """What tracing assumed of sizes, from one of a program's symbolic inputs."""
+    shapes = example.fake_mode.shape_env  # type: ignore[attr-defined]
+    return [shapes.replace(guard.expr) for guard in shapes.guards]
+
+
+@contextmanager
+def keeping_axes_dynamic() -> Iterator[None]:
+    """Otherwise `torch.export` fixes an axis whose example has size 1, and the length that an LSTM or GRU reads."""
+
+    def forget_decompositions() -> None:
+        for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            operator._dispatch_cache.clear()
+
+    try:
+        with (
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            _patches.register_lstm_while_loop_decomposition(),
+            _patches.register_gru_while_loop_decomposition(),
+        ):
+            forget_decompositions()
+            yield
+    finally:
+        forget_decompositions()
