@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from fxq.ir.views import Operation, Variable
     from fxq.model import PartlyQuantizedModel, QuantizedModel
     from fxq.numerics.formats import Format
+    from fxq.passes.protocol import Pass
     from fxq.rewrite.engine import normalize
     from fxq.rewrite.pattern import Pattern, Rule
     from fxq.saving import load
+    from fxq.targets.kernels import Kernel
     from fxq.targets.schemes import Scheme
     from fxq.targets.target import Target
     from fxq.trainable import TrainableModel
@@ -30,8 +32,10 @@ __all__ = [
     "Format",
     "FxqError",
     "Graph",
+    "Kernel",
     "Operation",
     "PartlyQuantizedModel",
+    "Pass",
     "Pattern",
     "QuantizedModel",
     "Report",
@@ -57,8 +61,10 @@ __all__ = [
 _HOMES = {
     "Format": "numerics.formats",
     "Graph": "ir.graph",
+    "Kernel": "targets.kernels",
     "Operation": "ir.views",
     "PartlyQuantizedModel": "model",
+    "Pass": "passes.protocol",
     "Pattern": "rewrite.pattern",
     "QuantizedModel": "model",
     "Report": "analysis.report",

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fxq._support.distributed import across_ranks, gathered
+from fxq._support.precision import without_autocast
 from fxq._support.progress import showing_progress, track
 from fxq.analysis.budget import Budget, meet_budget
 from fxq.analysis.verdict import warn_if_inaccurate
@@ -18,21 +19,22 @@ from fxq.capture.batches import Binder, Select, each_batch
 from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_parts_replaced
 from fxq.capture.tracing import Model, binder_for, capture, device_of, module_types
 from fxq.errors import FxqError, check_choice
+from fxq.execution.executor import Observers
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.model import PartlyQuantizedModel, QuantizedModel
+from fxq.passes.protocol import Pass
+from fxq.passes.smoothquant import complete_smoothing
+from fxq.passes.trials import Step, refine
 from fxq.quant.overrides import Overrides, overrides_by_part, resolve_overrides
-from fxq.quant.placement import place_with, without_quantizers
+from fxq.quant.placement import without_quantizers
 from fxq.recipe import Recipe
-from fxq.refine.efforts import profiler_for, refine
-from fxq.refine.profiling import Profiler
-from fxq.refine.smoothing import complete_smoothing
 from fxq.rewrite.engine import normalize
 from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
 from fxq.trainable import NORM_MODES, TrainableModel
 from fxq.training.quantizers import SCALE_MODES
-from fxq.training.transplant import Donor
+from fxq.training.transplant import Transplant
 from fxq.training.variants import build_variants, user_paths
 
 Pipeline = Callable[[Model, Iterator[Any], Binder, Recipe], QuantizedModel]
@@ -51,6 +53,7 @@ def quantize(
     target: str | Target = "onnxruntime",
     scheme: str | Scheme = "w8a8",
     effort: str = "balanced",
+    passes: Sequence[Pass | str] = (),
     ranges: str | None = None,
     overrides: Overrides | None = None,
     min_sqnr: float | None = None,
@@ -73,7 +76,8 @@ def quantize(
             arguments, or a mapping of keyword arguments. Labels are dropped.
         target: the runtime, by name or as a `Target`.
         scheme: `w<bits>a<bits>`, `w<bits>` for weights only, `w8a8-dynamic`, `fp8`, `fp8-e5m2`, or a `Scheme`.
-        effort: "fast" only calibrates; "balanced" adds closed-form refinement; "best" adds learned rounding.
+        effort: "fast" only calibrates; "balanced" adds equalization, SmoothQuant and GPTQ; "best" adds AdaRound.
+        passes: further ones, tried after the effort's: `Pass` instances, or the names of built-in ones.
         ranges: "minmax", "percentile", "mse" or "kl". By default, what the effort calls for.
         overrides: a scheme or "float" for modules, by path pattern or type. Of several that match, the last holds.
         min_sqnr: raise the precision of the cheapest layers until the output has this SQNR, in dB.
@@ -87,6 +91,12 @@ def quantize(
         device: where to work, and where the result lives. By default, where the model is.
         distributed: whether, in a process group, every rank makes this call with its shard of the batches.
         progress: whether to draw progress bars. By default, in terminals and notebooks.
+
+    Returns:
+        A module that computes what the runtime will. With `submodules`, a copy of the model that holds such modules.
+
+    Raises:
+        FxqError: if an option is wrong, the model cannot be captured, a batch does not fit, or a budget cannot be met.
     """
     options = {name: value for name, value in locals().items() if name not in ("model", "batches", "unknown")}
     return _run(_quantize, model, batches, Recipe.of(options | unknown))
@@ -109,8 +119,14 @@ def prepare_qat(
         scales: "learned" with the weights, "averaged" over recent batches, or "frozen".
         batch_norm: "frozen" folds the statistics as they are; "updated" keeps updating them.
         options: those of `quantize`.
+
+    Returns:
+        A module with the model's own parameters. With `submodules`, a copy of the model that holds such modules.
+
+    Raises:
+        FxqError: as `quantize` does.
     """
-    recipe = Recipe.of(options, "scales", "batch_norm")
+    recipe = Recipe.of(options, for_training=True)
     check_choice("kind of scales", scales, SCALE_MODES)
     check_choice("batch_norm mode", batch_norm, NORM_MODES)
 
@@ -131,6 +147,7 @@ def _run(
             across_ranks(recipe.distributed),
             torch.inference_mode(False),
             torch.no_grad(),
+            without_autocast(),
         ):
             if recipe.submodules is not None:
                 return _run_on_parts(pipeline, model, track(each_batch(batches), "Recording"), bind, recipe)
@@ -140,36 +157,35 @@ def _run(
 
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
-    return _refined(*_calibrated(model, batches, bind, recipe, for_training=False), recipe, for_training=False)
+    steps = recipe.refinements()
+    return _refined(_calibrated(model, batches, bind, recipe, steps), steps, recipe)
 
 
-def _calibrated(
-    model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, *, for_training: bool
-) -> tuple[FirstPass, Profiler]:
+def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, steps: list[Step]) -> FirstPass:
     def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
         graph = capture(model, arguments, recipe.dynamic_shapes, varying).to(recipe.device)
         compute_in_float32(graph)
         normalize(graph)
-        overridden = resolve_overrides(graph, recipe.overrides, recipe.runtime)
-        place_with(graph, recipe.runtime, recipe.scheme, overridden, for_training=for_training)
+        recipe.placement.apply(graph, resolve_overrides(graph, recipe.overrides, recipe.placement.target))
         return graph
 
-    profiler = profiler_for(for_training=for_training)
-    guest = None if recipe.effort == "fast" else profiler.watchers
-    calibrated = FirstPass(build, map(bind, batches), recipe.ranges or "minmax", guest)
+    def observers(graph: Graph) -> Observers:
+        return steps[0].work._calibration_observers(graph) if steps else {}
+
+    calibrated = FirstPass(build, map(bind, batches), recipe.ranges or "minmax", observers)
     calibrated.graph._notes += bind.notes
-    return calibrated, profiler
+    return calibrated
 
 
-def _refined(calibrated: FirstPass, profiler: Profiler, recipe: Recipe, *, for_training: bool) -> QuantizedModel:
+def _refined(calibrated: FirstPass, steps: list[Step], recipe: Recipe) -> QuantizedModel:
     graph, sample = calibrated.graph, calibrated.sample
-    sqnr = refine(graph, sample, profiler, recipe.effort, recipe.ranges, recipe.steps, for_training=for_training)
+    sqnr = refine(graph, sample, steps)
     if recipe.min_sqnr is not None or recipe.metric is not None:
         budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop)
-        sqnr = meet_budget(graph, sample, budget, recipe.runtime, recipe.scheme, recipe.overrides, for_training)
-    if not for_training:  # training is the remedy
+        sqnr = meet_budget(graph, sample, budget, recipe.placement, recipe.overrides)
+    if not recipe.for_training:  # training is the remedy
         warn_if_inaccurate(graph, sample, sqnr, recipe.effort)
-    quantized = QuantizedModel(graph, target=recipe.target)
+    quantized = QuantizedModel(graph)
     quantized.sqnr = sqnr
     return quantized
 
@@ -177,22 +193,22 @@ def _refined(calibrated: FirstPass, profiler: Profiler, recipe: Recipe, *, for_t
 def _prepare(
     model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, *, updates_norms: bool
 ) -> TrainableModel:
-    first = list(itertools.islice(batches, 1))
+    first, steps = list(itertools.islice(batches, 1)), recipe.refinements()
     labels = next(filter(None, gathered(bind.labels(first[0]) if first else {})), {})
-    calibrated, profiler = _calibrated(model, itertools.chain(first, batches), bind, recipe, for_training=True)
+    calibrated = _calibrated(model, itertools.chain(first, batches), bind, recipe, steps)
     teacher = without_quantizers(calibrated.graph)
-    start = _refined(calibrated, profiler, recipe, for_training=True).graph
-    if recipe.effort != "fast":
+    start = _refined(calibrated, steps, recipe).graph
+    if steps:
         complete_smoothing(start)
-    donor = Donor(start)
+    transplant = Transplant(start)
 
     def captured(training: bool, labelled: bool) -> Graph:
         arguments = bind.parameters.bind((), {**calibrated.example, **(labels if labelled else {})})
         graph = capture(model, arguments, recipe.dynamic_shapes, calibrated.varying, training=training, gradients=True)
         return graph.to(teacher.device)
 
-    variants = build_variants(donor, captured, labelled=bool(labels), updates_norms=updates_norms)
-    trainable = TrainableModel(variants, donor, user_paths(model), teacher, recipe.runtime)
+    variants = build_variants(transplant, captured, labelled=bool(labels), updates_norms=updates_norms)
+    trainable = TrainableModel(variants, transplant, user_paths(model), teacher, recipe.placement.target)
     trainable._averages_ranks = recipe.distributed
     return trainable
 

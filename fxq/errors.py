@@ -23,6 +23,12 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     return f"There are: {', '.join(map(repr, names[:_MOST_NAMES_LISTED]))}{more}" if names else "There are none."
 
 
+def some(names: Iterable[str], most: int = 4) -> str:
+    """The first few, and the number of the others."""
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
+
+
 def check_choice(what: str, value: object, valid: Collection[str]) -> None:
     if not isinstance(value, str) or value not in valid:
         raise FxqError(f"Unknown {what} {value!r}. Valid: {', '.join(valid) or 'none'}.")

@@ -13,14 +13,15 @@ from fxq.export.summary import summarize
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.numerics.quantizers import GridQuantizer
-from fxq.targets.runtimes import target_from
+from fxq.targets import DEFAULT_TARGET, target_from
 from fxq.targets.target import Target
 
 
 class QuantizedModel(nn.Module):
     """Computes in PyTorch what the runtime will compute. It is called like the model that it came from.
 
-    `fxq.quantize` makes one. So does this constructor, from a graph that was placed and calibrated for `target`.
+    `fxq.quantize` makes one. So does this constructor, from a graph that was placed and calibrated. `target` is by
+    default the one that it was placed for.
 
     Attributes:
         graph: the graph, with its quantizers and the float weights.
@@ -28,13 +29,14 @@ class QuantizedModel(nn.Module):
         sqnr: the output's signal-to-noise ratio on calibration samples, in dB, if `quantize` measured it.
     """
 
-    def __init__(self, graph: Graph, *, target: str | Target = "onnxruntime") -> None:
+    def __init__(self, graph: Graph, *, target: str | Target | None = None) -> None:
         super().__init__()
         scales = [module.scale.sum() for module in graph.modules() if isinstance(module, GridQuantizer)]
         if scales and torch.stack(scales).isnan().any():
             raise FxqError(f"{graph.name} has quantizers without scales. Run fxq.stages.calibrate on it first.")
         self.graph = graph
-        self._target = target_from(target)
+        self._target = target_from((graph.plan.target if graph.plan else DEFAULT_TARGET) if target is None else target)
+        graph._adopt(graph.plan or self._target._plan(graph))
         self.sqnr: float | None = None
         # Tools such as the transformers Trainer pick a batch's columns by the signature of `forward`.
         self.forward = functools.partial(_call, graph)
@@ -51,7 +53,7 @@ class QuantizedModel(nn.Module):
 
     def summary(self) -> str:
         """What was quantized, what stayed float and why, and the measured error."""
-        return summarize(self.graph, self._target, self.sqnr)
+        return summarize(graph := self.graph, self._target._plan_for(graph), self.sqnr)
 
     def export(
         self, path: PathLike, *, format: str | None = None, opset: int = 21, sizes: Mapping[str, int] | None = None

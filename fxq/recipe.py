@@ -13,9 +13,12 @@ from fxq.calibration.ranges import METHODS
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Select
 from fxq.errors import FxqError, check_choice, first_line
+from fxq.passes.efforts import EFFORTS, requested_steps, steps_of_effort
+from fxq.passes.protocol import Pass
+from fxq.passes.trials import Step
 from fxq.quant.overrides import Overrides, parse_overrides
-from fxq.refine.efforts import EFFORTS
-from fxq.targets.runtimes import target_from
+from fxq.quant.placement import Placement
+from fxq.targets import target_from
 from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
 
@@ -25,6 +28,7 @@ class Recipe:
     target: str | Target = "onnxruntime"
     scheme: str | Scheme = "w8a8"
     effort: str = "balanced"
+    passes: Sequence[Pass | str] = ()
     ranges: str | None = None
     overrides: Overrides | None = None
     min_sqnr: float | None = None
@@ -37,21 +41,28 @@ class Recipe:
     device: str | torch.device | None = None
     distributed: bool = True
     progress: bool | None = None
+    for_training: bool = False  # not an option: `prepare_qat` sets it
 
     @staticmethod
-    def of(options: Mapping[str, Any], *others: str) -> "Recipe":
-        """`others` are further options that the caller takes."""
+    def of(options: Mapping[str, Any], *, for_training: bool = False) -> "Recipe":
+        valid = [field.name for field in dataclasses.fields(Recipe) if field.name != "for_training"]
         for name in options:
-            check_choice("option", name, [*(field.name for field in dataclasses.fields(Recipe)), *others])
-        return Recipe(**options)
+            check_choice("option", name, valid + ["scales", "batch_norm"] * for_training)
+        return Recipe(**options, for_training=for_training)
 
     @property
-    def runtime(self) -> Target:
-        return target_from(self.target)
+    def placement(self) -> Placement:
+        target = target_from(self.target)
+        return Placement(target, target._scheme(self.scheme), for_training=self.for_training)
+
+    def refinements(self) -> list[Step]:
+        """Fresh ones, since a pass remembers what it has observed."""
+        effort = steps_of_effort(self.effort, self.ranges, self.steps, for_training=self.for_training)
+        return effort + requested_steps(self.passes, for_training=self.for_training)
 
     def __post_init__(self) -> None:
-        self.runtime._scheme(self.scheme)
-        parse_overrides(self.overrides, self.runtime)
+        parse_overrides(self.overrides, self.placement.target)
+        requested_steps(self.passes, for_training=self.for_training)
         check_choice("effort", self.effort, EFFORTS)
         check_choice("range method", "minmax" if self.ranges is None else self.ranges, METHODS)
         if self.steps is not None and (self.effort != "best" or type(self.steps) is not int or self.steps < 1):

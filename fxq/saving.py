@@ -15,11 +15,11 @@ def load(path: PathLike) -> Graph | QuantizedModel:
     text, tensors = archive.read(path)
     try:
         document = json.loads(text)
-        graph = codec.decode(document["graph"], tensors, Graph)
+        plan = document["graph"].get("plan")
+        graph = codec.decode(document["graph"], tensors, Graph, plan and Target._from_data(plan["target"]))
         if "quantized" not in document:
             return graph
-        target = document["quantized"]["target"]
-        model = QuantizedModel(graph, target=Target._from_data(target) if isinstance(target, dict) else target)
+        model = QuantizedModel(graph, target=Target._from_data(document["quantized"]["target"]))
         model.sqnr = None if (sqnr := document["quantized"]["sqnr"]) is None else float(sqnr)
     except Exception as error:  # whatever a malformed description trips over
         cause = str(error).rstrip(".") if isinstance(error, FxqError) else first_line(error)

@@ -1,15 +1,87 @@
 """The stages of `fxq.quantize` that follow `trace` and `normalize`. Each changes a Graph in place.
 
-`place` comes first and `calibrate` second. The others refine a calibrated graph, in the order listed, from a bounded
-sample of their batches. Unlike `quantize`, they keep their result without checking that it is better.
+`place` comes first and `calibrate` second. The others run one of the passes of `quantize` on a calibrated graph, from a
+bounded sample of their batches. Unlike `quantize`, they keep the result without checking that it is better. They return
+whether anything changed, and raise `FxqError` if the batches do not fit the graph.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
+from fxq._support.precision import without_autocast
 from fxq.calibration.calibrator import calibrate
-from fxq.quant.placement import place
-from fxq.refine.bias_correction import correct_biases
-from fxq.refine.equalization import equalize
-from fxq.refine.error_feedback import round_with_feedback
-from fxq.refine.learned_rounding import learn_rounding
-from fxq.refine.smoothing import smooth
+from fxq.execution.sample import sample_from
+from fxq.ir.graph import Graph
+from fxq.passes.adaround import DEFAULT_STEPS, AdaRound
+from fxq.passes.bias_correction import CorrectBiases
+from fxq.passes.equalization import Equalize
+from fxq.passes.gptq import Gptq
+from fxq.passes.protocol import Pass, Samples, run_pass
+from fxq.passes.smoothquant import SmoothQuant
+from fxq.quant.overrides import Overrides, resolve_overrides
+from fxq.quant.placement import Placement
+from fxq.targets import target_from
+from fxq.targets.schemes import Scheme
+from fxq.targets.target import Target
 
 __all__ = ["place", "calibrate", "equalize", "smooth", "round_with_feedback", "correct_biases", "learn_rounding"]  # noqa: RUF022
+
+
+def place(
+    graph: Graph,
+    *,
+    target: str | Target = "onnxruntime",
+    scheme: str | Scheme = "w8a8",
+    overrides: Overrides | None = None,
+) -> None:
+    """Insert quantizers into a normalized graph, and write `graph.plan`. They have no scales until `calibrate`.
+
+    Raises:
+        FxqError: if the graph is quantized already, has nothing to quantize, or does not suit the target.
+    """
+    target = target_from(target)
+    Placement(target, target._scheme(scheme)).apply(graph, resolve_overrides(graph, overrides, target))
+
+
+def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
+    """Cross-layer equalization: even out the channels of activations between layers. The float result stays the same.
+
+    The quantizers that it touches get min-max ranges.
+    """
+    return _run(Equalize(), graph, batches)
+
+
+def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool:
+    """SmoothQuant: move outliers from the inputs of layers into their weights. The float result stays the same.
+
+    The strength is searched for each input. What the producer cannot absorb exactly becomes an operation of its own.
+    The outputs of convolutions are balanced too, where a norm or a curved activation reads them, and the loudest hidden
+    units of a feed-forward block are split into copies. The quantizers that it touches get min-max ranges.
+    """
+    return _run(SmoothQuant(centre=centre), graph, batches)
+
+
+def round_with_feedback(graph: Graph, batches: Iterable[Any], *, sequential: bool = False) -> bool:
+    """GPTQ: choose each weight's code so that the layer's output, not the weight, stays nearest to float.
+
+    The float weights are kept. With `sequential`, each layer also makes up for the errors of those before it.
+    """
+    return _run(Gptq(sequential=sequential), graph, batches)
+
+
+def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
+    """Layer by layer, shift each output channel so that its mean, after any ReLU, is the float model's again.
+
+    Below 8 bits, its scale first restores its variance (Banner et al., NeurIPS 2019). The float biases are kept.
+    """
+    return _run(CorrectBiases(), graph, batches)
+
+
+def learn_rounding(graph: Graph, batches: Iterable[Any], *, steps: int = DEFAULT_STEPS) -> bool:
+    """AdaRound: block by block, train the present codes and scales for `steps` steps. The float weights are kept."""
+    return _run(AdaRound(steps), graph, batches)
+
+
+def _run(work: Pass, graph: Graph, batches: Iterable[Any]) -> bool:
+    with without_autocast():
+        return run_pass(work, graph, Samples(sample_from(graph, batches)))

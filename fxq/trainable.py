@@ -20,7 +20,7 @@ from fxq.quant.overrides import lies_within, matching_modules
 from fxq.targets.target import Target
 from fxq.training.baking import bake
 from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation, TrainableBias, TrainableWeight
-from fxq.training.transplant import Donor
+from fxq.training.transplant import Transplant
 from fxq.training.variants import Variant
 
 NORM_MODES = ("frozen", "updated")
@@ -35,14 +35,19 @@ class TrainableModel(QuantizedModel):
     """
 
     def __init__(
-        self, variants: Mapping[Variant, Graph], donor: Donor, paths: Mapping[str, str], teacher: Graph, target: Target
+        self,
+        variants: Mapping[Variant, Graph],
+        transplant: Transplant,
+        paths: Mapping[str, str],
+        teacher: Graph,
+        target: Target,
     ) -> None:
         nn.Module.__init__(self)  # the base's would register a graph, and with it each parameter a second time
         self.model, self.quantizers = nn.Module(), nn.Module()
         self.sqnr = None
         self._target, self._variants, self._teacher = target, dict(variants), [teacher.requires_grad_(False)]
         self._updates_norms, self._averages_ranks = any(variant.updates_norms for variant in variants), False
-        self._owners = donor.owners
+        self._owners = transplant.owners
         self._links: list[tuple[Owner, str, str]] = [
             (graph, variable.name, f"model.{paths[variable.name]}")
             for graph in variants.values()
@@ -52,12 +57,12 @@ class TrainableModel(QuantizedModel):
         order = {f"model.{path}": index for index, path in enumerate(paths)}
         for graph, name, path in sorted(self._links, key=lambda link: order[link[2]]):
             storage.put(self, path, storage.get(graph.module, name))
-        for twin, owners in donor.owners.items():
+        for twin, owners in transplant.owners.items():
             role = {TrainableWeight: "weight", TrainableBias: "bias"}.get(type(twin), "activation")
             name = f"{next(iter(owners), '')}_{role}".replace(".", "_").lstrip("_")
             storage.put(self.quantizers, storage.free_path(self.quantizers, name), twin)
         twin_paths = {twin: path for path, twin in self.named_modules()}
-        for vector, twin, name in donor.smoothings:
+        for vector, twin, name in transplant.smoothings:
             if not vector._is_removed:
                 storage.put(twin, name, vector.value)
                 self._links.append((vector.graph, vector.name, f"{twin_paths[twin]}.{name}"))
@@ -72,7 +77,9 @@ class TrainableModel(QuantizedModel):
     @property
     def graph(self) -> Graph:  # type: ignore[override]
         """A snapshot of the model as it would be deployed now."""
-        return bake(self._variants[Variant()])
+        baked = bake(self._variants[Variant()])
+        baked._adopt(self._target._plan(baked))
+        return baked
 
     @property
     def teacher(self) -> Graph:

@@ -1,5 +1,6 @@
 """Which layers hurt, and why."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,23 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.progress import showing_progress
-from fxq.analysis.report import Histogram, LayerReport, Report
+from fxq.analysis.findings import Histogram, LayerReport
+from fxq.analysis.report import Report
 from fxq.analysis.sensitivity import (
-    Error,
     errors_alone,
     input_sites,
-    moments,
     nearest_writer,
     quantized_layers,
     readers_of,
     stored_quantizers,
 )
-from fxq.calibration.feeds import Feed, feeds_from
-from fxq.calibration.fidelity import compared, thinned
-from fxq.calibration.running import Runner, release_weights
-from fxq.calibration.sample import leading, pieces
 from fxq.capture.batches import Select
 from fxq.errors import FxqError
+from fxq.execution.executor import Executor
+from fxq.execution.feeds import Feed
+from fxq.execution.fidelity import Error, ErrorMeter, compared, thinned
+from fxq.execution.sample import feeds_from, leading, pieces
 from fxq.export.summary import float_parts
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
@@ -85,7 +85,13 @@ def analyze(
         f"{op.module or op.name}: {text}" for op in graph.operations.values() for text in op._origin.get("fused", ())
     ]
     return Report(
-        graph.name, quantized.target, total, reports, float_parts(graph), fused, _remedy(reports, layers, owned)
+        graph.name,
+        quantized.target,
+        total,
+        reports,
+        float_parts(graph, quantized._target._plan_for(graph)),
+        fused,
+        _remedy(reports, layers, owned),
     )
 
 
@@ -125,35 +131,29 @@ def _trace(
 ) -> tuple[Error, dict[Operation, Error], dict[Operation, list[Tensor]]]:
     """The error at the outputs and after each layer, and a sample of each layer's float input with its extremes."""
     seen: dict[Operation, list[Tensor]] = defaultdict(list)
-    totals: dict[Operation, Any] = defaultdict(int)
+    total, meters = ErrorMeter(), {op: ErrorMeter() for op in layers}
     values: dict[Operation, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     sites = {op: site for op, own in layers.items() if (site := site_of(own[0].input))}
 
-    def output_watcher(op: Operation) -> Any:
-        return lambda result, feed: seen[op].append(
-            thinned(result if isinstance(result, Tensor) else result[0], feed, _MOST_KEPT)
-        )
+    def observe_output(op: Operation, result: Tensor, feed: Feed) -> None:
+        seen[op].append(thinned(result, feed, _MOST_KEPT))
 
-    def input_watcher(site: Operation) -> Any:
-        def watch(tensor: Tensor, feed: Feed) -> None:
-            real = feed.real_rows(tensor)
-            rows = tensor if real is None else tensor[real]
-            values[site].append((thinned(rows, Feed((), None), _MOST_KEPT).float(), torch.stack(rows.aminmax())))
+    def observe_input(site: Operation, tensor: Tensor, feed: Feed) -> None:
+        if (rows := feed.rows(tensor)).numel():
+            values[site].append((thinned(rows, Feed(()), _MOST_KEPT).float(), torch.stack(rows.aminmax())))
 
-        return watch
-
-    watchers = {op: output_watcher(op) for op in layers}
-    reference = Runner(graph, watchers | {site: input_watcher(site) for site in sites.values()})
-    simulation, total = Runner(graph, watchers, quantized=True), 0
-    for feed in feeds:
-        pairs = zip(compared(reference(feed), feed), compared(simulation(feed), feed), strict=True)
-        total = torch.stack([moments(*pair) for pair in pairs]) + total  # type: ignore[assignment]
-        for op in layers:
-            totals[op] += moments(*seen.pop(op))
-    release_weights(graph)
-    accumulated = {op: Error._of(own.unsqueeze(0)) for op, own in totals.items()}
-    inputs = {op: [torch.cat(parts) for parts in zip(*values[site], strict=True)] for op, site in sites.items()}
-    return Error._of(total), accumulated, inputs  # type: ignore[arg-type]
+    of_outputs = {op.output: functools.partial(observe_output, op) for op in layers}
+    of_inputs = {site.output: functools.partial(observe_input, site) for site in sites.values()}
+    runs = (
+        Executor(graph).run(feeds, {**of_outputs, **of_inputs}),
+        Executor(graph, quantized=True).run(feeds, of_outputs),
+    )
+    for wanted, actual, feed in zip(*runs, feeds, strict=True):
+        total.add(compared(graph, wanted, feed), compared(graph, actual, feed))
+        for op, meter in meters.items():
+            meter.add(*([own] for own in seen.pop(op)))
+    inputs = {op: list(map(torch.cat, zip(*values[site], strict=True))) for op, site in sites.items() if values[site]}
+    return total.error(), {op: meter.error() for op, meter in meters.items()}, inputs
 
 
 def _histogram(values: Tensor, quantizer: nn.Module | None, extremes: Tensor | None = None) -> Histogram:

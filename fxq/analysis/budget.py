@@ -22,17 +22,17 @@ from fxq.analysis.sensitivity import (
     stored_quantizers,
 )
 from fxq.calibration.calibrator import calibrate, make_room_for_biases
-from fxq.calibration.feeds import Feed
-from fxq.calibration.fidelity import Judge
-from fxq.calibration.sample import leading
 from fxq.errors import FxqError
+from fxq.execution.feeds import Feed
+from fxq.execution.fidelity import Reference
+from fxq.execution.sample import leading
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
-from fxq.ir.views import Operation, passes_scale
+from fxq.ir.views import Operation
 from fxq.numerics.quantizers import BiasQuantizer, GridQuantizer, WeightQuantizer
+from fxq.passes.trials import split
 from fxq.quant.overrides import Overrides, resolve_overrides
-from fxq.quant.placement import place_with, without_quantizers
-from fxq.refine.efforts import split
+from fxq.quant.placement import Placement, without_quantizers
 from fxq.targets.schemes import Scheme, name_of
 from fxq.targets.target import Target
 
@@ -66,16 +66,14 @@ def meet_budget(
     graph: Graph,
     sample: list[Feed],
     budget: Budget,
-    target: Target,
-    choice: str | Scheme,
+    placement: Placement,
     overrides: Overrides | None,
-    for_training: bool,
 ) -> float:
     """Change a refined graph in place, and return its SQNR. Layers that the user overrode stay as they are."""
-    search = _Search(graph, sample, budget, target, target._scheme(choice), overrides, for_training)
+    search = _Search(graph, sample, budget, placement, overrides)
     raised: Raised = {}
     start = best = search.measure(graph)
-    for level in [] if start.meets(budget) else _levels(target, search.scheme):
+    for level in [] if start.meets(budget) else _levels(placement.target, placement.scheme):
         raised, best = search.climb(raised, level)
         if best.meets(budget):
             break
@@ -84,8 +82,9 @@ def meet_budget(
             f"The budget cannot be met: with {_count(raised)} raised, the best was {best.describe(budget)}, from "
             f"{start.describe(budget)}. Loosen it, drop overrides that hold layers down, or train with prepare_qat."
         )
-    graph._notes.append(_note(graph, raised, start.describe(budget), best.describe(budget)))
+    note = _note(graph, raised, start.describe(budget), best.describe(budget))
     graph._become(search.rebuilt(raised))
+    graph._notes.append(note)
     return best.sqnr
 
 
@@ -95,25 +94,23 @@ class _Search:
         graph: Graph,
         sample: list[Feed],
         budget: Budget,
-        target: Target,
-        scheme: Scheme,
+        placement: Placement,
         overrides: Overrides | None,
-        for_training: bool,
     ) -> None:
-        self._for_training = for_training
-        self.graph, self.sample, self.budget, self.target, self.scheme = graph, sample, budget, target, scheme
+        self.graph, self.sample, self.budget, self._placement = graph, sample, budget, placement
         self._held_out = split(graph, sample)[0]
-        self._judge, self._float = Judge(graph, self._held_out), without_quantizers(graph)
-        self._overridden = {op.name: own for op, own in resolve_overrides(self._float, overrides, target).items()}
+        self._reference, self._float = Reference(graph, self._held_out), without_quantizers(graph)
+        overridden = resolve_overrides(self._float, overrides, placement.target)
+        self._overridden = {op.name: own for op, own in overridden.items()}
         self._float_score = self._score(self._float)
 
     def measure(self, graph: Graph) -> _Outcome:
-        return _Outcome(self._judge.sqnr(graph), self._float_score - self._score(graph))
+        return _Outcome(self._reference.measure(graph)[0], self._float_score - self._score(graph))
 
     def climb(self, raised: Raised, level: Scheme | None) -> tuple[Raised, _Outcome]:
         """The fewest further layers at `level` that meet the budget, or else all."""
         current = self.rebuilt(raised)
-        order = _cheapest_first(current, leading(self._held_out, _RANKING_SAMPLES), set(self._overridden), self.target)
+        order = _cheapest_first(current, leading(self._held_out, _RANKING_SAMPLES), set(self._overridden))
         quantized = {op.name for op in quantized_layers(current)}
         # With every layer float, nothing would be quantized.
         choices = [{**raised, **dict.fromkeys(names, level)} for names in order if level or not quantized <= set(names)]
@@ -129,9 +126,7 @@ class _Search:
             return self.graph
         graph = self._float._fork()
         chosen = {graph.operations[name]: scheme for name, scheme in {**self._overridden, **raised}.items()}
-        place_with(graph, self.target, self.scheme, chosen, for_training=self._for_training)
-        for name in (name for name, scheme in raised.items() if scheme is None):
-            graph.operations[name]._node.meta["float_reason"] = "to meet the budget"
+        self._placement.apply(graph, chosen, dict.fromkeys(raised, "to meet the budget"))
         old, new = _by_role(self.graph), _by_role(graph)
         if any(role not in old and isinstance(quantizer, GridQuantizer) for role, quantizer in new.items()):
             calibrate(graph, self.sample)
@@ -176,15 +171,17 @@ def _by_role(graph: Graph) -> dict[tuple[object, ...], nn.Module]:
     return found
 
 
-def _cheapest_first(graph: Graph, feeds: list[Feed], held: set[str], target: Target) -> list[list[str]]:
+def _cheapest_first(graph: Graph, feeds: list[Feed], held: set[str]) -> list[list[str]]:
     """Ever larger sets of layers. A quantizer goes only once every layer that needs it is raised."""
+    graph._adopt(graph.plan)
     layers = quantized_layers(graph)
     groups: dict[frozenset[Operation], set[nn.Module]] = {
         frozenset([op]): stored_quantizers(own) for op, own in layers.items()
     }
     for site in input_sites(graph):
         needers, writer = set(readers_of(site, layers)), nearest_writer(site, layers)
-        if writer and (not needers or _ends_kernel(site, writer, layers[writer][0], target)):
+        ends_kernel = writer and writer._choice.requantizes and site.parents[0].name in writer._choice.operations
+        if writer and (not needers or ends_kernel):
             needers.add(writer)
         groups.setdefault(frozenset(needers), set()).add(site.quantizer)  # type: ignore[arg-type]
     usable = {ops: group for ops, group in groups.items() if ops and held.isdisjoint(op.name for op in ops)}
@@ -202,13 +199,6 @@ def _cheapest_first(graph: Graph, feeds: list[Feed], held: set[str], target: Tar
         noise = {ops: own for ops, own in noise.items() if not ops <= raised}
         order.append([op.name for op in layers if op in raised])
     return order
-
-
-def _ends_kernel(site: Operation, writer: Operation, layer: Layer, target: Target) -> bool:
-    op = site.inputs[0].producer
-    if op and op != writer and op.type in target.fused_activations and not passes_scale(op):
-        op = op.inputs[0].producer
-    return op == writer and layer.kind in target.requantizing_layers
 
 
 def _products(layer: Layer) -> int:

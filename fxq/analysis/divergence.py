@@ -1,21 +1,21 @@
 """Where a file and the model that it came from part."""
 
+import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
-from fxq.analysis.sessions import open_session
 from fxq.calibration.calibrator import activation_sites
-from fxq.calibration.feeds import Feed
-from fxq.calibration.running import Runner, Watcher
+from fxq.execution.executor import Executor
+from fxq.execution.feeds import Feed
 from fxq.export.onnx_file import save_model
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation
+from fxq.targets.runtime import Runtime
 
 # Sums in another order move a few values across a rounding boundary. A wrong kernel or scale moves many.
 _MOST_MOVED_SHARE = 0.1
@@ -41,7 +41,7 @@ def _is_same(one: ir.Value, other: ir.Value) -> bool:
     return first.shape == second.shape and first.tobytes() == second.tobytes()
 
 
-def first_divergence(graph: Graph, model: ir.Model, feed: Feed, runtime: str) -> str | None:
+def first_divergence(graph: Graph, model: ir.Model, feed: Feed, runtime: Runtime) -> str | None:
     """The first quantized activation that the runtime computes otherwise, given the runtime's own earlier ones.
 
     This adds outputs to `model`.
@@ -58,26 +58,21 @@ def first_divergence(graph: Graph, model: ir.Model, feed: Feed, runtime: str) ->
         model.graph.outputs.append(cast.outputs[0])
     with tempfile.TemporaryDirectory() as folder:
         save_model(model, path := Path(folder, "tapped.onnx"))
-        outputs = open_session(path, runtime)(feed.inputs)
+        outputs = runtime.open(path)(feed.inputs)
     parted: list[str] = []
 
-    def watcher(site: Operation, tapped: Tensor) -> Watcher:
+    def check(site: Operation, tapped: Tensor, values: Tensor) -> Tensor:
         scale, zero_point = (float(value.const_value.numpy()) for value in codes[site][1:])  # type: ignore[union-attr]
-        actual = ((tapped - zero_point) * scale).to(graph.device)
-
-        def watch(simulated: Tensor, _: Feed) -> Tensor | None:
-            if simulated.shape != actual.shape:
-                return None
-            # A float format's steps grow with the value, and at 16 bits float32 itself moves values by a step.
-            tolerance = torch.maximum(simulated.abs() * 1e-3, torch.tensor(scale / 2)).clamp(
-                min=float(simulated.abs().amax()) / 2000
-            )
-            if ((simulated - actual).abs() > tolerance).float().mean() > _MOST_MOVED_SHARE:
-                parted.append(str(taps[site].name))
-            return actual
-
-        return watch
+        simulated, actual = site._operator(values), ((tapped - zero_point) * scale).to(graph.device)
+        if simulated.shape != actual.shape or not simulated.numel():
+            return simulated
+        # A float format's steps grow with the value, and at 16 bits float32 itself moves values by a step.
+        tolerance = (simulated.abs() * 1e-3).clamp(min=max(scale / 2, float(simulated.abs().amax()) / 2000))
+        if ((simulated - actual).abs() > tolerance).float().mean() > _MOST_MOVED_SHARE:
+            parted.append(str(taps[site].name))
+        return actual
 
     tapped = outputs[len(outputs) - len(taps) :]
-    Runner(graph, {site: watcher(site, own) for site, own in zip(taps, tapped, strict=True)}, quantized=True)(feed)
+    checks = {site: functools.partial(check, site, own) for site, own in zip(taps, tapped, strict=True)}
+    Executor(graph, quantized=True, stand_ins=checks).observe([feed], {})
     return next(iter(parted), None)

@@ -6,27 +6,34 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
-from fxq.analysis.report import Histogram, LayerReport, Report
+from fxq.analysis.findings import Histogram, LayerReport
 
 _WIDTH, _HEIGHT, _MARGIN = 1000, 220, 34
 _HIGHEST_DRAWN = 80.0  # dB
 _MOST_HISTOGRAM_HEIGHT = 28
 
 
-def render(report: Report) -> str:
-    overrides = ", ".join(f"{name!r}: {scheme!r}" for name, scheme in report.overrides.items())
+def render(
+    title: str,
+    verdict: str,
+    layers: list[LayerReport],
+    remedy: dict[str, str],
+    stayed_float: dict[str, list[str]],
+    fused: list[str],
+) -> str:
+    overrides = ", ".join(f"{name!r}: {scheme!r}" for name, scheme in remedy.items())
     advice = (
         "<p>For more accuracy, keep the worst layers float, or let <code>min_sqnr=</code> choose them:</p>"
         f"<pre>fxq.quantize(model, batches, overrides={{{escape(overrides)}}})</pre>"
     )
     return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
-        title=escape(f"{report.model} for {report.target}"),
-        verdict=escape(report.verdict),
+        title=escape(title),
+        verdict=escape(verdict),
         advice=advice if overrides else "",
-        chart=_chart(sorted(report.layers, key=lambda layer: layer.position)),
-        rows="\n".join(map(_row, report.layers)),
-        stayed_float=_items(f"{name}: {reason}" for reason, names in report.stayed_float.items() for name in names),
-        fused=_items(report.fused),
+        chart=_chart(sorted(layers, key=lambda layer: layer.position)),
+        rows="\n".join(map(_row, layers)),
+        stayed_float=_items(f"{name}: {reason}" for reason, names in stayed_float.items() for name in names),
+        fused=_items(fused),
     )
 
 

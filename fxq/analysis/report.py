@@ -9,57 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from fxq._support.files import PathLike, replacing
-from fxq.analysis.sensitivity import Error
+from fxq.analysis.findings import LayerReport
+from fxq.analysis.page import render
 from fxq.analysis.verdict import LOWEST_GOOD_SQNR
 from fxq.errors import FxqError
+from fxq.execution.fidelity import Error
 
 _MOST_ROWS = 20
 _AMPLE_SQNR = 25.0
-
-
-@dataclass(frozen=True)
-class Histogram:
-    """A tensor's float values, in equal bins from `low` to `high`.
-
-    Attributes:
-        range: the ends of its grid; of the widest, where it has several.
-        clipped: the share of values beyond their grid.
-    """
-
-    low: float
-    high: float
-    counts: list[int]
-    range: tuple[float, float]
-    clipped: float
-    format: str
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    """One quantized layer.
-
-    Attributes:
-        name: the path of the user's module.
-        position: its place in the order in which layers run.
-        alone: the error at the model's output when only this layer is quantized.
-        accumulated: the error at this layer's output when all are.
-        blame: "weights" or "activations", whichever causes more of `alone`.
-        input: None where it stays float.
-    """
-
-    name: str
-    kind: str
-    position: int
-    alone: Error
-    accumulated: Error
-    blame: str
-    weight: Histogram
-    input: Histogram | None
-
-    @property
-    def clipped(self) -> float:
-        """The share of its input's values that are clipped."""
-        return self.input.clipped if self.input else 0.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,9 +75,8 @@ class Report:
         return f'<iframe {frame} srcdoc="{html.escape(self._page())}"></iframe>'
 
     def _page(self) -> str:
-        from fxq.analysis.page import render  # it imports this module
-
-        return render(self)
+        title = f"{self.model} for {self.target}"
+        return render(title, self.verdict, self.layers, self.overrides, self.stayed_float, self.fused)
 
 
 def strict_json(data: Any) -> str:

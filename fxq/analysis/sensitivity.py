@@ -1,80 +1,34 @@
 """The error at the model's output that some quantizers cause when no other acts."""
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-from torch import Tensor, fx, nn
+from torch import nn
 
-from fxq._support.distributed import reduced
 from fxq._support.progress import track
-from fxq.calibration.feeds import Feed
-from fxq.calibration.fidelity import compared, decibels, noise_share
-from fxq.calibration.running import Runner, release_weights
-from fxq.ir import storage, wiring
+from fxq.execution.feeds import Feed
+from fxq.execution.fidelity import Error, Reference
+from fxq.execution.frontier import Frontier
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.refine.lockstep import Lockstep, steps_of
 
 K = TypeVar("K", bound=Hashable)
 
 
-@dataclass(frozen=True)
-class Error:
-    """How far quantized values lie from float ones. `sqnr` is in dB, and infinite where they are equal."""
-
-    sqnr: float
-    cosine: float
-    mse: float
-
-    @staticmethod
-    def _of(totals: Tensor) -> "Error":
-        """From the `moments` of each of several tensors."""
-        signal, noise, power, count = totals.sum(0).tolist()
-        cosine = (signal + power - noise) / 2 / math.sqrt(signal * power) if signal * power else float(signal == power)
-        return Error(decibels(noise_share(totals[:, :2].tolist())), min(cosine, 1.0), noise / max(count, 1))
-
-
-def moments(reference: Tensor, actual: Tensor) -> Tensor:
-    """The power of the signal, of the noise and of `actual`, and the number of values."""
-    if reference.shape != actual.shape:  # the size depends on data
-        return reference.new_zeros(4)
-    rows = torch.stack([reference, reference - actual, actual, torch.ones_like(actual)])
-    return rows.where(reference.isfinite(), 0).square().sum(1)
-
-
 def errors_alone(graph: Graph, feeds: Sequence[Feed], groups: Mapping[K, set[nn.Module]]) -> dict[K, Error]:
     """For each group of quantizers. What lies before a group is computed once for all."""
-    steps, run = steps_of(graph), Runner(graph)
-    references = [compared(run(feed), feed) for feed in feeds]
-    first_step = {
-        storage.get(graph.module, node.target): index
-        for index, node in reversed(list(enumerate(steps)))
-        if node.op == "call_module"
-    }
-    starts = {key: min(map(first_step.__getitem__, group), default=len(steps)) for key, group in groups.items()}
-    outputs = wiring.nodes_in((graph.module.graph.output_node().args, {}))
-    lockstep, done, found = Lockstep(graph, feeds, quantized=False), 0, {}
+    reference, frontier = Reference(graph, feeds), Frontier(graph, feeds)
+    steps = frontier.executor.steps
+    first_step: dict[object, int] = {op.quantizer: index for index, op in reversed(list(enumerate(steps)))}
+    starts = {key: min(map(first_step.__getitem__, group), default=0) for key, group in groups.items()}
+    found = {}
     for key in track(sorted(starts, key=starts.__getitem__), "Measuring layers"):
-        lockstep.advance(steps[done : (done := starts[key])])
-        branch = lockstep.fork(groups[key])
-        branch.advance(steps[done:])
-        found[key] = _error(references, branch, outputs, graph)
-        release_weights(graph)
+        frontier.run_until(steps[starts[key]])
+        found[key] = reference.error(frontier.fork(groups[key]).finish())
     return found
-
-
-def _error(references: list[list[Tensor]], branch: Lockstep, outputs: list[fx.Node], graph: Graph) -> Error:
-    each = []
-    for wanted, values, feed in zip(references, branch.values, branch.feeds, strict=True):
-        actual = compared([values[node] for node in outputs], feed)
-        each.append(torch.stack([moments(*pair) for pair in zip(wanted, actual, strict=True)]))
-    return Error._of(reduced(torch.stack(each).sum(0)))
 
 
 def quantized_layers(graph: Graph) -> dict[Operation, list[Layer]]:

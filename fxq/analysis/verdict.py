@@ -3,9 +3,9 @@
 import warnings
 
 from fxq.analysis.layer_errors import layer_sqnrs
-from fxq.calibration.feeds import Feed
-from fxq.calibration.sample import leading
 from fxq.errors import AccuracyWarning
+from fxq.execution.feeds import Feed
+from fxq.execution.sample import leading
 from fxq.ir.graph import Graph
 
 LOWEST_GOOD_SQNR = 15.0

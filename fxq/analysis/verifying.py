@@ -16,25 +16,21 @@ from fxq._support.files import PathLike
 from fxq.analysis.analyzing import graph_of, leading_feeds
 from fxq.analysis.divergence import altered_tensors, first_divergence
 from fxq.analysis.report import strict_json
-from fxq.analysis.sessions import Session, export_float, latencies, megabytes, open_session, resized
-from fxq.calibration.feeds import Feed
-from fxq.calibration.fidelity import compared, decibels, noise_share, powers
-from fxq.calibration.running import Runner, release_weights
+from fxq.analysis.timing import export_float, latencies, megabytes, resized
 from fxq.capture.batches import Select
 from fxq.errors import FxqError, first_line
+from fxq.execution.executor import Executor
+from fxq.execution.feeds import Feed
+from fxq.execution.fidelity import ErrorMeter, compared
 from fxq.export.onnx_file import write_onnx
 from fxq.export.opsets import IR_VERSIONS
 from fxq.ir.graph import Graph
 from fxq.model import QuantizedModel
+from fxq.targets.sessions import Session
 
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
 _LARGEST_GAP_DB = 3.0
 _EXACT_DB = 80.0  # beyond this, float32's own rounding decides
-_NAMES = {
-    "onnxruntime": "ONNX Runtime",
-    "openvino": "OpenVINO",
-    "other": "ONNX Runtime, standing in without optimizations",
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,21 +124,20 @@ def verify(
     model = _read(path, graph)
     sizes = _fixed_sizes(model, graph)
     feeds = [resized(graph, feed, sizes) for feed in leading_feeds(graph, batches, samples, inputs)]
-    session = open_session(path, target.runtime)
+    session = target._runtime.open(path)
     sqnr, predicted, agreement = _compare(graph, session, feeds, path)
     opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
     altered = altered_tensors(model, functools.partial(write_onnx, graph, target, opset=opset, sizes=sizes))
-    parted = altered[0] if altered else first_divergence(graph, model, feeds[0], target.runtime)
+    parted = altered[0] if altered else first_divergence(graph, model, feeds[0], target._runtime)
     if parted is None and sqnr < min(predicted, _EXACT_DB) - _LARGEST_GAP_DB:
         parted = next(iter(graph.outputs))
-    release_weights(graph)
-    is_real = target.runtime != "other"
+    is_real = target._runtime.runs_here
     integer, floating = map(dict, session.kernels()) if is_real else ({}, {})
     with tempfile.TemporaryDirectory() as folder:
         export_float(graph, target, plain := Path(folder, "float.onnx"), sizes)
-        times = latencies([session, open_session(plain, target.runtime)], feeds[0].inputs) if is_real else None
+        times = latencies([session, target._runtime.open(plain)], feeds[0].inputs) if is_real else None
         return Verification(
-            runtime=_NAMES[target.runtime],
+            runtime=target._runtime.title,
             sqnr=sqnr,
             simulated_sqnr=predicted,
             agreement=agreement,
@@ -158,10 +153,13 @@ def verify(
 
 def _compare(graph: Graph, session: Session, feeds: Sequence[Feed], path: Path) -> tuple[float, float, float]:
     """The SQNR of the file against float, of the simulation against float, and of the file against the simulation."""
-    reference, simulated = (list(map(Runner(graph, quantized=acts), feeds)) for acts in (False, True))
+    reference, simulated = (list(Executor(graph, quantized=acts).run(feeds)) for acts in (False, True))
     try:
         actual = [session(feed.inputs) for feed in feeds]
-        return _sqnr(reference, actual, feeds), _sqnr(reference, simulated, feeds), _sqnr(simulated, actual, feeds)
+        if all(torch.as_tensor(one).shape != other.shape for one, other in zip(simulated[0], actual[0], strict=True)):
+            raise ValueError("its outputs have other shapes")
+        sqnr = functools.partial(_sqnr, graph, feeds=feeds)
+        return sqnr(reference, actual), sqnr(reference, simulated), sqnr(simulated, actual)
     except Exception as error:  # a runtime's errors share no base class
         raise FxqError(f"{path} does not run like {graph.name}: {first_line(error)}. Export it again.") from error
 
@@ -193,12 +191,8 @@ def _fixed_sizes(model: ir.Model, graph: Graph) -> dict[str, int]:
     }
 
 
-def _sqnr(wanted: Sequence[list[Tensor]], actual: Sequence[list[Tensor]], feeds: Sequence[Feed]) -> float:
-    each = []
+def _sqnr(graph: Graph, wanted: Sequence[list[Tensor]], actual: Sequence[list[Tensor]], feeds: Sequence[Feed]) -> float:
+    meter = ErrorMeter()
     for first, second, feed in zip(wanted, actual, feeds, strict=True):
-        tensors = [(one, other) for one, other in zip(first, second, strict=True) if isinstance(one, Tensor)]
-        if all(one.shape != other.shape for one, other in tensors):
-            raise ValueError("its outputs have other shapes")
-        pairs = zip(*(compared(side, feed) for side in zip(*tensors, strict=True)), strict=True)
-        each.append(torch.stack([powers(one.cpu(), other.cpu()) for one, other in pairs]))
-    return decibels(noise_share(torch.stack(each).sum(0).tolist()))
+        meter.add(compared(graph, first, feed), compared(graph, second, feed))
+    return meter.error().sqnr

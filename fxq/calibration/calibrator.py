@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,15 +12,16 @@ from torch import Tensor
 
 from fxq._support.distributed import failing_together
 from fxq._support.progress import track
-from fxq.calibration.feeds import Feed, feeds_from
 from fxq.calibration.ranges import METHODS, weight_range
-from fxq.calibration.running import Runner, Watcher
 from fxq.calibration.statistics import Statistics
 from fxq.errors import FxqError, check_choice
+from fxq.execution.executor import Executor, Observer, Observers, together
+from fxq.execution.feeds import Feed
+from fxq.execution.sample import feeds_from
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers
+from fxq.ir.layers import Layer, all_layers, note_limit
 from fxq.ir.views import Operation, Variable, locate
-from fxq.numerics.pairs import unbiased_scale
+from fxq.numerics.pairs import is_quick_to_search, unbiased_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
 
@@ -36,30 +37,6 @@ def calibrate(graph: Graph, batches: Iterable[Any], *, ranges: str = "minmax") -
     calibrator.finish()
 
 
-class Clipper:
-    """Gives activations their MSE ranges. Weights keep their scales and codes."""
-
-    def __init__(self, feeds: Sequence[Feed]) -> None:
-        self._feeds = feeds
-        self._calibrator: Calibrator | None = None
-
-    def watchers(self, graph: Graph) -> Mapping[Variable, Watcher]:
-        """For another step's float pass over the feeds, which then saves one. No activation may change in between."""
-        self._calibrator = Calibrator(graph, "mse")
-        return self._calibrator.watchers
-
-    def clip(self, graph: Graph) -> bool:
-        if calibrator := self._calibrator:
-            calibrator.move_to(graph)
-        else:
-            calibrator = Calibrator(graph, "mse")
-            for feed in track(self._feeds, "Choosing ranges"):
-                calibrator.observe(feed)
-        calibrator.set_activation_ranges()
-        make_room_for_biases(all_layers(graph))
-        return True
-
-
 class Calibrator:
     def __init__(self, graph: Graph, ranges: str) -> None:
         check_choice("range method", ranges, METHODS)
@@ -73,8 +50,8 @@ class Calibrator:
         self._attach(graph)
         return names == set(self._statistics)
 
-    def observe(self, feed: Feed, guests: Mapping[Variable, Watcher] | None = None) -> None:
-        self._run(feed, guests)
+    def observe(self, feed: Feed, others: Observers | None = None) -> None:
+        self._executor(feed, together(self.observers, others or {}))
 
     def finish(self) -> None:
         self.set_activation_ranges()
@@ -82,6 +59,8 @@ class Calibrator:
         for layer in layers:
             fit_weight(layer, clip=self._ranges == "mse")
         make_room_for_biases(layers)
+        wide = (own for own in layers if _wants_unbiased_scale(own) and not is_quick_to_search(own.weight.shape))
+        note_limit("no search for the scales of wide filters", wide)
 
     def set_activation_ranges(self) -> None:
         with failing_together():
@@ -103,29 +82,29 @@ class Calibrator:
         ends = [
             v for v in (*graph.inputs.values(), *graph.outputs.values()) if v.is_tensor and v.dtype.is_floating_point
         ]
-        watched = sorted({*self._quantized, *ends})
-        # Names shift when another capture adds arithmetic on sizes; the order of the watched values does not.
-        self._keys = {v: f"{index}:{v.producer and v.producer.module}" for index, v in enumerate(watched)}
+        observed = sorted({*self._quantized, *ends})
+        # Names shift when another capture adds arithmetic on sizes; the order of the observed values does not.
+        self._keys = {v: f"{index}:{v.producer and v.producer.module}" for index, v in enumerate(observed)}
         ranged = {op.inputs[0] for op in activation_sites(graph)} if self._ranges != "minmax" else set()
         self._statistics = {
             key: self._statistics.get(key) or Statistics(graph.device, histogram=variable in ranged)
             for variable, key in self._keys.items()
         }
-        self.watchers = {variable: self._watcher(variable) for variable in watched}
-        self._run = Runner(graph, self.watchers)
+        self.observers = {variable: self._observer(variable) for variable in observed}
+        self._executor = Executor(graph)
 
-    def _watcher(self, variable: Variable) -> Watcher:
+    def _observer(self, variable: Variable) -> Observer:
         statistics = self._statistics[self._keys[variable]]
 
-        def watch_range(values: Tensor, feed: Feed) -> None:
+        def observe_range(values: Tensor, feed: Feed) -> None:
             # NaN in the padding of an input would reach real positions through attention.
             statistics.update(feed.without_padding(values) if variable.producer else values)
 
-        def watch_for_nan(values: Tensor, feed: Feed) -> None:
+        def observe_nan(values: Tensor, feed: Feed) -> None:
             peak = values.amax().float() if values.numel() else values
             statistics.update(peak.where(peak.isnan(), 0))  # infinity is fine here, as in a mask
 
-        return watch_range if variable in self._quantized else watch_for_nan
+        return observe_range if variable in self._quantized else observe_nan
 
     def _check_finite(self) -> None:
         records = list(self._statistics.values())
@@ -173,8 +152,14 @@ def fit_weight(layer: Layer, *, clip: bool) -> None:
     if quantizer := layer.weight_quantizer:
         rows, format = quantizer.grouped(layer.weight.value), quantizer.format
         quantizer.set_range(*weight_range(rows, format, clip=clip))
-        if layer.kind == "conv" and layer.op._node.meta.get("may_saturate") and format.granularity == "channel":
-            quantizer.scale = unbiased_scale(layer.weight.value, quantizer.scale, format)
+        if _wants_unbiased_scale(layer) and is_quick_to_search(layer.weight.shape):
+            quantizer.scale = unbiased_scale(layer.weight.value, quantizer.scale)
+
+
+def _wants_unbiased_scale(layer: Layer) -> bool:
+    quantizer = layer.weight_quantizer
+    is_free = quantizer is not None and quantizer.format.granularity == "channel" and not quantizer.format.power_of_two
+    return is_free and layer.kind == "conv" and layer.op._choice._saturates
 
 
 def make_room_for_biases(layers: Iterable[Layer]) -> None:

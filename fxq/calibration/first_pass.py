@@ -1,5 +1,6 @@
 """The one pass over the user's batches, during which it may turn out that more axes are dynamic."""
 
+import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -11,24 +12,22 @@ from torch import Tensor
 from fxq._support.distributed import failing_together, gathered, is_merging
 from fxq._support.internals import tree_map_only
 from fxq.calibration.calibrator import Calibrator
-from fxq.calibration.feeds import Feed
-from fxq.calibration.running import Watcher
-from fxq.calibration.sample import Reservoir
 from fxq.capture.axes import Axes
 from fxq.capture.batches import no_batches
 from fxq.errors import FxqError
+from fxq.execution.executor import Observers
+from fxq.execution.feeds import Feed
+from fxq.execution.sample import Reservoir, feed_from
 from fxq.ir.graph import Graph
 from fxq.ir.signature import ShapeMismatchError
-from fxq.ir.views import Variable
 
 Arguments = Mapping[str, Any]
-Guest = Callable[[Graph, Mapping[Feed, int]], Mapping[Variable, Watcher]]
 
 
 class FirstPass:
     """Calibrates the graph that `build` captures and places, given an example and the axes to leave free.
 
-    `guest` gives further watchers for a batch, from those of its pieces that enter the sample.
+    `observers` gives further ones for each capture. Their feeds name the pieces that enter the sample.
 
     Attributes:
         graph: the calibrated graph.
@@ -38,24 +37,28 @@ class FirstPass:
     """
 
     def __init__(
-        self, build: Callable[[Arguments, Axes], Graph], calls: Iterator[Arguments], ranges: str, guest: Guest | None
+        self,
+        build: Callable[[Arguments, Axes], Graph],
+        calls: Iterator[Arguments],
+        ranges: str,
+        observers: Callable[[Graph], Observers],
     ) -> None:
         with failing_together():
             first = next(calls, None)
         examples = gathered(tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), first))
         if (example := next((example for example in examples if example is not None), None)) is None:
             raise no_batches()
-        self.example, self._build, reservoir = example, build, Reservoir()
+        self.example, self._build, self._observers_of, reservoir = example, build, observers, Reservoir()
         self.varying: Axes = {}
         with failing_together():
-            self.graph = build(example, self.varying)
+            self._capture()
             self._calibrator = Calibrator(self.graph, ranges)
             # A rank whose shard is empty repeats the example, which moves no extreme.
             for index, arguments in enumerate(itertools.chain([example if first is None else first], calls)):
                 try:
                     feed = self._bound(arguments)
-                    kept = reservoir.add(self.graph, feed)
-                    self._calibrator.observe(feed, guest(self.graph, kept) if guest else None)
+                    feed = dataclasses.replace(feed, kept=reservoir.add(self.graph, feed))
+                    self._calibrator.observe(feed, self._observers)
                 except FxqError as error:
                     raise FxqError(f"In batch {index} (counting from 0): {error}") from error
         if is_merging():
@@ -63,19 +66,23 @@ class FirstPass:
         self._calibrator.finish()
         self.sample = reservoir.feeds()
 
+    def _capture(self) -> None:
+        self.graph = self._build(self.example, self.varying)
+        self._observers = self._observers_of(self.graph)
+
     def _bound(self, arguments: Arguments) -> Feed:
         try:
-            return Feed.bound(self.graph, arguments)
+            return feed_from(self.graph, arguments)
         except ShapeMismatchError as mismatch:
             if not self._free(mismatch.differing):
                 raise
-        return Feed.bound(self.graph, arguments)
+        return feed_from(self.graph, arguments)
 
     def _free(self, axes: Mapping[str, Any]) -> bool:
         """Capture again with these axes dynamic. Returns whether the statistics so far still apply."""
         for name, own in axes.items():
             self.varying.setdefault(name, {}).update(dict.fromkeys(own, ""))
-        self.graph = self._build(self.example, self.varying)
+        self._capture()
         return self._calibrator.move_to(self.graph)
 
     def _agree(self) -> None:

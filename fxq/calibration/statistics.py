@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxq._support.distributed import is_merging, reduced
+from fxq.execution.fidelity import sampling_step
 
 # A bin is the leading 16 bits of a float32: 128 to an octave. No range is needed beforehand, and histograms simply add.
 _DROPPED_BITS = 16
@@ -59,11 +60,3 @@ class Statistics:
 def in_memory_order(values: Tensor) -> Tensor:
     """All elements in one axis, without a copy where the layout allows."""
     return values.permute(sorted(range(values.dim()), key=values.stride, reverse=True)).reshape(-1)
-
-
-def sampling_step(count: int, most: int) -> int:
-    """A stride that picks at most `most` of `count` elements, and shares no factor with any axis of the tensor."""
-    step = math.ceil(count / most)
-    while math.gcd(step, count) > 1:
-        step += 1
-    return step

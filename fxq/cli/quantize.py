@@ -12,13 +12,14 @@ from typing import Any
 from torch import nn
 
 from fxq._support.files import writable
-from fxq.analysis.sessions import export_float, latencies, megabytes, open_session, resized
+from fxq.analysis.timing import export_float, latencies, megabytes, resized
 from fxq.api import quantize
-from fxq.calibration.feeds import Feed
 from fxq.capture.tracing import binder_for
 from fxq.cli.data import read_batches
 from fxq.cli.models import is_published, load_callable, load_model, load_target
 from fxq.errors import AccuracyWarning, FxqError, check_choice, first_line, suggest
+from fxq.execution.feeds import Feed
+from fxq.execution.sample import feed_from
 from fxq.model import QuantizedModel
 from fxq.targets.target import FILE_FORMATS
 
@@ -58,7 +59,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             if is_published(arguments.model):
                 quantized.graph.extensions["fxq.preprocessing"] = arguments.model
             _write(quantized, arguments.output, arguments.save, exporting)
-            feed = Feed.bound(quantized.graph, binder_for(source.model, options["inputs"])(first))
+            feed = feed_from(quantized.graph, binder_for(source.model, options["inputs"])(first))
             print(_measured(quantized, arguments.output, feed, exporting))
     for warning in caught:
         if warning.category is AccuracyWarning:
@@ -100,7 +101,7 @@ def _write(quantized: QuantizedModel, output: Path, save: Path | None, exporting
 
 def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: dict[str, Any]) -> str:
     target = quantized._target
-    if target.runtime == "other" or (exporting["format"] or target.file_format) != "qdq":
+    if not target._runtime.runs_here or (exporting["format"] or target.file_format) != "qdq":
         return "Latency was not measured: the file is for another toolchain."
     if not importlib.util.find_spec(target.runtime):
         return f"Latency was not measured: install the {target.runtime!r} extra for that."
@@ -108,7 +109,7 @@ def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: di
     with tempfile.TemporaryDirectory() as folder:
         export_float(quantized.graph, target, Path(folder, "float.onnx"), exporting["sizes"])
         try:
-            sessions = [open_session(path, target.runtime) for path in (Path(folder, "float.onnx"), output)]
+            sessions = [target._runtime.open(path) for path in (Path(folder, "float.onnx"), output)]
             before, after = latencies(sessions, feed.inputs)
         except Exception as error:  # a runtime's errors share no base class
             raise FxqError(f"{output} was written, but {target.runtime} cannot run it: {first_line(error)}.") from error

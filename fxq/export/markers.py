@@ -8,15 +8,19 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from fxq.export import kernels
+from fxq.errors import FxqError
+from fxq.execution.executor import Values
 from fxq.export.translation import SPELLINGS
-from fxq.ir import wiring
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, layers_of
-from fxq.ir.views import Operation, Variable, passes_scale
-from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, WeightQuantizer
+from fxq.ir.layers import Layer, layers_of, unquantized
+from fxq.ir.operators import CLAMPS, CONVOLUTIONS
+from fxq.ir.plan import Plan
+from fxq.ir.views import Operation, Variable, clamp_bounds, passes_scale
+from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, WeightQuantizer
+from fxq.targets.kernels import Kernel
+from fxq.targets.runtime import Runtime
 from fxq.targets.target import Target
 
 DOMAIN = "fxq"
@@ -24,7 +28,7 @@ DOMAIN = "fxq"
 
 @dataclass(frozen=True)
 class Marker:
-    kind: Literal["activation", "weight", "bias", "linear", "embedding", "barrier"]
+    kind: Literal["activation", "weight", "bias", "linear", "embedding", "barrier", "kernel"]
     variable: Variable  # that the marker yields
     layer: Layer | None = None
     grid: Variable | None = None  # whose quantizer an activation borrows
@@ -33,102 +37,127 @@ class Marker:
 class MarkedGraph(nn.Module):
     """Tracing this fills `markers`. Each marker node holds its index there."""
 
-    def __init__(self, graph: Graph, target: Target, *, has_qdq: bool) -> None:
+    def __init__(self, graph: Graph, plan: Plan[Target], *, has_qdq: bool) -> None:
         super().__init__()
         self.stored = graph._compiled()
-        interpreter = _Marking(graph, target, has_qdq)
-        self.call, self.markers = interpreter.run, lambda: interpreter.markers
+        marking = _Marking(graph, plan, has_qdq)
+        self.call, self.markers = marking.run, lambda: marking.markers
 
     def forward(self, *tensors: Tensor) -> Any:
-        return self.call(*tensors, enable_io_processing=False)
+        return self.call(tensors)
 
 
-class _Marking(fx.Interpreter):
-    def __init__(self, graph: Graph, target: Target, has_qdq: bool) -> None:
-        super().__init__(graph._compiled())
-        self.extra_traceback = False
+def kernel_of(op: Operation, plan: Plan[Target]) -> Kernel | None:
+    """None for float, and for a user's kernel in a loaded model, which has only its name."""
+    return next((kernel for kernel in plan.target._kernels if kernel.name == plan[op].kernel), None)
+
+
+class _Marking:
+    def __init__(self, graph: Graph, plan: Plan[Target], has_qdq: bool) -> None:
         self.markers: list[Marker] = []
-        self._owner = graph
-        self._absorbed = {op._node for op in graph.operations.values() if has_qdq and kernels.is_absorbed(op)}
-        self._unfolded = {layer for layer in all_layers(graph) if has_qdq and kernels.is_unfolded(layer, target)}
-        # ONNX Runtime moves a quantizer ahead of a max pool by itself. OpenVINO would pool floats.
-        self._quantizes_before_pools = has_qdq and target.runtime == "openvino"
+        self._graph, self._plan, self._has_qdq = graph, plan, has_qdq
+        self._runtime = plan.target._runtime if has_qdq else Runtime()
+        self._absorbed = {op for op in graph.operations.values() if has_qdq and _is_absorbed(op)}
 
-    def run_node(self, n: fx.Node) -> Any:
-        value = self._operation(Operation(self._owner, n)) if wiring.is_operation(n) else super().run_node(n)
-        variable = Variable(self._owner, n)
-        producer = variable.producer if wiring.is_variable(n) else None
-        is_moved = producer and passes_scale(producer) and not kernels.is_conv_padding(producer)
-        # Between two quantizers with the same scale, the runtime moves integers.
-        if is_moved and isinstance(variable.quantizer, ActivationQuantizer):
-            return self._mark(Marker("activation", variable), [value], value.shape)
-        return value
+    def run(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        self._values = Values(zip(self._graph.inputs.values(), inputs, strict=True))
+        for op in self._graph.operations.values():
+            self._values.update(op._results(self._operation(op)))
+            # Between two quantizers with the same scale, the runtime moves integers.
+            for moved in op.outputs if passes_scale(op) and not _is_conv_padding(op) else ():
+                if isinstance(moved.quantizer, ActivationQuantizer):
+                    self._values[moved] = self._around(Marker("activation", moved), moved)
+            if self._has_qdq and not op.quantizer and self._plan[op]._written_at == op.name:
+                self._values[op.output] = self._own_form(op)
+        return tuple(self._values[output] for output in self._graph.outputs.values())
 
     def _operation(self, op: Operation) -> Any:
-        if op._node in self._absorbed:
-            return self.env[op.inputs[0]._node]
         if isinstance(op.quantizer, WeightQuantizer | BiasQuantizer):
             return None  # each layer marks its own
+        # A quantizer with blocks only simulates what a kernel does by itself.
+        if op in self._absorbed or (isinstance(op.quantizer, DynamicQuantizer) and op.quantizer.format.block):
+            return self._values[op.inputs[0]]
         if op.quantizer:
-            value = self.env[op.inputs[0]._node]
-            return (
-                value
-                if kernels.is_inside_kernel(op)
-                else self._mark(Marker("activation", op.output), [value], value.shape)
-            )
-        values = {node: self.env[node] for node in op._node.all_input_nodes}
-        for layer in layers_of(op):
-            if layer.weight_quantizer and layer.kind in ("linear", "embedding"):
+            return self._around(Marker("activation", op.output), op.inputs[0])
+        marked: dict[Variable, Tensor] = {}
+        for layer in (layer for layer in layers_of(op) if layer.weight_quantizer):
+            if layer.kind in ("linear", "embedding"):
                 return self._whole_layer(layer)
-            if layer in self._unfolded:
+            if self._has_qdq and (kernel := kernel_of(op, self._plan)) and kernel._unfolds:
                 return self._patch_product(layer)
-            values |= self._layer_inputs(layer)
-        if kernels.fuses_wrongly(op):
-            values |= self._barred(op.inputs[0])
-        if self._quantizes_before_pools and (grid := kernels.grid_after_max_pool(op)):
-            source = op.inputs[0]
-            value = values[source._node]
-            values[source._node] = self._mark(Marker("activation", source, grid=grid), [value], value.shape)
-        if kernels.is_global_pool(op):  # the exporter would write ReduceMean, which has no integer kernel
-            pooled = values[op.inputs[0]._node]
+            marked |= self._stored_inputs(layer)
+        for guarded in (variable for variable in self._runtime.guarded_inputs(op) if variable.quantizer):
+            marked[guarded] = self._around(Marker("barrier", guarded), guarded)
+        if grid := self._runtime.grid_before(op):
+            marked[op.inputs[0]] = self._around(Marker("activation", op.inputs[0], grid=grid), op.inputs[0])
+        if _is_global_pool(op):  # the exporter would write ReduceMean, which has no integer kernel
+            pooled = self._values[op.inputs[0]]
             return _node("GlobalAveragePool", [pooled], {}, (*pooled.shape[:2], 1, 1))
-        args, kwargs = fx.map_arg((op._node.args, op._node.kwargs), values.__getitem__)
-        return SPELLINGS.get(op._node.target, op._node.target)(*args, **kwargs)  # type: ignore[operator]
+        args, kwargs = op._call(lambda variable: marked[variable] if variable in marked else self._values[variable])
+        return SPELLINGS.get(op._operator, op._operator)(*args, **kwargs)
+
+    def _own_form(self, root: Operation) -> Tensor:
+        """The plain operators, traced already, give the shape. Nothing reads them after."""
+        choice = self._plan[root]
+        if kernel_of(root, self._plan) is None:
+            raise FxqError(
+                f"The kernel {choice.kernel!r} writes its own nodes, and a saved model holds no code. Set "
+                "`quantized.target` to the Target that has it."
+            )
+        inside = [op for op in map(self._graph.operations.__getitem__, choice.operations) if not root < op]
+        read = dict.fromkeys(variable for op in inside for variable in op.inputs if variable.producer not in inside)
+        inputs = [self._values[own] for own in read if own.is_tensor and not unquantized(own).is_constant]
+        return self._mark(Marker("kernel", root.output), inputs, self._values[root.output].shape)
 
     def _whole_layer(self, layer: Layer) -> Tensor:
-        values = self.env[layer.input._node]
+        values = self._values[layer.input]
         if layer.kind == "embedding":
             return self._mark(Marker("embedding", layer.op.output, layer), [values], (*values.shape, layer.channels))
         return self._product(layer, values)
 
     def _patch_product(self, layer: Layer) -> Tensor:
-        patches = _patches(self.env[layer.input._node], layer.weight.shape[2:])
+        patches = _patches(self._values[layer.input], layer.weight.shape[2:])
         patches = self._mark(Marker("activation", layer.op.output, grid=layer.input), [patches], patches.shape)
         return _moved(self._product(layer, patches), -1, layer.channel_axis)
 
     def _product(self, layer: Layer, values: Tensor) -> Tensor:
         result = self._mark(Marker("linear", layer.op.output, layer), [values], (*values.shape[:-1], layer.channels))
-        return result + self.env[layer.op["bias"]._node] if layer.bias and not layer.bias_quantizer else result
+        return result + self._values[layer.op["bias"]] if layer.bias and not layer.bias_quantizer else result
 
-    def _layer_inputs(self, layer: Layer) -> dict[fx.Node, Tensor]:
-        if not layer.weight_quantizer:
-            # Between a DequantizeLinear and a QuantizeLinear, ONNX Runtime would quantize a float weight on its own.
-            return self._barred(layer.input)
-        stored = {
-            "weight": layer.op.inputs[layer.weight_port],
-            **({"bias": layer.op["bias"]} if layer.bias_quantizer else {}),
-        }
-        return {v._node: self._mark(Marker(kind, v, layer), [], v.shape) for kind, v in stored.items()}  # type: ignore[arg-type]
+    def _stored_inputs(self, layer: Layer) -> dict[Variable, Tensor]:
+        stored = [Marker("weight", layer.op.inputs[layer.weight_port], layer)]
+        stored += [Marker("bias", layer.op["bias"], layer)] if layer.bias_quantizer else []
+        return {marker.variable: self._mark(marker, [], marker.variable.shape) for marker in stored}
 
-    def _barred(self, variable: Variable) -> dict[fx.Node, Tensor]:
-        if not variable.quantizer:
-            return {}
-        value = self.env[variable._node]
-        return {variable._node: self._mark(Marker("barrier", variable), [value], value.shape)}
+    def _around(self, marker: Marker, source: Variable) -> Tensor:
+        return self._mark(marker, [self._values[source]], self._values[source].shape)
 
     def _mark(self, marker: Marker, inputs: Sequence[Tensor], shape: Sequence[Any]) -> Tensor:
         self.markers.append(marker)
         return _node(f"{DOMAIN}::Marker", inputs, {"index": len(self.markers) - 1}, shape)
+
+
+def _is_absorbed(op: Operation) -> bool:
+    """Whether `op` is a clamp that changes no code of the quantizer after it."""
+    site = op.output.sole_consumer if op.type in CLAMPS else None
+    if not (site and isinstance(quantizer := site.quantizer, ActivationQuantizer)):
+        return False
+    if (bounds := clamp_bounds(op)) is None:
+        return False
+    low, high = bounds
+    scale, zero_point, format = float(quantizer.scale), float(quantizer.zero_point), quantizer.format
+    covers_range = low / scale + zero_point < format.lowest + 0.5 and high / scale + zero_point > format.highest - 0.5
+    return covers_range and op.output.shape == op.inputs[0].shape
+
+
+def _is_conv_padding(op: Operation) -> bool:
+    """Whether `op` pads with zeros that the convolution after it can add itself."""
+    reader = op.output.sole_consumer if op.type == "pad" and op["mode"] == "constant" else None
+    return reader is not None and reader.type in CONVOLUTIONS
+
+
+def _is_global_pool(op: Operation) -> bool:
+    return op.type == "adaptive_avg_pool2d" and op["output_size"] == [1, 1] and len(op.output.shape) == 4
 
 
 def _patches(images: Tensor, kernel: Sequence[int]) -> Tensor:

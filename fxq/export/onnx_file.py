@@ -42,13 +42,14 @@ def write_onnx(
     _check_format(graph, file_format, Path(path))
     opsets.check_opset(graph, opset, has_qdq=file_format == "qdq")
     signature = _with_sizes(graph._signature, sizes or {}, fix_all=target.static_graph)
-    marked = MarkedGraph(graph._on_cpu(), target, has_qdq=file_format == "qdq")
+    plan = target._plan_for(graph)
+    marked = MarkedGraph(graph._on_cpu(), plan, has_qdq=file_format == "qdq")
     model = translate(marked, signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
     _simplify(model)
-    lowering = (Lowering if file_format == "qdq" else FloatLowering)(model.graph, target, opset)
+    lowering = (Lowering if file_format == "qdq" else FloatLowering)(model.graph, plan, opset)
     lowering.run(marked.markers())
-    if target.runtime == "onnxruntime" and file_format == "qdq":
-        _keep_norms_unfused(model.graph)
+    if file_format == "qdq":
+        target._runtime.polish(model.graph)
     if opset < opsets.LOWEST_TRANSLATED:
         opsets.downgrade(model, opset)
     passes.RemoveUnusedNodesPass()(model)
@@ -125,17 +126,9 @@ def _simplify(model: ir.Model) -> None:
     passes.DeduplicateInitializersPass()(model)
     passes.CommonSubexpressionEliminationPass()(model)
     for node in model.graph.all_nodes():
-        # ONNX Runtime's integer kernel refuses the attribute, even at its default.
+        # Integer kernels refuse the attribute, even at its default.
         if node.op_type == "AveragePool" and set(node.attributes.get_ints("dilations", ())) == {1}:
             del node.attributes["dilations"]
-
-
-def _keep_norms_unfused(graph: ir.Graph) -> None:
-    """ONNX Runtime would fuse an Add into SkipLayerNormalization, which is several times slower than its two parts."""
-    for node in graph:
-        is_residual = node.op_type == "Add" and not any(value and value.is_initializer() for value in node.inputs)
-        if is_residual and [use.node.op_type for use in node.outputs[0].uses()] == ["LayerNormalization"]:
-            node.op_type = "Sum"
 
 
 def _name_interface(model: ir.Model, signature: Signature) -> None:

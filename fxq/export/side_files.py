@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from fxq.errors import FxqError
-from fxq.export.lowering import Lowering, annotate
+from fxq.export.lowering import Lowering
 from fxq.export.markers import Marker
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
+from fxq.ir.plan import Plan
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, GridQuantizer
 from fxq.targets.target import Target
@@ -51,8 +52,8 @@ def check_describable(graph: Graph, file_format: str) -> None:
 
 
 class FloatLowering(Lowering):
-    def __init__(self, graph: ir.Graph, target: Target, opset: int) -> None:
-        super().__init__(graph, target, opset)
+    def __init__(self, graph: ir.Graph, plan: Plan[Target], opset: int) -> None:
+        super().__init__(graph, plan, opset)
         self._grids: dict[ir.Value, _Grid] = {}
         self._layers: dict[ir.Node, Layer] = {}
 
@@ -60,7 +61,7 @@ class FloatLowering(Lowering):
         """Call this after unused initializers are removed: these are such."""
         for value, grid in self._live_grids().items():
             scale = self._store("scale", grid.scale.squeeze(), name=str(value.name))
-            annotate(
+            self._annotate(
                 value, scale, self._store("zero_point", grid.zero_point.squeeze(), ir.DataType.INT32, str(value.name))
             )
 
@@ -92,8 +93,8 @@ class FloatLowering(Lowering):
         assert isinstance(marker.variable.quantizer, ActivationQuantizer)
         # A grid belongs to a tensor, not to an edge, so readers that want the float need a tensor of their own.
         is_shared = len(values.uses()) > 1 or values.is_graph_output() or values in self._grids
-        if is_shared or self._node.outputs[0].is_graph_output():
-            values = self._emit("Identity", values)
+        if is_shared or self._marked.is_graph_output():
+            values = self.node("Identity", values)
         self._grids[values] = _Grid.of(marker.variable.quantizer)
         return values
 
@@ -108,7 +109,7 @@ class FloatLowering(Lowering):
         stored = self._store("float", weight.T if transposed else weight, name=layer.weight.name)
         self._grids[stored] = _Grid.of(layer.weight_quantizer)
         if marker.kind == "weight":
-            self._layers |= dict.fromkeys(self._node.outputs[0].consumers(), layer)
+            self._layers |= dict.fromkeys(self._marked.consumers(), layer)
         return stored
 
     def _bias(self, marker: Marker, *, as_float: bool = False) -> ir.Value:
@@ -122,15 +123,15 @@ class FloatLowering(Lowering):
         assert layer is not None
         bias = [self._bias(marker)] if layer.bias_quantizer else []
         if len(layer.input.shape) == 2:
-            result = product = self._emit("Gemm", values, self._weight(marker), *bias, transB=1)
+            result = product = self.node("Gemm", values, self._weight(marker), *bias, transB=1)
         else:
-            product = self._emit("MatMul", values, self._weight(marker, transposed=True))
-            result = self._emit("Add", product, *bias) if bias else product
+            product = self.node("MatMul", values, self._weight(marker, transposed=True))
+            result = self.node("Add", product, *bias) if bias else product
         self._layers[product.producer()] = layer  # type: ignore[index]
         return result
 
     def _embedding(self, marker: Marker, indices: ir.Value) -> ir.Value:
-        return self._emit("Gather", self._weight(marker), indices)
+        return self.node("Gather", self._weight(marker), indices)
 
 
 def _encoding(value: ir.Value, grid: _Grid) -> dict[str, Any]:

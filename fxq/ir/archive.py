@@ -13,8 +13,8 @@ from torch import Tensor
 from fxq._support.files import PathLike, replacing
 from fxq.errors import FxqError, first_line
 
-# Version 2 only adds fields, whose defaults mean what version 1 did.
-FORMAT_VERSION = 2
+# Version 2 only adds fields, whose defaults mean what version 1 did. Version 3 adds the plan.
+FORMAT_VERSION = 3
 
 
 def write(path: PathLike, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

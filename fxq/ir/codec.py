@@ -18,6 +18,7 @@ from fxq._support import internals
 from fxq._support.internals import OpOverload
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
+from fxq.ir.plan import Choice, Plan
 from fxq.ir.signature import Input, Parameters, Signature
 from fxq.ir.trees import Tree
 from fxq.ir.types import ScalarType, TensorType, type_of
@@ -28,7 +29,7 @@ from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQ
 # Their names and fields are part of the file format.
 _RECORDS = {cls.__name__: cls for cls in (Signature, Parameters, Input, Tree, TensorType, ScalarType, Format)}
 _SYMBOLS = {str(v): v for v in vars(torch).values() if type(v) in (torch.dtype, torch.layout, torch.memory_format)}
-_META_KEYS = ("type", "module", "source", "float_reason", "fused", "smooths")
+_META_KEYS = ("type", "module", "source", "fused", "smooths")
 
 
 def encode(graph: Owner) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -41,10 +42,16 @@ def encode(graph: Owner) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "notes": graph._notes,
         "nodes": _encode_nodes(graph.module),
     }
+    if (plan := graph.plan) is not None:
+        choices = [dataclasses.asdict(choice) for choice in dict.fromkeys(plan.values())]
+        description["plan"] = {"target": plan.target._as_data(), "choices": choices}
     return description, dict(graph.module.state_dict())
 
 
-def decode(description: Mapping[str, Any], tensors: Mapping[str, Tensor], cls: Callable[..., Any]) -> Any:
+def decode(
+    description: Mapping[str, Any], tensors: Mapping[str, Tensor], cls: Callable[..., Any], target: Any = None
+) -> Any:
+    """`target` is the one that the description holds, as an object. Pickles name this function."""
     module, signature = _decode_nodes(description["nodes"], tensors, ""), _decode_value(description["signature"], [])
     graph = cls(module, signature, str(description["name"]), str(description["origin"]))
     graph.extensions = dict(description["extensions"])
@@ -53,7 +60,27 @@ def decode(description: Mapping[str, Any], tensors: Mapping[str, Tensor], cls: C
     if len(graph.outputs) != len(signature.result.leaf_paths()) or len(graph.inputs) != len(signature.inputs):
         raise FxqError("its inputs and outputs do not match its signature")
     graph._compiled()
+    if target is not None or any(op.quantizer for op in graph.operations.values()):
+        _decode_plan(graph, description, target)
     return graph
+
+
+def _decode_plan(graph: Owner, description: Mapping[str, Any], target: Any) -> None:
+    entries = description["nodes"]
+    names = {entry["name"]: node.name for entry, node in zip(entries, graph.module.graph.nodes, strict=True)}
+    reasons = {entry["name"]: entry["meta"].get("float_reason") for entry in entries}  # all that versions 1 and 2 kept
+    older = [{"operations": [name], "reason": why, "_is_decided": True} for name, why in reasons.items() if why]
+    choices = [
+        Choice(
+            **fields
+            | {
+                "operations": tuple(map(names.get, fields["operations"])),
+                "_written_at": names.get(fields.get("_written_at")),
+            }
+        )
+        for fields in (description["plan"]["choices"] if "plan" in description else older)
+    ]
+    graph._adopt(Plan(target, {name: choice for choice in choices for name in choice.operations}))
 
 
 def _encode_nodes(module: fx.GraphModule) -> list[dict[str, Any]]:

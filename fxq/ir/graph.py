@@ -6,20 +6,25 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxq._support.files import PathLike
+from fxq._support.precision import full_precision
 from fxq.errors import FxqError
 from fxq.ir import archive, codec, factory, inspection, storage, wiring
+from fxq.ir.plan import Plan
 from fxq.ir.signature import Input, Parameters, Signature
 from fxq.ir.trees import Tree
 from fxq.ir.types import type_of
 from fxq.ir.views import Operation, Variable, _View
 from fxq.numerics.quantizers import Quantizer
+
+T = TypeVar("T")
 
 
 class Graph(nn.Module):
@@ -44,6 +49,8 @@ class Graph(nn.Module):
         self._stale = True  # whether the generated code lags behind the nodes
         self._module_types: dict[str, list[str]] = {}  # for each of the user's modules, its class and bases
         self._notes: list[str] = []  # what the user should know of how the graph was made
+        self._plan: Plan[Any] | None = None
+        self._padding: Any = None  # what the executor has found out about the masks among the inputs
         self._changed()
 
     # Reading
@@ -76,13 +83,23 @@ class Graph(nn.Module):
     def device(self) -> torch.device:
         return next(itertools.chain(self.parameters(), self.buffers()), torch.empty(0)).device
 
+    @property
+    def plan(self) -> Plan[Any] | None:
+        """The target, and for each operation its kernel or why it is float. It follows edits. None until placed."""
+        if self._plan is None or self._plan.target is None:  # an older file holds the reasons for float, but no target
+            return None
+        if not self._is_plan_current:
+            self._adopt(self._plan.target._plan(self))
+        return self._plan
+
     def validate(self) -> None:
         """Raise `FxqError` unless the graph is ordered, complete and rightly typed."""
         inspection.validate(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._signature.flatten(self._signature.parameters.bind(args, kwargs))
-        outputs = self._compiled()(*inputs)
+        with self._precision():
+            outputs = self._compiled()(*inputs)
         # Convolutions may run channels-last inside, which a caller's `view` would trip over.
         return self._signature.result.build(out.contiguous() if isinstance(out, Tensor) else out for out in outputs)
 
@@ -172,7 +189,8 @@ class Graph(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # fx pickles a graph as source code, which loses the types.
-        return codec.decode, (*codec.encode(self), type(self))
+        target = None if self._plan is None else self._plan.target
+        return codec.decode, (*codec.encode(self), type(self), target)
 
     def __repr__(self) -> str:
         return inspection.render(self)
@@ -191,8 +209,15 @@ class Graph(nn.Module):
         return copy.deepcopy(self, {id(tensor): tensor.detach().cpu() for tensor in tensors}).cpu()
 
     def _become(self, fork: Self) -> None:
-        self.module = fork.module
+        self.module, self._notes, self._plan = fork.module, fork._notes, fork._plan
         self._changed()
+
+    def _adopt(self, plan: Plan[Any] | None) -> None:
+        self._plan, self._is_plan_current = plan, True
+
+    def _precision(self) -> AbstractContextManager[None]:
+        """A simulation is true only in float32. Any other graph follows the caller's settings, as its model does."""
+        return nullcontext() if self._plan is None or torch.compiler.is_compiling() else full_precision(self.device)
 
     def _compiled(self) -> fx.GraphModule:
         if self._stale:
@@ -202,14 +227,18 @@ class Graph(nn.Module):
         return self.module
 
     def _changed(self) -> None:
-        self._stale = True
-        self._indexes: dict[type, Mapping[str, Any]] = {}
+        self._stale, self._is_plan_current = True, False
+        self._indexes: dict[object, Any] = {}
+
+    def _derived(self, key: object, derive: Callable[[Self], T]) -> T:
+        """Remembered until the next edit."""
+        if key not in self._indexes:
+            self._indexes[key] = derive(self)
+        return self._indexes[key]
 
     def _index(self, view: type[Operation | Variable], belongs: Callable[[fx.Node], bool]) -> Mapping[str, Any]:
-        if view not in self._indexes:
-            views = (view(self, node) for node in self.module.graph.nodes if belongs(node))
-            self._indexes[view] = MappingProxyType({item.name: item for item in views})
-        return self._indexes[view]
+        views = (view(self, node) for node in self.module.graph.nodes if belongs(node))
+        return self._derived(view, lambda _: MappingProxyType({item.name: item for item in views}))
 
     def _unwrap(self, value: Any) -> Any:
         """`value` with nodes in place of views."""

@@ -16,6 +16,7 @@ from fxq.ir import schema
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 TRANSPOSED_CONVOLUTIONS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+AVERAGE_POOLS = ("avg_pool2d", "adaptive_avg_pool2d")
 CLAMPS = ("relu", "clamp")
 # Every output element is an element of the first input, so what lay on a grid still does.
 PASSING = frozenset({

@@ -16,6 +16,7 @@ from fxq._support.internals import OpOverload
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
+from fxq.ir.plan import Choice
 from fxq.ir.types import TensorType
 from fxq.numerics.quantizers import Quantizer
 
@@ -277,6 +278,11 @@ class Operation(_View):
     @property
     def _origin(self) -> Origin:
         return cast(Origin, self._node.meta)
+
+    @property
+    def _choice(self) -> Choice:
+        """Its entry in the plan as last drawn up. A pass reads this, so that its own edits cost no new plan."""
+        return (self.graph._plan or {}).get(self.name, Choice())
 
     @property
     def _operator(self) -> Any:

@@ -5,15 +5,17 @@ saturating bits. No input can overflow that while the two weights sum to at most
 than the usual remedy of 7-bit weights, because two large weights are rarely neighbours.
 """
 
+import math
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq.numerics.formats import Format
-
 LARGEST_PAIR = 128
 
-_GAINS, _MOST_INPUTS = (1.0, 1.03, 32), 576  # from, to, and how many; for wider filters they are not worth the time
+_GAINS = 1.0, 1.03, 32  # from, to, and how many
+_MOST_ROUNDINGS = 20_000  # a budget of time for each filter
 
 
 def kernel_rows(weight: Tensor) -> Tensor:
@@ -39,14 +41,16 @@ def limit_pairs(codes: Tensor) -> Tensor:
     return from_kernel_rows(rows - halves[:, : rows.shape[1]], codes.shape)
 
 
-def unbiased_scale(weight: Tensor, scale: Tensor, format: Format) -> Tensor:
+def is_quick_to_search(shape: Sequence[int]) -> bool:
+    return math.prod(shape[1:]) * _GAINS[2] <= _MOST_ROUNDINGS
+
+
+def unbiased_scale(weight: Tensor, scale: Tensor) -> Tensor:
     """For each filter, a scale at most 3% above `scale` at which its rounding errors nearly cancel.
 
     Inputs have a mean after a ReLU, and resemble their neighbours, so the errors of a filter and of each of its kernels
     add up. This wins back about what the limit on pairs costs.
     """
-    if weight[0].numel() > _MOST_INPUTS or format.power_of_two:
-        return scale
 
     def noise(tried: Tensor) -> Tensor:
         errors = (weight / tried).round_().mul_(tried).sub_(weight).flatten(2)

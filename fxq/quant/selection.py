@@ -17,34 +17,32 @@ _SMALLEST_TABLE_SHARE = 0.01
 
 def select_schemes(
     graph: Graph, target: Target, scheme: Scheme, overridden: Mapping[Operation, Scheme | None]
-) -> dict[Layer, Scheme]:
-    """The scheme of each layer to quantize. The others get the reason why not."""
+) -> tuple[dict[Layer, Scheme], dict[str, str]]:
+    """The scheme of each layer to quantize and, by name, the reason for each operation that stays float."""
     layers = all_layers(graph)
     total = sum(math.prod(weight.shape) for weight in {layer.weight for layer in layers})
     edges = _edge_operations(graph, layers)
     at_edge = at_least(scheme, scheme.edge_bits, target.weights)
-    schemes = {}
+    schemes, reasons = {}, {op.name: "overridden" for op, choice in overridden.items() if choice is None}
     for layer in layers:
         is_table = layer.kind == "embedding"
         chosen = overridden.get(layer.op, at_edge if is_table or layer.op in edges else scheme)
         if chosen is None:
-            layer.op._node.meta["float_reason"] = "overridden"
-        elif layer.kind not in target.layers:
-            layer.op._node.meta["float_reason"] = "the target does not quantize its kind"
+            continue
+        if layer.kind not in target.layers:
+            reasons[layer.op.name] = "the target does not quantize its kind"
         elif not layer.weight.is_parameter:
-            layer.op._node.meta["float_reason"] = "its weight is computed from much smaller ones"
+            reasons[layer.op.name] = "its weight is computed from much smaller ones"
         elif is_table and layer.op not in overridden and math.prod(layer.weight.shape) < _SMALLEST_TABLE_SHARE * total:
-            layer.op._node.meta["float_reason"] = "a table of under 1% of the weights"
+            reasons[layer.op.name] = "a table of under 1% of the weights"
         else:
             schemes[layer] = _fitted(chosen, layer, target)
     if not schemes:
-        reasons = "; ".join(dict.fromkeys(layer.op._node.meta["float_reason"] for layer in layers))
-        cause = (
-            f"every layer stays float ({reasons})" if layers else "it runs no convolution, linear or embedding layer"
-        )
+        why = "; ".join(dict.fromkeys(reasons[layer.op.name] for layer in layers))
+        cause = f"every layer stays float ({why})" if layers else "it runs no convolution, linear or embedding layer"
         way_out = "Change the overrides or the target" if layers else "Check that this is the model you meant"
         raise FxqError(f"There is nothing to quantize in {graph.name}: {cause}. {way_out}.")
-    return schemes
+    return schemes, reasons
 
 
 def _edge_operations(graph: Graph, layers: list[Layer]) -> set[Operation]:
@@ -69,5 +67,5 @@ def _fitted(scheme: Scheme, layer: Layer, target: Target) -> Scheme:
     if layer.kind in target.per_tensor_layers or (is_grouped and "grouped_conv" in target.per_tensor_layers):
         weights = dataclasses.replace(weights, granularity="tensor")
     if scheme.activations and scheme.activations.bits <= 8 and not weights.exponent_bits and weights.bits <= 8:
-        weights = dataclasses.replace(weights, bits=min(weights.bits, target._widest_weights(layer)))
+        weights = dataclasses.replace(weights, bits=min(weights.bits, target._runtime.widest_weights(target, layer)))
     return dataclasses.replace(scheme, weights=weights)

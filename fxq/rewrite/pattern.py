@@ -43,6 +43,17 @@ class Pattern:
         found = (next(self._matches(op, {}), None) for op in graph.operations.values())
         return [captures for captures in found if captures is not None]
 
+    def _spans(self, root: Operation) -> Iterator[tuple[list[Operation], Captures]]:
+        """Each way to match at `root`: all its operations in order, and the captures."""
+        for found in self._fully_named()._matches(root, {}) if self._types is None or root.type in self._types else ():
+            operations = sorted({item for item in found.values() if isinstance(item, Operation)})
+            yield operations, {name: item for name, item in found.items() if not name.startswith("#")}
+
+    def _fully_named(self, path: str = "#") -> Pattern:
+        inputs = (p._fully_named(f"{path}{i}.") if isinstance(p, Pattern) else p for i, p in enumerate(self._inputs))
+        name = self._name or path
+        return Pattern(self._types, *inputs, name=name, where=self._where, either_order=self._either_order)
+
     def _matches(self, op: Operation | None, captures: Captures) -> Iterator[Captures]:
         if op is None or not (self._types is None or op.type in self._types):
             return

@@ -1,19 +1,26 @@
 """The description of a runtime."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, get_args
 
 from fxq.errors import FxqError, check_choice
 from fxq.ir import operators
-from fxq.ir.layers import Kind, Layer
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Kind
+from fxq.ir.plan import Plan
 from fxq.numerics.formats import Format
+from fxq.targets.kernels import Kernel
+from fxq.targets.planning import survey
+from fxq.targets.runtime import RUNTIMES, Runtime
 from fxq.targets.schemes import Scheme, name_of, named_scheme
+from fxq.targets.shorthand import kernels_of_fields
 
 FILE_FORMATS = ("qdq", "encodings", "ncnn")
-_RUNTIMES = ("onnxruntime", "openvino", "other")
+BUILT_IN: dict[str, "Target"] = {}  # filled by `fxq.targets`
 _KINDS = get_args(Kind)
 _LAYER_FIELDS = ("layers", "integer_layers", "requantizing_layers", "per_tensor_layers")
 _OPERATOR_FIELDS = ("integer_operators", "shared_scale_operators", "fused_activations")
@@ -50,6 +57,10 @@ class Target:
         file_format: what `export` writes by default: "qdq", "encodings" or "ncnn".
         runtime: "onnxruntime" or "openvino" if `verify` can run its files there, otherwise "other". Files for
             "onnxruntime" are laid out for that runtime's fusions, and steer clear of the faulty ones.
+        kernels: further ones, which are tried before those that the other fields stand for.
+
+    Raises:
+        FxqError: if a field is of the wrong kind, or names what does not exist.
     """
 
     name: str
@@ -75,6 +86,7 @@ class Target:
     static_graph: bool = False
     file_format: str = "qdq"
     runtime: str = "other"
+    kernels: Sequence[Kernel] = ()
 
     def __post_init__(self) -> None:
         for name in ("schemes", *_LAYER_FIELDS, *_OPERATOR_FIELDS):
@@ -97,16 +109,25 @@ class Target:
         if self.bias_bits not in (None, *range(8, 33)):
             raise FxqError(f"A bias has 8 to 32 bits, or None for float, not {self.bias_bits!r}.")
         check_choice("file format", self.file_format, FILE_FORMATS)
-        check_choice("runtime", self.runtime, _RUNTIMES)
+        check_choice("runtime", self.runtime, RUNTIMES)
         for name in self.schemes or ():
             self._scheme(name)
+        if not isinstance(self.kernels, list | tuple) or not all(isinstance(own, Kernel) for own in self.kernels):
+            raise FxqError("A target's kernels is a list, such as [Kernel('table', Pattern('tanh'))].")
+        object.__setattr__(self, "kernels", tuple(self.kernels))
+        names = [kernel.name for kernel in self._kernels] if self.kernels else []
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise FxqError(f"The target {self.name!r} has two kernels named {repeated[0]!r}. Rename one.")
 
     @staticmethod
     def named(name: str) -> "Target":
-        """A built-in target."""
-        from fxq.targets.runtimes import target_from
+        """A built-in target.
 
-        return target_from(name)
+        Raises:
+            FxqError: if there is none of that name.
+        """
+        check_choice("target", name, BUILT_IN)
+        return BUILT_IN[name]
 
     def _scheme(self, choice: str | Scheme) -> Scheme:
         """A scheme in this target's formats, or a refusal that names the nearest it has."""
@@ -128,51 +149,42 @@ class Target:
     def _named(self, name: str) -> Scheme:
         return named_scheme(name, self.weights, self.activations, self.blocked_weights)
 
-    def _has_kernel(self, kind: Kind, weights: Format, activations: Format) -> bool:
-        has_one_zero_point = weights.symmetric or weights.granularity == "tensor"
-        runs_floats = self.runtime != "onnxruntime" and self.bias_bits is None
-        return (
-            kind in self.integer_layers
-            and max(weights.bits, activations.bits) <= self.kernel_bits
-            and weights.block is None
-            and (runs_floats or not (weights.exponent_bits or activations.exponent_bits))
-            and (has_one_zero_point or kind not in self.requantizing_layers)
-        )
+    @property
+    def _runtime(self) -> Runtime:
+        return RUNTIMES[self.runtime]
 
-    def _may_unfold(self, layer: Layer) -> bool:
-        """Whether a convolution can go out as a matrix product, whose integer kernel writes floats."""
-        return self.runtime == "onnxruntime" and layer.cuts_patches and "linear" not in self.requantizing_layers
+    @property
+    def _kernels(self) -> tuple[Kernel, ...]:
+        """All of them, in the order in which they are tried."""
+        return _all_kernels(self)
 
-    def _may_saturate(self, layer: Layer, weights: Format, activations: Format) -> bool:
-        return (
-            self.saturates_pairs
-            and self._has_kernel(layer.kind, weights, activations)
-            and (weights.bits, weights.symmetric, activations.bits) == (8, True, 8)
-            and not layer.is_depthwise  # those kernels widen to 16 bits first
-        )
+    def _plan(self, graph: Graph) -> Plan["Target"]:
+        """A fresh one, with the decisions of the graph's present one."""
+        decided = {name: str(choice.reason) for name, choice in (graph._plan or {}).items() if choice._is_decided}
+        return survey(graph, self, decided)
 
-    def _widest_weights(self, layer: Layer) -> int:
-        """OpenVINO has no kernel for unsigned weights, and pads odd channels, which shifts the pairs."""
-        if self.runtime == "openvino" and self.saturates_pairs and layer.kind != "linear" and not layer.is_depthwise:
-            is_pairable = layer.kind == "conv" and not layer.reads_pixels and layer.weight.shape[1] % 2 == 0
-            return min(self.widest_weights, 8 if is_pairable else 7)
-        return self.widest_weights
-
-    def _weight_only_input(self, kind: Kind, weights: Format) -> Format | None:
-        """The format to which ONNX Runtime's MatMulNBits rounds its float input, if that is the kernel."""
-        block = weights.block or 32
-        is_packed = kind == "linear" and weights.bits <= 8 and not weights.exponent_bits
-        if self.runtime == "onnxruntime" and is_packed and block in (16, 32, 64, 128, 256):
-            return Format(8, symmetric=True, granularity=block)
-        return None
+    def _plan_for(self, graph: Graph) -> Plan["Target"]:
+        """The graph's own, unless it was placed for another target."""
+        return plan if (plan := graph.plan) and plan.target == self else self._plan(graph)
 
     def _as_data(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """Without `kernels`, which are code."""
+        fields = dataclasses.asdict(dataclasses.replace(self, kernels=()))
+        return {name: value for name, value in fields.items() if name != "kernels"}
 
     @staticmethod
-    def _from_data(data: Mapping[str, Any]) -> "Target":
+    def _from_data(data: str | Mapping[str, Any]) -> "Target":
+        if isinstance(data, str):
+            return Target.named(data)
         fields: dict[str, Any] = {**data, **{name: Format(**data[name]) for name in _FORMAT_FIELDS}}
         return Target(**fields)
+
+
+@functools.lru_cache(maxsize=64)
+def _all_kernels(target: Target) -> tuple[Kernel, ...]:
+    own = (dataclasses.replace(kernel, bits=kernel.bits or target.kernel_bits) for kernel in target.kernels)
+    listed = kernels_of_fields(target)
+    return (*own, *target._runtime.kernels(target, listed), *listed)
 
 
 def _fits(scheme: Scheme, own: Scheme) -> bool:

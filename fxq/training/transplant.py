@@ -13,7 +13,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.views import Operation, Variable, locate
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.refine.smoothing import smoothing_steps
+from fxq.passes.smoothquant import smoothing_steps
 from fxq.training.quantizers import TrainableActivation, TrainableBias, TrainableDynamic, TrainableWeight
 
 _DROPOUTS = ("dropout", "feature_dropout")
@@ -21,7 +21,7 @@ _INVERSES = {"sub": "add", "mul": "div"}
 _VECTOR_NAMES = {"sub": "centre", "mul": "smoothing"}  # in a state_dict
 
 
-class Donor:
+class Transplant:
     """A calibrated graph, with a trainable twin for each of its quantizers.
 
     Attributes:

@@ -13,7 +13,7 @@ from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.rewrite import batch_norm
 from fxq.rewrite.engine import normalize_for_training
-from fxq.training.transplant import Donor
+from fxq.training.transplant import Transplant
 
 
 class Variant(NamedTuple):
@@ -23,7 +23,7 @@ class Variant(NamedTuple):
 
 
 def build_variants(
-    donor: Donor, capture: Callable[[bool, bool], Graph], *, labelled: bool, updates_norms: bool
+    transplant: Transplant, capture: Callable[[bool, bool], Graph], *, labelled: bool, updates_norms: bool
 ) -> dict[Variant, Graph]:
     """`capture` takes whether the model trains, and whether it is given labels."""
     variants = {}
@@ -33,7 +33,7 @@ def build_variants(
         for updates in {False, updates_norms and training}:
             graph = variants[Variant(training, with_labels, updates)] = captured._fork()
             normalize_for_training(graph, batch_norm.FUSION_UNDONE if updates else batch_norm.FUSION)
-            if (missed := donor.give_to(graph)) and not training:
+            if (missed := transplant.give_to(graph)) and not training:
                 raise FxqError(
                     f"Cannot train {missed[0]}: its weight is not as calibrated. Keep it float with overrides."
                 )

@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import fxq
-from fxq.analysis.sessions import open_session
+from fxq.targets.runtime import RUNTIMES
 
 
 def in_runtime(quantized: fxq.QuantizedModel, batches: list[tuple[Tensor, ...]]) -> list[Tensor]:
     """The first output of its file in ONNX Runtime, for each batch."""
     with tempfile.TemporaryDirectory() as folder:
         quantized.export(path := Path(folder, "model.onnx"))
-        run = open_session(path)
+        run = RUNTIMES["onnxruntime"].open(path)
         return [run(batch)[0] for batch in batches]
 
 

@@ -4,8 +4,8 @@ from torch import nn
 
 import fxq
 from fxq.calibration.ranges import METHODS
-from fxq.calibration.sample import sample_from
 from fxq.calibration.statistics import Statistics
+from fxq.execution.sample import sample_from
 from fxq.numerics.formats import fake_quantize, fit_grid
 from tests.support import SmallResNet, images, sqnr
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxq
 from fxq.calibration.calibrator import Calibrator
-from fxq.calibration.feeds import Feed
+from fxq.execution.feeds import Feed
 from fxq.ir import storage
 from tests.support import SmallResNet, images, mlp, noise, small_bert, tokens
 
@@ -37,8 +37,9 @@ def placed(model, batch):
 @pytest.mark.parametrize("case", CASES)
 def test_calibration_reads_nothing_back_for_a_batch(case, ranges):
     model, batches = CASES[case](6)
-    graph, counts = placed(model, batches[0]), []
+    counts = []
     for count in (2, 6):
+        graph = placed(model, batches[0])
         with HostReads() as reads:
             fxq.stages.calibrate(graph, batches[:count], ranges=ranges)
         counts.append(reads.count)

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from fxq import Format, FxqError
 from fxq.numerics.formats import fake_quantize, fit_grid, quantize
-from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
+from fxq.numerics.pairs import limit_pairs
 
 formats = st.builds(Format, st.integers(2, 16), symmetric=st.booleans())
 ends = st.floats(-1e6, 1e6)
@@ -69,9 +69,15 @@ def test_gradients_are_those_of_learned_step_size_quantization():
 
 
 def test_limited_pairs_cannot_overflow_16_bits():
+    def pairs(weight):  # as the kernel meets them: input channels innermost, and a zero after the last
+        return torch.nn.functional.pad(weight.permute(0, 2, 3, 1).flatten(1), (0, 1)).unflatten(1, (-1, 2))
+
     codes = torch.randint(-127, 128, (6, 5, 3, 3)).float()
-    assert pair_sums(kernel_rows(codes)).abs().max() * 255 > 2**15
-    assert pair_sums(kernel_rows(limit_pairs(codes))).abs().max() * 255 < 2**15
+    before, after = pairs(codes), pairs(limit_pairs(codes))
+    excess = (before.sum(2).abs() - 128).clamp(min=0)
+    assert excess.any() and after.sum(2).abs().max() * 255 < 2**15
+    assert (after - before).abs().sum(2).equal(excess), "no more is taken than must be"
+    assert (after - before).abs().diff(dim=2).abs().max() <= 1, "both weights give alike"
 
 
 @pytest.mark.parametrize("fields", [{"bits": 1}, {"bits": 17}, {"bits": 4.0}, {"granularity": "row"}])

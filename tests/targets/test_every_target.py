@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import fxq
-from fxq.targets.runtimes import TARGETS
+from fxq.targets import TARGETS
 from tests.hard_models import CASES
 from tests.support import outputs, run, sqnr
 from tests.targets import rules, toolchain

@@ -13,7 +13,7 @@ from torch import nn
 
 import fxq
 from fxq import Format, Scheme, Target
-from fxq.analysis.sessions import import_openvino
+from fxq.targets.openvino import import_openvino
 from tests.support import Lambda, SmallResNet, check_export, images, mlp, noise, run, small_bert, sqnr, tokens
 from tests.targets import rules, toolchain
 

@@ -1,0 +1,50 @@
+"""The speed and size of a file, beside its float form."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fxq.execution.feeds import Feed
+from fxq.ir.graph import Graph
+from fxq.quant.placement import without_quantizers
+from fxq.targets.sessions import Session
+from fxq.targets.target import Target
+
+_ROUNDS, _MOST_SECONDS = 21, 5.0
+
+
+def export_float(graph: Graph, target: Target, path: Path, sizes: dict[str, int] | None = None) -> None:
+    from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
+
+    write_onnx(without_quantizers(graph), target, path, sizes=sizes)
+
+
+def resized(graph: Graph, feed: Feed, sizes: dict[str, int]) -> Feed:
+    """Cut or repeated along the axes that a file fixes."""
+    tensors = list(feed.inputs)
+    for index, described in enumerate(graph._signature.inputs):
+        for axis, name in described.axes.items():
+            if name in sizes:
+                picked = torch.arange(sizes[name], device=tensors[index].device) % tensors[index].shape[axis]
+                tensors[index] = tensors[index].index_select(axis, picked)
+    return Feed.of(graph, tensors)
+
+
+def latencies(sessions: Sequence[Session], inputs: Sequence[Tensor]) -> list[float]:
+    """Median milliseconds. The sessions take turns, so that a busy moment slows them alike."""
+    times: list[list[float]] = [[] for _ in sessions]
+    deadline = time.perf_counter() + _MOST_SECONDS
+    while len(times[0]) < 3 or (len(times[0]) < _ROUNDS and time.perf_counter() < deadline):
+        for run, own in zip(sessions, times, strict=True):
+            start = time.perf_counter()
+            run(inputs)
+            own.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(own[1:]) for own in times]
+
+
+def megabytes(path: Path) -> float:
+    return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists()) / 1e6

@@ -1,0 +1,196 @@
+"""The one way to run a graph, or a stretch of it, on samples."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxq._support.precision import full_precision
+from fxq.errors import FxqError, first_line
+from fxq.execution.feeds import Feed
+from fxq.ir.graph import Graph
+from fxq.ir.views import Operation, Variable, locate
+from fxq.numerics.quantizers import Quantizer, WeightQuantizer
+
+# Sees a value and its batch, and must not change the value.
+Observer = Callable[[Tensor, Feed], object]
+Observers = Mapping[Variable, Observer]
+
+_aten = torch.ops.aten
+_IN_PLACE: dict[Any, Any] = {
+    _aten.relu.default: _aten.relu_.default,
+    _aten.clamp.default: _aten.clamp_.default,
+    _aten.clamp.Tensor: _aten.clamp_.Tensor,
+}
+_NEVER_ALIAS = ("conv2d", "linear", "add")
+# With AVX-512, a large product is faster as a convolution: that runs in oneDNN, and MKL uses narrower vectors on AMD.
+_PREFERS_CONVOLUTION = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 128, 1 << 18
+
+
+class Values(dict[Variable, Any]):
+    """What a run holds for one feed. A parameter is fetched only when an operation asks for it."""
+
+    def __missing__(self, parameter: Variable) -> Any:
+        return parameter.value
+
+
+class Executor:
+    """Runs a graph on its own device, in true float32, whatever the caller has switched on.
+
+    Args:
+        quantized: whether quantizers act, or the set of those that do. Without them, this is the float reference.
+        stand_ins: functions that run in place of some operations.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        quantized: bool | Set[nn.Module] = False,
+        stand_ins: Mapping[Operation, Callable[..., Any]] | None = None,
+    ) -> None:
+        self.graph, self.steps, self.quantized, self.stand_ins = graph, steps_of(graph), quantized, stand_ins or {}
+        self._device, self._outputs = graph.device, list(graph.outputs.values())
+        self._spent_after: dict[Operation, list[Variable]] = defaultdict(list)
+        for variable, last in {variable: op for op in self.steps for variable in (*op.outputs, *op.inputs)}.items():
+            self._spent_after[last] += [variable] * (not variable.is_output)
+        self._overwritten = {op: op.inputs[0] for op in self.steps if _may_overwrite_input(op)}
+
+    def __call__(self, feed: Feed, observers: Observers | None = None) -> list[Any]:
+        """The graph's outputs."""
+        feed = feed.to(self._device)
+        return self.finish(self.start(feed, observers), feed, self.steps, observers)
+
+    def run(self, feeds: Iterable[Feed], observers: Observers | None = None) -> Iterator[list[Any]]:
+        """The outputs for each feed in turn. Weights are rounded once for all."""
+        try:
+            yield from (self(feed, observers) for feed in feeds)
+        finally:
+            release_weights(self.steps)
+
+    def observe(self, feeds: Iterable[Feed], observers: Observers) -> None:
+        for _ in self.run(feeds, observers):
+            pass
+
+    def start(self, feed: Feed, observers: Observers | None = None) -> Values:
+        values = Values(zip(self.graph.inputs.values(), feed.inputs, strict=True))
+        self.show(values, feed, observers or {})
+        return values
+
+    def show(self, values: Mapping[Variable, Any], feed: Feed, observers: Observers) -> None:
+        """Let observers see values that are at hand."""
+        with torch.no_grad(), full_precision(self._device):
+            _show(values, feed, observers)
+
+    def advance(
+        self,
+        values: Values,
+        feed: Feed,
+        steps: Sequence[Operation],
+        observers: Observers | None = None,
+        *,
+        gradients: bool = False,
+    ) -> Values:
+        """Run `steps`, the next of `self.steps`. `values` then holds only what is still to be read."""
+        observers, held = observers or {}, set(values)
+        with torch.set_grad_enabled(gradients), full_precision(self._device):
+            for op in steps:
+                source = None if gradients else self._overwritten.get(op)
+                in_place = source is not None and source not in held and source not in observers
+                values.update(results := self._results(op, values, in_place))
+                _show(results, feed, observers)
+                for spent in self._spent_after[op]:
+                    values.pop(spent, None)
+        return values
+
+    def finish(
+        self, values: Values, feed: Feed, steps: Sequence[Operation], observers: Observers | None = None
+    ) -> list[Any]:
+        self.advance(values, feed, steps, observers)
+        return [values[output] for output in self._outputs]
+
+    def _results(self, op: Operation, values: Values, in_place: bool) -> dict[Variable, Any]:
+        args, kwargs = op._call(values.__getitem__)
+        function = self.stand_ins.get(op) or op._operator
+        if isinstance(function, Quantizer):
+            if not (self.quantized if isinstance(self.quantized, bool) else function in self.quantized):
+                return op._results(args[0])
+        elif in_place:
+            function = _IN_PLACE.get(function, function)
+        # A quantized run keeps the simulation's kernels, since another order of summation would move some codes.
+        elif function is _aten.linear.default and self.quantized is False and _is_faster_as_convolution(*args):
+            function = _linear_as_convolution
+        try:
+            return op._results(function(*args, **kwargs))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise FxqError(
+                f"A batch does not fit the model: {locate(op)} fails with {first_line(error)}. Check the data."
+            ) from error
+
+
+def together(*several: Observers) -> Observers:
+    """All of them, for one run."""
+
+    def each(variable: Variable) -> Observer:
+        chosen = [own[variable] for own in several if variable in own]
+        return lambda values, feed: [observer(values, feed) for observer in chosen]
+
+    return {variable: each(variable) for own in several for variable in own}
+
+
+def steps_of(graph: Graph) -> list[Operation]:
+    """The operations in order, but with the work on weights as late as it can be: just before their layer."""
+    steps: dict[Operation, None] = {}
+    for op in graph.operations.values():
+        if not is_stored(op) or any(output.is_output for output in op.outputs):
+            stored = {own for parent in op.parents if is_stored(parent) for own in (*parent.upstream(), parent)}
+            steps |= dict.fromkeys([*sorted(stored), op])
+    return list(steps)
+
+
+def is_stored(op: Operation) -> bool:
+    """Whether its result is the same for every feed."""
+    return op.inputs[0].is_constant if op.type == "quantize" else all(output.is_constant for output in op.outputs)
+
+
+def release_weights(steps: Iterable[Operation]) -> None:
+    """Free the rounded weights that running has cached."""
+    for op in steps:
+        if isinstance(quantizer := op.quantizer, WeightQuantizer):
+            quantizer.release()
+
+
+def _show(values: Mapping[Variable, Any], feed: Feed, observers: Observers) -> None:
+    for variable, value in values.items():
+        if observer := observers.get(variable):
+            observer(value, feed.at(variable))
+
+
+def _may_overwrite_input(op: Operation) -> bool:
+    if op.type not in ("relu", "clamp") or not (producer := (source := op.inputs[0]).producer):
+        return False
+    is_alike = (source.shape, source.dtype) == (op.output.shape, op.output.dtype)
+    return is_alike and producer.type in _NEVER_ALIAS and source.sole_consumer is not None
+
+
+def _is_faster_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    return (
+        _PREFERS_CONVOLUTION
+        and input.is_cpu
+        and input.dtype == torch.float32
+        and weight.dim() == 2
+        and (bias is None or bias.shape == weight.shape[:1])
+        and input.shape[:-1].numel() >= _FEWEST_ROWS
+        and weight.numel() >= _FEWEST_WEIGHTS
+    )
+
+
+def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    image = input.reshape(1, -1, 1, input.shape[-1]).movedim(-1, 1)
+    return F.conv2d(image, weight[..., None, None], bias).movedim(1, -1).reshape(*input.shape[:-1], -1).contiguous()

@@ -1,0 +1,91 @@
+"""Batches as a graph's flat inputs, and which of their positions are padding."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fxq.ir.graph import Graph
+from fxq.ir.views import Variable
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Which input marks padding, and with what. It holds for what derives from `owners` and from none of `others`."""
+
+    mask: int
+    is_real_if_set: bool
+    owners: tuple[int, ...]
+    others: tuple[int, ...]
+
+    def variables(self, graph: Graph) -> set[Variable]:
+        inputs = list(graph.inputs.values())
+        owned, foreign = ({inputs[index] for index in indexes} for indexes in (self.owners, self.others))
+        for op in graph.operations.values():
+            for derived in (owned, foreign):
+                if not derived.isdisjoint(op.inputs):
+                    derived.update(output for output in op.outputs if output.is_tensor)
+        return owned - foreign
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """One batch.
+
+    Attributes:
+        inputs: its tensors, in the order of the graph's inputs.
+        real: a (batch, length) mask of the positions that are not padding.
+        kept: while calibrating, those of its pieces that enter the sample, each with the index of its first sample.
+    """
+
+    inputs: tuple[Tensor, ...]
+    real: Tensor | None = None
+    kept: Mapping["Feed", int] | None = None
+
+    @staticmethod
+    def of(graph: Graph, inputs: Sequence[Tensor]) -> "Feed":
+        if not isinstance(padding := graph._padding, Padding):
+            return Feed(tuple(inputs))
+        return Feed(tuple(inputs), (inputs[padding.mask] != 0) == padding.is_real_if_set)
+
+    @cached_property
+    def real_positions(self) -> Tensor:
+        """Indices into the flattened mask."""
+        assert self.real is not None
+        return self.real.flatten().nonzero().squeeze(1)
+
+    def to(self, device: torch.device) -> "Feed":
+        if all(tensor.device == device for tensor in self.inputs):
+            return self
+        real = None if self.real is None else self.real.to(device)
+        return Feed(tuple(tensor.to(device) for tensor in self.inputs), real, self.pieces)
+
+    def at(self, variable: Variable) -> "Feed":
+        """Without its mask, unless that holds for `variable`."""
+        graph = variable.graph
+        if self.real is None or (graph._padding and variable in graph._derived(Padding, graph._padding.variables)):
+            return self
+        return dataclasses.replace(self, real=None, kept=self.pieces)
+
+    @property
+    def pieces(self) -> Mapping["Feed", int]:
+        """The feeds of the sample that this one stands for."""
+        return {self: 0} if self.kept is None else self.kept
+
+    def real_rows(self, values: Tensor) -> Tensor | None:
+        """The mask for all but the last axis of `values`, if those are the batch's positions."""
+        if self.real is not None and values.shape[:-1] in (self.real.shape, (self.real.numel(),)):
+            return self.real.reshape(values.shape[:-1])
+        return None
+
+    def without_padding(self, values: Tensor) -> Tensor:
+        """Padding becomes zero, which every range holds anyway."""
+        return values if (real := self.real_rows(values)) is None else values.where(real.unsqueeze(-1), 0)
+
+    def rows(self, values: Tensor, axis: int = -1) -> Tensor:
+        """A row of channels, which lie along `axis`, for each position that is not padding."""
+        rows = values.movedim(axis, -1).reshape(-1, values.shape[axis])
+        return rows[self.real_positions.to(rows.device)] if axis == -1 and self.real_rows(values) is not None else rows

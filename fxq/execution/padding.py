@@ -1,0 +1,87 @@
+"""Finding out by trial which input masks padding, and whose.
+
+A name does not tell whether a set value means real or padded, nor which of several sequences a mask goes with. But a
+model shows it: what is written into a padded position reaches no other position.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from fxq.errors import FxqError
+from fxq.execution.executor import Executor
+from fxq.execution.feeds import Feed, Padding
+from fxq.ir.graph import Graph
+
+_TOLERANCE = 1e-4  # of an output's largest value; a finite mask constant lets a trace through
+
+
+class _Reach(IntEnum):
+    """Of a change at some positions of an input, in the outputs."""
+
+    NOWHERE = 0
+    THERE = 1
+    ELSEWHERE = 2
+
+
+def learn_padding(graph: Graph, feed: Feed) -> None:
+    """Settle the graph's padding, if that is still open and `feed` has a mask with both values. It should be small."""
+    if graph._padding is not None:
+        return
+    inputs = feed.to(graph.device).inputs
+    masks = [index for index, name in enumerate(graph.inputs) if may_be_mask(name, inputs[index])]
+    if telling := [index for index in masks if any(row.unique().tolist() == [0, 1] for row in inputs[index])]:
+        graph._padding = next(filter(None, (_tried(graph, inputs, index, masks) for index in telling)), False)
+
+
+def may_be_mask(name: str, tensor: Tensor) -> bool:
+    return tensor.dim() == 2 and (tensor.dtype == torch.bool or "mask" in name.lower() or "pad" in name.lower())
+
+
+def _tried(graph: Graph, inputs: Sequence[Tensor], mask: int, masks: Sequence[int]) -> Padding | None:
+    run, is_set = Executor(graph), inputs[mask] != 0
+    before = run(Feed(tuple(inputs)))
+
+    def reach(index: int, positions: Tensor) -> _Reach:
+        first = positions & (positions.cumsum(1) == 1) & is_set.any(1, True) & ~is_set.all(1, True)
+        changed = _changed(inputs[index], first)
+        try:
+            after = run(Feed((*inputs[:index], changed, *inputs[index + 1 :])))
+        except FxqError:
+            return _Reach.ELSEWHERE
+        return max(_reach(*pair, first) for pair in zip(before, after, strict=True))
+
+    owners: dict[bool, list[int]] = {True: [], False: []}
+    # What is the same throughout, such as one type for all tokens, goes with whatever it is added to.
+    varied = [i for i, own in enumerate(inputs) if i not in masks and own.dim() > 1 and len(own.unique()) > 1]
+    for index in (index for index in varied if inputs[index].shape[:2] == is_set.shape):
+        if (if_set := reach(index, is_set)) != (if_clear := reach(index, ~is_set)):
+            owners[if_clear < if_set].append(index)
+    if bool(owners[True]) == bool(owners[False]):
+        return None
+    found = (*owners[True], *owners[False])
+    return Padding(mask, bool(owners[True]), found, tuple(index for index in varied if index not in found))
+
+
+def _changed(tensor: Tensor, positions: Tensor) -> Tensor:
+    """With other values there. Integers stay among those of the batch, since they may be indices."""
+    if tensor.is_floating_point():
+        ramp = torch.arange(1, tensor.numel() + 1, device=tensor.device).view(tensor.shape)
+        others = (tensor + tensor.std() * ramp.sin()).to(tensor.dtype)
+    else:
+        others = tensor.amin().where(tensor == tensor.amax(), tensor.amax())
+    return others.where(positions.view(*positions.shape, *[1] * (tensor.dim() - 2)), tensor)
+
+
+def _reach(before: object, after: object, positions: Tensor) -> _Reach:
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor) and before.numel()):
+        return _Reach.NOWHERE
+    if before.shape != after.shape:
+        return _Reach.ELSEWHERE
+    before, after = (values.abs() if values.is_complex() else values.float() for values in (before, after))
+    moved = ~after.isclose(before, 0, _TOLERANCE * float(before.nan_to_num(0, 0, 0).abs().amax()), equal_nan=True)
+    if not moved.any():
+        return _Reach.NOWHERE
+    return _Reach.THERE if moved.shape[:2] == positions.shape and not moved[~positions].any() else _Reach.ELSEWHERE

@@ -1,0 +1,58 @@
+"""Passes that even out the channels of activations, from a profile of each."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from fxq.calibration.calibrator import calibrate
+from fxq.execution.executor import Observers
+from fxq.ir.graph import Graph
+from fxq.ir.views import Variable
+from fxq.passes.channels import Channels
+from fxq.passes.profiling import Profiler
+from fxq.passes.protocol import Pass, Samples
+
+
+class Balancing(Pass):
+    """Leaves min-max ranges on the quantizers that it touches."""
+
+    def __init__(self) -> None:
+        self._profiler = Profiler(self.axes)
+
+    @abstractmethod
+    def axes(self, graph: Graph) -> dict[Variable, int]:
+        """The variables to profile, each with its channel axis."""
+
+    @abstractmethod
+    def balance(self, graph: Graph, channels: dict[Variable, Channels]) -> bool:
+        """Returns whether anything changed. `channels` may be read by another pass after."""
+
+    def apply(self, graph: Graph, samples: Samples) -> bool:
+        return self.balance(graph, self._profiler.profile(graph, samples))
+
+    def _calibration_observers(self, graph: Graph) -> Observers:
+        return self._profiler.observers(graph)
+
+
+class Together(Balancing):
+    """Several, from one profile. Then it restores the method of `ranges` that the user chose."""
+
+    name = "channel balancing"
+
+    def __init__(self, parts: Sequence[Balancing], ranges: str | None) -> None:
+        super().__init__()
+        self._parts, self._ranges = parts, ranges or "minmax"
+
+    def axes(self, graph: Graph) -> dict[Variable, int]:
+        return {variable: axis for part in reversed(self._parts) for variable, axis in part.axes(graph).items()}
+
+    def balance(self, graph: Graph, channels: dict[Variable, Channels]) -> bool:
+        changed = False
+        for part in self._parts:
+            graph._adopt(graph.plan)  # as the part before has left it
+            changed |= part.balance(graph, channels)
+        return changed
+
+    def apply(self, graph: Graph, samples: Samples) -> bool:
+        if (changed := super().apply(graph, samples)) and self._ranges != "minmax":
+            calibrate(graph, samples, ranges=self._ranges)
+        return changed

@@ -1,0 +1,126 @@
+"""Empirical bias correction (Nagel et al., "Data-Free Quantization", ICCV 2019)."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from fxq._support.distributed import concatenated
+from fxq._support.progress import track
+from fxq.execution.executor import Observers
+from fxq.execution.feeds import Feed
+from fxq.execution.frontier import Frontier
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers
+from fxq.ir.views import Variable
+from fxq.passes.channels import is_private
+from fxq.passes.protocol import Pass, Samples
+
+_LEAST_PASSING_SHARE = 0.25
+_MOST_GAIN = 1.25
+
+
+class CorrectBiases(Pass):
+    name = "bias correction"
+
+    def observers(self, graph: Graph) -> Observers:
+        self._bounds = {layer: _bounds_after(layer) for layer in all_layers(graph) if layer.bias_quantizer}
+        self._means: dict[Layer, list[Tensor]] = {layer: [] for layer in self._bounds}
+        self._moments: dict[Layer, list[Tensor]] = {layer: [] for layer in self._bounds if _may_rescale(layer)}
+        return {layer.op.output: functools.partial(self._observe, layer) for layer in self._bounds}
+
+    def apply(self, graph: Graph, samples: Samples) -> bool:
+        frontier = Frontier(graph, samples, quantized=True)
+        for layer, bounds in track(self._bounds.items(), "Correcting biases"):
+            frontier.run_through(layer.op)
+            held = frontier.read(layer.op.output)
+            outputs = [values for values, _ in held]
+            if layer in self._moments:
+                _restore_spread(layer, self._moments[layer], [_moments(layer, *pair) for pair in held], outputs)
+            actual = [self._mean(layer, *pair) for pair in held]
+            errors = concatenated(torch.stack(self._means[layer]) - torch.stack(actual))
+            _shift(layer, _systematic(errors) / _passing_share(layer, outputs, bounds), outputs)
+        return bool(self._bounds)
+
+    def _observe(self, layer: Layer, outputs: Tensor, feed: Feed) -> None:
+        self._means[layer].append(self._mean(layer, outputs, feed))
+        if layer in self._moments:
+            self._moments[layer].append(_moments(layer, outputs, feed))
+
+    def _mean(self, layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
+        return feed.rows(outputs, layer.channel_axis).clamp(*self._bounds[layer]).mean(0)
+
+
+def _may_rescale(layer: Layer) -> bool:
+    format = layer.weight_quantizer.format  # type: ignore[union-attr]
+    is_free = format.granularity == "channel" and not format.power_of_two and is_private(layer)
+    return format.bits < 8 and is_free and layer.kind in ("conv", "linear")
+
+
+def _moments(layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
+    return torch.stack(torch.var_mean(feed.rows(outputs, layer.channel_axis), 0, correction=0))
+
+
+def _restore_spread(layer: Layer, wanted: list[Tensor], actual: list[Tensor], outputs: list[Tensor]) -> None:
+    """Least squares shrinks a noisy signal, a little in each layer. This scales each channel about its mean."""
+
+    def pooled(moments: list[Tensor]) -> tuple[Tensor, Tensor]:
+        variances, means = concatenated(torch.stack(moments)).unbind(1)
+        return variances.mean(0) + means.var(0, correction=0), means.mean(0)
+
+    (float_variance, _), (variance, mean) = pooled(wanted), pooled(actual)
+    gains = (float_variance / variance).sqrt().nan_to_num(1.0).clamp(1 / _MOST_GAIN, _MOST_GAIN)
+    weights, biases, shape = layer.weight_quantizer, layer.bias_quantizer, _along_channels(layer)
+    assert weights is not None and biases is not None and layer.bias is not None
+    codes = weights.codes(layer.weight.value)
+    weights.scale = weights.scale * gains.view_as(weights.scale)
+    weights.set_codes(layer.weight.value, codes)
+    biases.correction = biases.correction + (gains - 1) * (layer.bias.value + biases.correction - mean)
+    for values in outputs:
+        values.sub_(mean.view(shape)).mul_(gains.view(shape)).add_(mean.view(shape))
+
+
+def _bounds_after(layer: Layer) -> tuple[Tensor, Tensor]:
+    """For each channel, those of the clamp that follows. An error in what it cuts off is no error."""
+    op, bounds = layer.op.output.sole_consumer, [-math.inf, math.inf]
+    if op and op.type == "relu":
+        bounds[0] = 0.0
+    elif op and op.type == "clamp" and op["self"] == layer.op.output:
+        for index, bound in enumerate((op["min"], op["max"])):
+            if isinstance(bound, Variable) and bound.is_constant and bound.shape == _along_channels(layer):
+                bounds[index] = bound.value.flatten()
+            elif isinstance(bound, int | float):
+                bounds[index] = float(bound)
+    low, high = (torch.as_tensor(bound, device=layer.op.graph.device) for bound in bounds)
+    return low, high
+
+
+def _passing_share(layer: Layer, outputs: list[Tensor], bounds: tuple[Tensor, Tensor]) -> Tensor:
+    """Of each channel's values: those that a shift moves. It has a floor, as a rare channel's mean is mostly chance."""
+    rows = (Feed(()).rows(values, layer.channel_axis) for values in outputs)
+    shares = torch.stack([own.clamp(*bounds).eq_(own).mean(0) for own in rows])
+    return concatenated(shares).mean(0).clamp(min=_LEAST_PASSING_SHARE)
+
+
+def _along_channels(layer: Layer) -> tuple[int, ...]:
+    return (layer.channels, *[1] * (-1 - layer.channel_axis))
+
+
+def _systematic(errors: Tensor) -> Tensor:
+    """The mean of the feeds' errors, shrunk by the share of it that their scatter would explain."""
+    mean = errors.mean(0)
+    if len(errors) == 1:
+        return mean
+    chance = errors.var(0).sum() / len(errors)
+    return mean * (1 - chance / mean.square().sum()).nan_to_num(0.0).clamp(min=0)
+
+
+def _shift(layer: Layer, amounts: Tensor, outputs: list[Tensor]) -> None:
+    quantizer = layer.bias_quantizer
+    assert quantizer is not None
+    if quantizer.sources:  # stay within the room that calibration left
+        amounts = amounts.clamp(-(room := quantizer.scale * quantizer.largest_code / 3), room)
+    quantizer.correction = quantizer.correction + amounts
+    for values in outputs:
+        values += amounts.view(_along_channels(layer))

@@ -1,0 +1,120 @@
+"""Statistics of each channel, and a model of the noise that remains when channels are scaled and shifted."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fxq.calibration.calibrator import fit_weight
+from fxq.ir.layers import Layer
+from fxq.ir.views import Operation
+from fxq.numerics.formats import fit_grid
+from fxq.numerics.quantizers import ActivationQuantizer
+
+_MOST_ROWS = 256
+_SMALLEST_REACH = 1 / 256
+# A clipped peak has neighbours that are clipped too, and their errors add up where rounding errors cancel.
+_WEIGHT_OF_PEAK = 8.0
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Each channel of a tensor: its extremes in each feed, and its variance. A feed has about `rows` positions."""
+
+    lows: Tensor
+    highs: Tensor
+    variance: Tensor
+    rows: float
+
+    @property
+    def middle(self) -> Tensor:
+        return (self.lows.amin(0) + self.highs.amax(0)) / 2
+
+    def mapped(self, divisors: Tensor | float = 1.0, shifts: Tensor | float = 0.0) -> "Channels":
+        """Those of `(x - shifts) / divisors`."""
+        lows, highs = ((ends - shifts) / divisors for ends in (self.lows, self.highs))
+        return Channels(lows, highs, self.variance / divisors**2, self.rows)
+
+    def half(self, which: int) -> "Channels":
+        """Of every other feed."""
+        feeds = slice(which % len(self.lows), None, 2)
+        return Channels(self.lows[feeds], self.highs[feeds], self.variance, self.rows)
+
+    def reach(self) -> Tensor:
+        """How much of the tensor's range each channel needs, up to 1."""
+        low, high = self.lows.amin(0), self.highs.amax(0)
+        span = (high.amax() - low.amin()).clamp(min=torch.finfo(torch.float32).tiny)
+        # A side that is short anyway, such as the negative one of a GELU, may grow a little.
+        above, below = (end.amax().clamp(min=span / 4) for end in (high, -low))
+        return torch.maximum(high / above, -low / below).clamp(_SMALLEST_REACH, 1)
+
+
+class Reader:
+    """A layer, reduced to what predicts the noise that quantization adds to its output."""
+
+    def __init__(self, layer: Layer) -> None:
+        assert layer.weight_quantizer is not None
+        weight = layer.weight.value
+        by_group = weight.reshape(layer.groups, -1, weight.shape[1], weight[0, 0].numel())
+        some = by_group[:, :: max(1, by_group.shape[1] // _MOST_ROWS)]
+        share = by_group.shape[1] / some.shape[1]
+        self.energy = some.square().sum((1, 3)).flatten() * share  # of the weights on each input channel
+        self._peaks = some.abs().amax(3)
+        self._has_one_scale = layer.weight_quantizer.format.granularity == "tensor"
+        self._rounding = share * by_group.shape[3] / 12 / (2 ** (layer.weight_quantizer.format.bits - 1)) ** 2
+
+    def weight_noise(self, inputs: Channels, divisors: Tensor) -> Tensor:
+        """With the input divided by `divisors`, and the weight multiplied. Errors in the mean are corrected later."""
+        groups = len(self._peaks)
+        peaks = (self._peaks * divisors.view(groups, 1, -1)).amax(2)
+        ranges = (peaks.amax().expand_as(peaks) if self._has_one_scale else peaks).square().sum(1)
+        return self._rounding * (ranges * (inputs.variance / divisors.square()).view(groups, -1).sum(1)).sum()
+
+
+def activation_noise(site: Operation, seen: Channels, unseen: Channels, energy: Tensor, divisors: Tensor) -> Tensor:
+    """What a quantizer adds to the output of layers with this `energy`, with its channels divided by `divisors`.
+
+    Its range is fitted to `seen`, and clips `unseen`. That is the price of stretching a channel that seldom fires.
+    """
+    assert isinstance(site.quantizer, ActivationQuantizer)
+    seen, unseen = seen.mapped(divisors), unseen.mapped(divisors)
+    low, high = seen.lows.amin().clamp(max=0), seen.highs.amax().clamp(min=0)
+    step, _ = fit_grid(site.quantizer.format, low, high)
+    clipped = ((unseen.highs - high).relu().square() + (low - unseen.lows).relu().square()).mean(0)
+    return (energy * divisors.square() * (step.square() / 12 + clipped * _WEIGHT_OF_PEAK / unseen.rows)).sum()
+
+
+def is_uniform(site: Operation) -> bool:
+    """Whether a quantizer's steps are all alike. In a float format, a quiet channel has fine steps as it is."""
+    return not site.quantizer.format.exponent_bits  # type: ignore[union-attr]
+
+
+def is_private(layer: Layer | None) -> bool:
+    """Whether a layer's weight and bias can be changed without copying what it shares with others."""
+    return layer is not None and all(
+        variable.is_parameter and read.sole_consumer == layer.op and (read == variable or variable.sole_consumer)
+        for variable, read in ((layer.weight, layer.op["weight"]), (layer.bias, layer.op["bias"]))
+        if variable
+    )
+
+
+def scale_inputs(layer: Layer, factors: Tensor) -> None:
+    weight = layer.weight.value
+    by_output = factors.view(layer.groups, 1, -1).expand(-1, len(weight) // layer.groups, -1).flatten(0, 1)
+    layer.weight.value = weight * by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2))
+    fit_weight(layer, clip=False)
+
+
+def scale_outputs(layer: Layer, factors: Tensor) -> None:
+    layer.weight.value = layer.weight.value * factors.view(-1, *[1] * (len(layer.weight.shape) - 1))
+    if layer.bias:
+        layer.bias.value = layer.bias.value * factors
+    if quantizer := layer.bias_quantizer:
+        quantizer.correction = quantizer.correction * factors
+    fit_weight(layer, clip=False)
+
+
+def cover(site: Operation, channels: Channels) -> None:
+    """Set a quantizer's range to the extremes of `channels`."""
+    assert isinstance(site.quantizer, ActivationQuantizer)
+    site.quantizer.set_range(channels.lows.amin(), channels.highs.amax())

@@ -1,0 +1,73 @@
+"""Which passes each effort tries."""
+
+from collections.abc import Callable, Sequence
+
+from fxq.errors import FxqError, check_choice
+from fxq.passes.adaround import DEFAULT_STEPS, AdaRound
+from fxq.passes.balancing import Together
+from fxq.passes.bias_correction import CorrectBiases
+from fxq.passes.clipping import ClipRanges
+from fxq.passes.equalization import Equalize
+from fxq.passes.gptq import Gptq
+from fxq.passes.protocol import Pass
+from fxq.passes.smoothquant import SmoothQuant
+from fxq.passes.trials import Step, Trials
+
+EFFORTS = ("fast", "balanced", "best")
+
+# Until weights are rounded with care, their error hides what a pass does for activations. Such a pass is judged
+# together with the rounding, unless by itself it loses more than this many dB.
+_CREDIT = 1.5
+
+
+def steps_of_effort(effort: str, ranges: str | None, steps: int | None, *, for_training: bool) -> list[Step]:
+    """`for_training` leaves out what rescales one layer's weights for another's sake."""
+    balancing = Together([SmoothQuant(fold=False)] if for_training else [Equalize(), SmoothQuant()], ranges)
+
+    # The larger error goes first, or it would drown the other pass's effect.
+    def clips_first(trials: Trials) -> bool:
+        return ranges is None and trials.has_narrow_activations
+
+    # At 8 bits, a tensor whose channels are balanced has few outliers left that would be worth clipping.
+    def clips_last(trials: Trials) -> bool:
+        return ranges is None and not clips_first(trials) and (effort == "best" or trials.rescaled_share() < 0.5)
+
+    late_clipping = Step(ClipRanges(), clips_last)
+    balanced = [
+        Step(balancing, samples=None, credit=_CREDIT, rescales=True),
+        Step(ClipRanges(), clips_first, credit=_CREDIT),
+        Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
+        Step(Gptq(sequential=True), lambda trials: trials.is_narrow),
+        late_clipping,
+        Step(CorrectBiases(), _may_have_biased_outputs, samples=(32, 128)),
+    ]
+    best = [*balanced, Step(AdaRound(steps or DEFAULT_STEPS), samples=None)]
+    return {"fast": [], "balanced": balanced, "best": best}[effort]
+
+
+def requested_steps(passes: Sequence[Pass | str], *, for_training: bool) -> list[Step]:
+    named: dict[str, Callable[[], Pass]] = {
+        **({} if for_training else {"equalization": Equalize}),
+        "smoothquant": lambda: SmoothQuant(fold=not for_training),
+        "mse": ClipRanges,
+        "gptq": Gptq,
+        "sequential-gptq": lambda: Gptq(sequential=True),
+        "bias-correction": CorrectBiases,
+        "adaround": AdaRound,
+    }
+    if not isinstance(passes, list | tuple) or not all(isinstance(own, Pass | str) for own in passes):
+        raise FxqError(f"passes is a list of fxq.Pass instances or names, such as [Mine(), 'gptq'], not {passes!r}.")
+    for name in (own for own in passes if isinstance(own, str)):
+        check_choice("pass for training" if for_training else "pass", name, named)
+    works = (named[own]() if isinstance(own, str) else own for own in passes)
+    return [Step(work, samples=None, rescales=True, is_requested=True) for work in works]
+
+
+def _may_prefer_plain_gptq(trials: Trials) -> bool:
+    """Making up for earlier layers shrinks the signal. A transformer's norms restore it, but a CNN has none left."""
+    return not trials.is_narrow or any(layer.kind == "conv" for layer in trials.layers)
+
+
+def _may_have_biased_outputs(trials: Trials) -> bool:
+    """GPTQ leaves no error in the mean of a wide layer, but a depthwise filter has too few weights for that."""
+    return trials.is_narrow or any(layer.is_depthwise for layer in trials.layers) or "GPTQ" not in trials.best.steps

@@ -1,0 +1,254 @@
+"""Rounding with error feedback (Frantar et al., "GPTQ", ICLR 2023), for linear layers and convolutions.
+
+Inputs are rounded one after another, and the error of each is made up for by those still to come, as far as they are
+correlated. This is the form of Chee et al. ("QuIP", NeurIPS 2023), which needs one Cholesky factor and no inverse.
+In sequence, each layer aims at the float output from its quantized input (Li et al., "GPTAQ", ICML 2025).
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fxq._support.precision import full_precision
+from fxq._support.progress import track
+from fxq.calibration.calibrator import fit_weight, make_room_for_biases
+from fxq.calibration.ranges import weight_range
+from fxq.execution.blocks import blocks_of
+from fxq.execution.executor import together
+from fxq.execution.frontier import Frontier
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers, note_limit
+from fxq.numerics.quantizers import WeightQuantizer
+from fxq.passes.covariance import Covariance
+from fxq.passes.protocol import Pass, Samples
+
+_DAMPING = 0.01
+_PANEL = 64
+_PLENTY_FOR_AN_INPUT = 64  # rows
+# How far to damp a covariance whose rows are scarce: for feedback, for regression, and for inputs that seemed quiet.
+_SHRINKAGE, _RIDGE, _VARIANCE_FLOOR = 0.1, 4.0, 2.0
+# With fewer inputs, as in a depthwise filter, feedback has little to work with. It is then run on many scales, of
+# which one happens to fit each channel far better than the rest.
+_FEWEST_FOR_FEEDBACK_ALONE = 64
+
+# Budgets. Factoring a covariance takes about the cube of its width in products, and a layer that is too wide is cut
+# into independent blocks. At 8 bits, weights cause only part of the error, and get less.
+_PRODUCTS_TO_FACTOR, _PRODUCTS_TO_FACTOR_AT_8_BITS = 1 << 37, 1 << 29
+_ROWS, _ROWS_AT_8_BITS = 32768, 6144
+_PRODUCTS_TO_TRY_SCALES = 1 << 34  # for each layer
+_BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one stretch of the run
+
+
+class Gptq(Pass):
+    def __init__(self, *, sequential: bool = False) -> None:
+        self._sequential = sequential
+
+    @property
+    def name(self) -> str:
+        return "sequential GPTQ" if self._sequential else "GPTQ"
+
+    def apply(self, graph: Graph, samples: Samples) -> bool:
+        users = _users_of_weights(graph)
+        covariances = (_covariances_in_sequence if self._sequential else _covariances)(graph, samples, users)
+        with full_precision(graph.device):
+            for layers, covariance in zip(track(users, "Rounding weights"), covariances, strict=True):
+                _round(layers, covariance)
+        layers = [layers[0] for layers in users]
+        note_limit("GPTQ on separate blocks of inputs", (own for own in layers if _inputs(own) > _widest(own)))
+        note_limit("GPTQ with one try of scales", (own for own in layers if _gains(own) and not _may_try_gains(own)))
+        return bool(users)
+
+
+def _users_of_weights(graph: Graph) -> list[list[Layer]]:
+    users: dict[WeightQuantizer, list[Layer]] = defaultdict(list)
+    for layer in all_layers(graph):
+        if layer.kind in ("conv", "linear") and layer.weight_quantizer and is_worth_rounding(layer):
+            users[layer.weight_quantizer].append(layer)
+    return list(users.values())
+
+
+def is_worth_rounding(layer: Layer) -> bool:
+    """A weight that is tied to an embedding keeps the table's codes, so that the file holds them once."""
+    is_tied = any(op.type == "embedding" for site in layer.weight.consumers for op in site.children)
+    format = layer.weight_quantizer.format  # type: ignore[union-attr]
+    return not is_tied and format.bits <= 8 and not format.exponent_bits
+
+
+def _inputs(layer: Layer) -> int:
+    return math.prod(layer.weight.shape[1:])
+
+
+def _is_narrow(layer: Layer) -> bool:
+    return layer.weight_quantizer.format.bits < 8  # type: ignore[union-attr]
+
+
+def _widest(layer: Layer) -> int:
+    return int(math.cbrt(_PRODUCTS_TO_FACTOR if _is_narrow(layer) else _PRODUCTS_TO_FACTOR_AT_8_BITS))
+
+
+def _empty_covariance(layer: Layer, feeds: int) -> Covariance:
+    rows = min(_ROWS if _is_narrow(layer) else _ROWS_AT_8_BITS, _PLENTY_FOR_AN_INPUT * _inputs(layer))
+    return Covariance(layer, _widest(layer), math.ceil(rows / feeds))
+
+
+def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]]) -> Iterator[Covariance]:
+    """One for each weight, a block at a time. Linear layers with one input, such as query and key, share theirs."""
+    frontier = Frontier(graph, samples, observers=samples._later)
+    for group in _by_block(graph, users):
+        keys = [(_is_narrow(own[0]), *(one.input if one.kind == "linear" else one.op for one in own)) for own in group]
+        distinct = dict(zip(keys, group, strict=True))
+        shared = {key: _empty_covariance(layers[0], len(samples)) for key, layers in distinct.items()}
+        observers = [
+            {layer.input: functools.partial(shared[key].update, layer) for layer in layers}
+            for key, layers in distinct.items()
+        ]
+        frontier.run_through(max(layer.op for layers in group for layer in layers), together(*observers))
+        for covariance in shared.values():
+            covariance.finish()
+        yield from (shared[key] for key in keys)
+    for _ in frontier.finish() if samples._later else ():
+        pass
+
+
+def _by_block(graph: Graph, users: list[list[Layer]]) -> Iterator[list[list[Layer]]]:
+    """A weight that several blocks read holds them together."""
+    waiting = {layers[0]: layers for layers in users}
+    group: list[list[Layer]] = []
+    for block in blocks_of(graph):
+        group += [waiting.pop(layer) for layer in block.layers if layer in waiting]
+        size = sum(4 * own.groups * _inputs(own) * min(_inputs(own), _widest(own)) for own, *_ in group)
+        if size >= _BYTES_MEASURED_TOGETHER and not any(block.steps[-1] < layers[-1].op for layers in group):
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[Layer]]) -> Iterator[Covariance]:
+    """Each is measured only when it is asked for, with the weights before it as they are by then."""
+    reference, quantized = (Frontier(graph, samples, quantized=acts) for acts in (False, True))
+    for layer, *_ in users:
+        reference.run_until(layer.op)
+        quantized.run_until(layer.op)
+        covariance = _empty_covariance(layer, len(samples))
+        for (actual, feed), (wanted, _) in zip(quantized.read(layer.input), reference.read(layer.input), strict=True):
+            covariance.update(layer, actual, feed, wanted)
+        covariance.finish()
+        yield covariance
+        quantized.refresh(layer.op["weight"].producer)
+
+
+def _round(layers: list[Layer], covariance: Covariance) -> None:
+    quantizer, weight, groups = layers[0].weight_quantizer, layers[0].weight.value, layers[0].groups
+    assert quantizer is not None
+    format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
+    power = covariance.moments.diagonal(dim1=1, dim2=2)
+    if format.bits < 8:
+        importance = (
+            covariance.from_blocks(power.unsqueeze(1)).expand(-1, len(weight) // groups, -1).reshape(weight.shape)
+        )
+        quantizer.set_range(
+            *weight_range(quantizer.grouped(weight), format, clip=True, importance=quantizer.grouped(importance))
+        )
+    elif not (quantizer.paired or is_small) and layers[0].op._choice._saturates:
+        quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
+        fit_weight(layers[0], clip=False)
+    make_room_for_biases(layers)
+
+    order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
+
+    def columns(tensor: Tensor) -> Tensor:
+        """(blocks, inputs, outputs), in that order."""
+        blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
+        return blocks[torch.arange(len(order), device=order.device)[:, None], order]
+
+    weights, offsets, feedback = (
+        columns(_compensated(weight, covariance)),
+        columns(quantizer.grid()[1]),
+        _feedback(covariance, order),
+    )
+    lowest, highest = format.lowest - offsets, format.highest - offsets
+
+    def steps() -> Tensor:
+        return columns(quantizer.grid()[0]).clamp_(min=torch.finfo(torch.float32).tiny)
+
+    if (span := _gains(layers[0])) and _may_try_gains(layers[0]):
+        gains = torch.linspace(*span, device=weight.device)
+        tried, low, high = (tensor.repeat(1, 1, len(gains)) for tensor in (weights, lowest, highest))
+        scales = (steps().unsqueeze(2) * gains[:, None]).flatten(2)
+        errors = tried - _sweep(tried, scales, low, high, feedback) * scales
+        noise = (errors * (_reordered(covariance, order) @ errors)).sum(1).unflatten(1, (len(gains), -1))
+        quantizer.scale = quantizer.scale * gains[noise.argmin(1)].view_as(quantizer.scale)
+        make_room_for_biases(layers)
+    codes = _sweep(weights, steps(), lowest, highest, feedback)
+    unsorted = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes + offsets)
+    quantizer.set_codes(weight, covariance.from_blocks(unsorted.mT).reshape(weight.shape))
+
+
+def _gains(layer: Layer) -> tuple[float, float, int] | None:
+    """From, to and how many: factors on each channel's scale, of which the best is known only after feedback."""
+    format = layer.weight_quantizer.format  # type: ignore[union-attr]
+    if format.granularity != "channel" or format.power_of_two:
+        return None
+    if _inputs(layer) < _FEWEST_FOR_FEEDBACK_ALONE:
+        return (0.8, 1.5, 64) if format.bits < 8 else (1.0, 1.08, 24)
+    return (0.85, 1.35, 6) if format.bits < 8 else None
+
+
+def _may_try_gains(layer: Layer) -> bool:
+    products = (_gains(layer) or (0, 0, 0))[2] * _inputs(layer) * math.prod(layer.weight.shape)
+    return products <= _PRODUCTS_TO_TRY_SCALES and _inputs(layer) <= _widest(layer)
+
+
+def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
+    """The weight that gives the float output from the quantized input, by ridge regression."""
+    if covariance.drift is None:
+        return weight
+    factor, failed = _damped_factor(covariance.moments.clone(), _RIDGE, covariance.rows)
+    change = torch.cholesky_solve(covariance.drift, factor).where(~failed, 0)
+    return weight + covariance.from_blocks(change.mT).reshape(weight.shape)
+
+
+def _damped_factor(moments: Tensor, shrinkage: float, rows: int) -> tuple[Tensor, Tensor]:
+    """The Cholesky factors, and where there is none. This overwrites `moments`."""
+    power = moments.diagonal(dim1=1, dim2=2)
+    # The fewer rows were seen for each input, the less the correlations are to be trusted, and the likelier it is that
+    # an input only seemed quiet. The median tells how loud it may be, since outliers set the mean.
+    scarcity, typical = moments.shape[1] / max(1, rows), power.quantile(0.5, dim=1, keepdim=True)
+    power += scarcity * (shrinkage * power + _VARIANCE_FLOOR * min(scarcity, 1) * typical) + _DAMPING * power.mean(
+        1, keepdim=True
+    )
+    power += torch.finfo(torch.float32).tiny ** 0.5
+    factor, failures = torch.linalg.cholesky_ex(moments)
+    return factor, failures[:, None, None] != 0
+
+
+def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
+    block = torch.arange(len(order), device=order.device)[:, None, None]
+    return covariance.moments[block, order[:, :, None], order[:, None, :]]
+
+
+def _feedback(covariance: Covariance, order: Tensor) -> Tensor:
+    """Element (j, i), for i before j: the share of the error of input i that input j takes on."""
+    factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _SHRINKAGE, covariance.rows)
+    shares = (factor / factor.diagonal(dim1=1, dim2=2).unsqueeze(1)).flip(1, 2).mT
+    return shares.where(~failed, 0).contiguous()
+
+
+def _sweep(weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor) -> Tensor:
+    codes, errors = torch.empty_like(weights), torch.empty_like(weights)
+    rows = [tensor.split(1, dim=1) for tensor in (weights, steps, lowest, highest, codes, errors)]
+    for start in range(0, weights.shape[1], _PANEL):
+        panel = slice(start, start + _PANEL)
+        # What earlier panels pass on is one matrix product; only within a panel is the work sequential.
+        targets = torch.baddbmm(weights[:, panel], feedback[:, panel, :start], errors[:, :start])
+        for index, target in enumerate(targets.split(1, dim=1), start):
+            weight, step, low, high, code, error = (row[index] for row in rows)
+            wanted = torch.baddbmm(target, feedback[:, index : index + 1, start:index], errors[:, start:index])
+            torch.clamp(wanted.div_(step).round_(), low, high, out=code)
+            torch.addcmul(weight, code, step, value=-1, out=error)
+    return codes

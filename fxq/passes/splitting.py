@@ -1,0 +1,80 @@
+"""Outlier channel splitting (Zhao et al., ICML 2019), for the hidden units of a feed-forward block.
+
+A handful of units peak ten times higher than the rest. Smoothing alone would move those peaks into the next weight.
+Copies of such a unit can each carry a part of its value instead, while the weights stay as large as they were.
+"""
+
+import torch
+from torch import Tensor
+
+from fxq.calibration.calibrator import fit_weight
+from fxq.ir.layers import Layer, layer_of
+from fxq.ir.views import Operation, Variable
+from fxq.passes.channels import Channels, is_private
+
+_MOST_GROWTH = 0.025  # a budget of the block's time and size when deployed
+_TILE = 16  # kernels work on so many units at once
+_LEAST_GAIN = 2.0  # by which the range must shrink, to pay for the wider layers
+_HEADROOM = 1.5  # over the loudest of the ordinary channels: on other data, other channels will be the loudest
+_ACTIVATIONS = ("gelu", "hardswish", "leaky_relu", "mish", "relu", "silu")
+
+
+def split_outliers(
+    site: Operation, readers: list[Layer], channels: Channels, too_narrow: list[Layer]
+) -> tuple[Channels, Tensor] | None:
+    """Copy the loudest channels at a quantizer, if that pays. The float result stays the same.
+
+    Returns the channels as they now are and, for each, a divisor that its copies have made room for.
+    Where it would pay but for the budget, `readers` are added to `too_narrow`.
+    """
+    writers, width = _writers(site.inputs[0]), len(channels.variance)
+    spare = max(1, int(width * _MOST_GROWTH) // _TILE) * _TILE
+    if not (spare < width and writers and all(map(_may_widen, (*writers, *readers)))):
+        return None
+    # Each copy in turn goes to the channel whose parts are then the largest.
+    reach = channels.reach()
+    parts = (
+        (reach[:, None] / torch.arange(1, spare + 2, device=reach.device)).flatten().sort(descending=True, stable=True)
+    )
+    level = parts.values[spare].maximum(_HEADROOM * reach.topk(spare).values[-1])
+    if level * _LEAST_GAIN > reach.amax():
+        return None
+    if spare > width * _MOST_GROWTH:
+        too_narrow += readers
+        return None
+    sources = torch.cat([torch.arange(width, device=reach.device), parts.indices[:spare] // (spare + 1)])
+    _widen(writers, readers, sources, copies=sources.bincount()[sources])
+    widened = Channels(channels.lows[:, sources], channels.highs[:, sources], channels.variance[sources], channels.rows)
+    return widened, (reach[sources] / level).clamp(min=1)
+
+
+def _writers(variable: Variable) -> list[Layer]:
+    """The layers whose outputs become `variable` unit by unit, and go nowhere else: one, or two in a gated block."""
+    op = variable.producer
+    if op is None or not variable.sole_consumer:
+        return []
+    if layer := layer_of(op):
+        return [layer]
+    if op.type in _ACTIVATIONS:
+        return _writers(op.inputs[0])
+    if op.type == "mul" and len(set(op.inputs)) == 2 and all(own.shape == variable.shape for own in op.inputs):
+        first, second = map(_writers, op.inputs)
+        return first + second if first and second else []
+    return []
+
+
+def _may_widen(layer: Layer) -> bool:
+    weights = layer.weight_quantizer
+    return layer.kind == "linear" and weights is not None and weights.format.block is None and is_private(layer)
+
+
+def _widen(writers: list[Layer], readers: list[Layer], sources: Tensor, copies: Tensor) -> None:
+    values = {own: own.value[sources] for layer in writers for own in (layer.weight, layer.bias) if own}
+    values |= {layer.weight: layer.weight.value[:, sources] / copies for layer in readers}
+    readers[0].op.graph._assign(values)
+    for layer in (*writers, *readers):
+        assert layer.weight_quantizer is not None
+        layer.weight_quantizer.resize(layer.weight.value)
+        fit_weight(layer, clip=False)
+        if layer in writers and (biases := layer.bias_quantizer):
+            biases.correction = biases.correction[sources]

@@ -1,0 +1,152 @@
+"""The one rule for all passes: a result stays only if it lowers the error on samples that the pass did not see."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fxq._support.distributed import is_merging
+from fxq.calibration.calibrator import activation_sites
+from fxq.execution.feeds import Feed
+from fxq.execution.fidelity import Reference
+from fxq.execution.sample import leading, pieces, samples_in
+from fxq.ir.graph import Graph
+from fxq.ir.layers import all_layers
+from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
+from fxq.passes.protocol import Pass, Samples, run_pass
+
+_MOST_HELD_OUT = 32
+_ENOUGH_TO_JUDGE = 16  # samples, if each has many outputs
+_FEWEST_STEADY_VALUES = 256  # for each sample; with fewer, as in a few logits, chance decides a comparison
+_log = logging.getLogger("fxq")
+
+
+@dataclass(frozen=True)
+class Step:
+    """A pass in an effort's list.
+
+    Attributes:
+        when: whether it is worth trying.
+        samples: how many it works from, at 8 bits and below; None for all.
+        credit: the dB that it may lose by itself, in the hope that later steps win more.
+        rescales: whether it may change the float values inside the graph, so that only the outputs can judge it.
+        serves: a later step, whose observers join this one's run of the float model.
+        is_requested: whether the user named it. It then works on tensors of its own, and the summary tells its fate.
+    """
+
+    work: Pass
+    when: Callable[["Trials"], object] = lambda trials: True
+    samples: tuple[int, int] | None = (64, 128)
+    credit: float = 0.0
+    rescales: bool = False
+    serves: "Step | None" = None
+    is_requested: bool = False
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    graph: Graph
+    sqnr: float
+    score: float
+    steps: tuple[str, ...] = ()
+
+
+def refine(graph: Graph, sample: list[Feed], steps: Sequence[Step]) -> float:
+    """Improve a calibrated graph in place. Returns its SQNR."""
+    if not steps:
+        return Reference(graph, leading(sample, 2)).measure(graph)[0]
+    held_out, feeds = split(graph, sample)
+    held_out = held_out if _has_few_outputs(graph) else leading(held_out, _ENOUGH_TO_JUDGE)
+    trials = Trials(graph, held_out, feeds)
+    if not feeds:
+        graph._notes.append("Not refined: that takes at least two samples, one of them to check the result.")
+        return trials.best.sqnr
+    dropped = [step.work.name for step in steps if step.when(trials) and not trials.attempt(step) and step.is_requested]
+    graph._become(trials.best.graph)
+    kept = ", ".join(trials.best.steps)
+    graph._notes.append(f"Refined by {kept}." if kept else "No refinement lowered the error.")
+    graph._notes += [f"Left out, since it did not lower the error: {name}." for name in dropped]
+    return trials.best.sqnr
+
+
+def split(graph: Graph, sample: list[Feed]) -> tuple[list[Feed], list[Feed]]:
+    """The feeds that judge, and those that passes are fitted to."""
+    total = sum(map(samples_in, sample))
+    if len(sample) < 4:
+        sample = [piece for feed in sample for piece in pieces(graph, feed, max(1, total // 4))]
+    held_out = leading(sample, min(_MOST_HELD_OUT, max(1, total // 4)))
+    return held_out, sample[len(held_out) :] or (held_out if is_merging() else [])  # every rank must take part
+
+
+class Trials:
+    """`best` is the best graph so far. Steps start from `latest`, which is worse only on credit."""
+
+    def __init__(self, graph: Graph, held_out: list[Feed], feeds: list[Feed]) -> None:
+        self._start, self._held_out, self._feeds = graph, held_out, feeds
+        self._reference = self._of_outputs = Reference(graph, held_out)
+        self.best = self.latest = _Candidate(graph, *self._reference.measure(graph))
+        self._floor = self.best.sqnr
+        self.layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
+        self.is_narrow = any(map(_is_narrow, graph.modules()))
+        self.has_narrow_activations = any(_is_narrow(site.quantizer) for site in activation_sites(graph))
+        _log.debug("calibrated: %.2f dB", self._floor)
+
+    def rescaled_share(self) -> float:
+        """Of the activations' scales, those that passes have changed."""
+        old, new = (
+            [site.quantizer.scale for site in activation_sites(graph)]  # type: ignore[union-attr]
+            for graph in (self._start, self.latest.graph)
+        )
+        return float((torch.stack(old) != torch.stack(new)).float().mean()) if old else 1.0  # type: ignore[arg-type]
+
+    def attempt(self, step: Step) -> bool:
+        """Returns whether the step gave the best graph so far."""
+        if step.rescales:
+            self._judge_by_outputs()
+        elif self._reference is self._of_outputs and _has_few_outputs(self._start):
+            self._judge_by_features()
+        graph = self.latest.graph.copy() if step.is_requested else self.latest.graph._fork()
+        feeds = leading(self._feeds, step.samples[self.is_narrow]) if step.samples else self._feeds
+        later = step.serves.work.observers(graph) if step.serves and step.serves.when(self) else None
+        if not run_pass(step.work, graph, Samples(feeds, later)):
+            return False
+        trial = _Candidate(graph, *self._reference.measure(graph), (*self.latest.steps, step.work.name))
+        _log.debug("%s: %.2f dB, score %.2f", step.work.name, trial.sqnr, trial.score)
+        if trial.score > self.best.score and trial.sqnr > self._floor:
+            self.best = trial
+        if trial is self.best or trial.score > self.latest.score - step.credit:
+            self.latest = trial
+        return trial is self.best
+
+    def _judge_by_outputs(self) -> None:
+        self._reference = self._of_outputs
+        self.best = self.latest = dataclasses.replace(self.best, score=self.best.sqnr)
+
+    def _judge_by_features(self) -> None:
+        """By the output of the last wide layer, which is steadier than a few logits."""
+        graph = self.latest.graph
+        least = 4 * _steady_size(graph)
+        wide = [layer.op for layer in all_layers(graph) if layer.takes_bias and _size(layer.op.output.shape) >= least]
+        if wide:
+            self._reference = Reference(graph, self._held_out, wide[-1].name)
+            self.latest = dataclasses.replace(self.latest, score=self._reference.measure(graph)[1])
+            self.best = dataclasses.replace(self.best, score=self.latest.score)
+
+
+def _is_narrow(module: object) -> bool:
+    return isinstance(module, GridQuantizer | DynamicQuantizer) and module.format.bits < 8
+
+
+def _steady_size(graph: Graph) -> int:
+    return _FEWEST_STEADY_VALUES * _size(graph._signature.inputs[0].shape[:1])
+
+
+def _has_few_outputs(graph: Graph) -> bool:
+    return sum(_size(output.shape) for output in graph.outputs.values()) < _steady_size(graph)
+
+
+def _size(shape: tuple[int | None, ...]) -> int:
+    return math.prod(size or 1 for size in shape)

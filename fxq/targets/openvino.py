@@ -1,0 +1,83 @@
+"""Intel's OpenVINO, on the CPU."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxq._support.extras import require
+from fxq.ir.layers import Layer
+from fxq.ir.operators import AVERAGE_POOLS
+from fxq.ir.views import Operation, Variable, passes_scale
+from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.targets.runtime import RUNTIMES, Runtime
+from fxq.targets.sessions import Session
+from fxq.targets.target import Target
+
+
+class _OpenVino(Runtime):
+    title, runs_here = "OpenVINO", True
+
+    def widest_weights(self, target: Target, layer: Layer) -> int:
+        """It has no kernel for unsigned weights, and pads odd channels, which shifts the pairs."""
+        if not target.saturates_pairs or layer.kind == "linear" or layer.is_depthwise:
+            return target.widest_weights
+        is_pairable = layer.kind == "conv" and not layer.reads_pixels and layer.weight.shape[1] % 2 == 0
+        return min(target.widest_weights, 8 if is_pairable else 7)
+
+    def grid_before(self, op: Operation) -> Variable | None:
+        """It would pool floats. Rounding keeps order, so it may as well come before a max pool."""
+        if not op.type.startswith("max_pool") or not passes_scale(op) or op.inputs[0].quantizer:
+            return None
+        site = op.output.sole_consumer if op.inputs[0].sole_consumer else None
+        return site.output if site and isinstance(site.quantizer, ActivationQuantizer) else None
+
+    def _session(self, path: Path) -> Session:
+        return _Session(path)
+
+
+class _Session:
+    def __init__(self, path: Path) -> None:
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+        self._model = (
+            import_openvino().Core().compile_model(path, "CPU", settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
+        )
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.from_numpy(output) for output in self._model([t.cpu().numpy() for t in inputs]).to_tuple()]
+
+    def kernels(self) -> tuple[Counter[str], Counter[str]]:
+        integer, floating = Counter[str](), Counter[str]()
+        for node in self._model.get_runtime_model().get_ordered_ops():
+            type, precision = (node.get_rt_info()[key].astype(str) for key in ("layerType", "runtimePrecision"))
+            if type in ("Convolution", "Deconvolution", "FullyConnected", "MatMul"):
+                (integer if precision in ("u8", "i8") else floating)[type] += 1
+        return integer, floating
+
+
+def import_openvino() -> Any:
+    """Without its converter, which fxq does not need and which sends telemetry."""
+    if "openvino" in sys.modules:
+        return sys.modules["openvino"]
+    sys.modules["openvino.tools"] = None  # type: ignore[assignment]
+    try:
+        return require("openvino", "openvino")
+    finally:
+        del sys.modules["openvino.tools"]
+
+
+RUNTIMES["openvino"] = _OpenVino()
+OPENVINO = Target(
+    "openvino",
+    schemes=["w8a8", "w8"],
+    bias_bits=None,
+    integer_layers=["conv", "conv_transpose", "linear"],
+    integer_operators=AVERAGE_POOLS,
+    quantizes_skips=True,
+    saturates_pairs=True,
+    runtime="openvino",
+)

@@ -1,0 +1,62 @@
+"""What fxq knows of a runtime beyond the fields of its targets: its own kernels, its habits, and how to run it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from fxq.errors import FxqError, first_line
+from fxq.ir.layers import Layer
+from fxq.ir.views import Operation, Variable
+from fxq.numerics.formats import Format
+from fxq.targets.kernels import Kernel
+from fxq.targets.sessions import PlainSession, Session
+
+
+class Runtime:
+    """One that follows ONNX to the letter, and is not at hand. A subclass overrides what differs."""
+
+    title = "ONNX Runtime, standing in without optimizations"
+    runs_here = False
+    has_float8 = True
+    kernel_names: ClassVar[Mapping[str, str]] = {}  # by the kind of layer or the type of operator
+    barrier: str | None = None  # an identity that it does not see through, and so fuses nothing across
+
+    def kernels(self, target: Any, listed: Sequence[Kernel]) -> list[Kernel]:
+        """Those that no field of `target` describes. They are tried before the `listed` ones, which do."""
+        return []
+
+    def widest_weights(self, target: Any, layer: Layer) -> int:
+        return target.widest_weights
+
+    def stored_format(self, format: Format) -> Format:
+        """How an activation's codes are written."""
+        return format
+
+    def guarded_inputs(self, op: Operation) -> list[Variable]:
+        """Those of a float operation that need a barrier if they are quantized."""
+        return []
+
+    def grid_before(self, op: Operation) -> Variable | None:
+        """A later value whose quantizer is to be written before `op` as well."""
+        return None
+
+    def takes_float_bias(self, shape: Any) -> bool:
+        """Whether a matrix product whose input has this ONNX shape is better off without an integer bias."""
+        return False
+
+    def polish(self, graph: Any) -> None:
+        """Last changes to an ONNX graph with quantizers."""
+
+    def open(self, path: Path) -> Session:
+        try:
+            return self._session(path)
+        except FxqError:
+            raise
+        except Exception as error:  # a runtime's errors share no base class
+            raise FxqError(f"The runtime cannot open {path}: {first_line(error)}. Export it again.") from error
+
+    def _session(self, path: Path) -> Session:
+        return PlainSession(path)
+
+
+RUNTIMES = {"other": Runtime()}

@@ -1,0 +1,49 @@
+"""Running a file. ONNX Runtime, without its optimizations, stands in for any runtime that is not at hand."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxq._support.extras import require
+
+
+class Session(Protocol):
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def kernels(self) -> tuple[Counter[str], Counter[str]]:
+        """By type, the operators that run on integers, and the convolutions and matrix products that do not."""
+
+
+class PlainSession:
+    """Runs node by node, as ONNX defines each."""
+
+    _OPTIMIZATIONS = "ORT_DISABLE_ALL"
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._session = path, self._open(path)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        names = [described.name for described in self._session.get_inputs()]
+        outputs = self._session.run(None, {name: t.cpu().numpy() for name, t in zip(names, inputs, strict=True)})
+        return [torch.from_numpy(np.asarray(output)) for output in outputs]
+
+    def kernels(self) -> tuple[Counter[str], Counter[str]]:
+        return Counter(), Counter()
+
+    def _open(self, path: Path, optimized: Path | None = None) -> Any:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        runtime = require("onnxruntime", "onnxruntime")
+        options = runtime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # or one session would slow the other
+        options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, self._OPTIMIZATIONS)
+        if optimized:
+            options.optimized_model_filepath = str(optimized)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "tensors")
+        return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
