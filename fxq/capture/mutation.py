@@ -3,6 +3,7 @@
 PyTorch's functionalization covers the rest, but costs a second trace.
 """
 
+import torch
 from torch import fx
 
 from fxq._support import internals
@@ -18,12 +19,24 @@ def make_pure(module: fx.GraphModule) -> bool:
     """Returns False, leaving the module unusable, if a write might be seen through another name."""
     for inner in storage.graph_modules(module):
         for node in inner.graph.nodes:
+            if node.target is torch.ops.aten.embedding_renorm_.default:
+                _renorm_a_copy(node)
             if isinstance(node.target, OpOverload) and internals.schema_of(node.target).is_mutable:
                 twin = _pure_twin(node.target)
                 if twin is None or not _write_is_private(node):
                     return False
                 node.target = twin
     return True
+
+
+def _renorm_a_copy(write: fx.Node) -> None:
+    """`max_norm` writes to a table through a detached alias. What reads the table afterwards reads the result."""
+    pure, table = torch.ops.aten.embedding_renorm.default, write.all_input_nodes[0]
+    while table.target is torch.ops.aten.detach.default:
+        table = table.all_input_nodes[0]
+    if table.op == "get_attr" or table.target is pure:
+        write.target, write.args = pure, (table, *write.args[1:])
+        table.replace_all_uses_with(write, lambda user: user > write)
 
 
 def _pure_twin(target: OpOverload) -> OpOverload | None:

@@ -12,6 +12,7 @@ from fxq.errors import FxqError
 from fxq.execution.feeds import Feed
 from fxq.execution.padding import learn_padding, may_be_mask
 from fxq.ir.graph import Graph
+from fxq.rewrite.bags import reads_offsets
 
 _MOST_SAMPLES = 512
 _MOST_TOKENS = 1 << 15
@@ -88,7 +89,7 @@ def leading(feeds: Iterable[Feed], samples: int) -> list[Feed]:
 def pieces(graph: Graph, feed: Feed, size: int) -> Iterator[Feed]:
     """`feed` cut along its batch axis, if the graph allows that."""
     described, count = graph._signature.inputs, samples_in(feed)
-    batch = described[0].axes.get(0)
+    batch = None if reads_offsets(graph) else described[0].axes.get(0)
     axes = [
         next((axis for axis, name in d.axes.items() if name == batch or (axis == 0 and len(t) == count)), None)
         for d, t in zip(described, feed.inputs, strict=True)

@@ -29,6 +29,11 @@ class Layer:
         return self.op.module or self.op.name
 
     @property
+    def is_respelled(self) -> bool:
+        """Whether a rule made it of another operator. Earlier releases left those float."""
+        return self.op._origin.get("respelled", False)
+
+    @property
     def input_port(self) -> int:
         return 1 if self.weight_port == 0 else 0
 
@@ -114,7 +119,7 @@ def layers_of(op: Operation) -> list[Layer]:
         candidates = [Layer(op, "recurrent", port) for port in ports]
     elif (custom := operators.CUSTOM.get(op._operator)) and custom.role == "weighted":
         candidates = [Layer(op, "custom", 1)]
-    return [layer for layer in candidates if _is_weight(layer.weight) and not op.output.is_constant]
+    return [layer for layer in candidates if is_weight(layer.weight) and not op.output.is_constant]
 
 
 def layer_of(op: Operation | None) -> Layer | None:
@@ -133,7 +138,7 @@ def note_limit(what: str, layers: Iterable[Layer]) -> None:
         notes[:] = [*(own for own in notes if not own.startswith(start)), start + some(own.name for own in affected)]
 
 
-def _is_weight(variable: Variable) -> bool:
+def is_weight(variable: Variable) -> bool:
     return (
         variable.is_constant and variable.dtype.is_floating_point and len(variable.shape) >= 2 and all(variable.shape)
     )

@@ -37,6 +37,7 @@ class Origin(TypedDict, total=False):
     module: str
     source: str
     fused: tuple[str, ...]  # what was folded into it, for reports
+    respelled: bool  # whether a rule made this layer of an operator that hid its weight
     smooths: bool  # whether smoothing put it there
     unfused_norm: str  # the BatchNorm after it that training folds and unfolds
 
@@ -288,6 +289,11 @@ class Operation(_View):
     def _operator(self) -> Any:
         """What it calls: an overload, a function of sizes, or a quantizer."""
         return self.quantizer or self._node.target
+
+    def _move_before(self, other: Operation) -> None:
+        """For an operation with one output that nothing reads yet, and whose inputs all precede `other`."""
+        other._node.prepend(self._node)
+        self.graph._changed()
 
     def _does_the_same_as(self, other: Operation) -> bool:
         return all(getattr(self._node, part) == getattr(other._node, part) for part in ("target", "args", "kwargs"))

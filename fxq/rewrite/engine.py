@@ -7,10 +7,22 @@ from functools import cache
 from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
-from fxq.rewrite import batch_norm, channel_constants, constants, identities, spellings
+from fxq.rewrite import (
+    bags,
+    batch_norm,
+    cells,
+    channel_constants,
+    constants,
+    contractions,
+    experts,
+    identities,
+    max_norm,
+    spellings,
+)
 from fxq.rewrite.pattern import Captures, Rule
 
 _MOST_SWEEPS = 50
+_RESPELLINGS = (*cells.RULES, bags.RULE, max_norm.RULE, experts.RULE, *contractions.RULES, *spellings.RULES)
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ def normalize(
         batch_norm_as_conv: turn a BatchNorm that cannot fold into a depthwise convolution, not a scale and shift.
     """
     lowering = batch_norm.AS_CONVOLUTION if batch_norm_as_conv else batch_norm.AS_SCALE_AND_SHIFT
-    every = [*rules, *identities.RULES, *spellings.RULES, constants.FOLD, *channel_constants.RULES, batch_norm.FUSION]
+    every = [*rules, *identities.RULES, *_RESPELLINGS, constants.FOLD, *channel_constants.RULES, batch_norm.FUSION]
     skipped = [skip] if isinstance(skip, str) else skip
     for name in skipped:
         check_choice("rule", name, dict.fromkeys(rule.name for rule in (*every, lowering)))
@@ -61,7 +73,7 @@ def normalize(
 
 def normalize_for_training(graph: Graph, fusion: Rule = batch_norm.FUSION) -> None:
     """Folds stay operations on the user's own parameters, and `detach` stays too."""
-    rules = [identities.UNUSED, identities.KEEPING_GRADIENTS, *spellings.RULES, *channel_constants.RULES, fusion]
+    rules = [identities.UNUSED, identities.KEEPING_GRADIENTS, *_RESPELLINGS, *channel_constants.RULES, fusion]
     _run(graph, rules, Normalization())
 
 
