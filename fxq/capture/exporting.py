@@ -14,6 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from fxq._support import internals
 from fxq._support.precision import without_autocast
+from fxq._support.threads import exclusively
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
@@ -21,20 +22,26 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 @contextmanager
 def quiet_tracing(*, gradients: bool = False) -> Iterator[None]:
     """The setting in which PyTorch keeps axes dynamic, less its warnings and its dumps of failed graphs."""
-    logger = logging.getLogger("torch")
-    disabled, collects = logger.manager.disable, gc.isenabled()
+    with (
+        exclusively(),
+        _without_logging_or_collection(),
+        warnings.catch_warnings(action="ignore"),
+        redirect_stderr(io.StringIO()),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(gradients),
+        without_autocast(),
+        internals.keeping_axes_dynamic(),
+    ):
+        yield
+
+
+@contextmanager
+def _without_logging_or_collection() -> Iterator[None]:
+    disabled, collects = logging.root.manager.disable, gc.isenabled()
     logging.disable(logging.ERROR)
     gc.disable()  # tracing makes many small objects, and each full collection walks every imported library
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stderr(io.StringIO()),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(gradients),
-            without_autocast(),
-            internals.keeping_axes_dynamic(),
-        ):
-            yield
+        yield
     finally:
         logging.disable(disabled)
         if collects:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from fxq._support.threads import exclusively
 from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
@@ -77,6 +78,7 @@ def normalize_for_training(graph: Graph, fusion: Rule = batch_norm.FUSION) -> No
     _run(graph, rules, Normalization())
 
 
+@exclusively()
 def _run(graph: Graph, rules: Sequence[Rule], report: Normalization) -> None:
     @cache
     def rooted_at(type: str) -> list[Rule]:
