@@ -1,9 +1,11 @@
 """Atomic writing."""
 
 import os
+import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fxq.errors import FxqError
@@ -14,22 +16,77 @@ PathLike = str | os.PathLike[str]
 def writable(path: PathLike) -> Path:
     """Refuse a destination that cannot work, before long work is spent on it."""
     destination = Path(path)
-    if destination.is_dir():
-        raise FxqError(f"Cannot write {destination}: it is a folder. Name a file.")
-    if not destination.parent.is_dir():
-        raise FxqError(f"Cannot write {destination}: there is no folder {destination.parent}. Create it first.")
+    with _reporting_failure(destination):
+        if destination.exists() and not destination.is_file():
+            kind = "a folder" if destination.is_dir() else "a device, pipe or socket"
+            raise FxqError(f"Cannot write {destination}: it is {kind}. Name a file.")
+        if not (folder := _followed(destination).parent).is_dir():
+            raise FxqError(f"Cannot write {destination}: there is no folder {folder}. Create it first.")
     return destination
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path of the same name. On success it replaces `path`, after any files written beside it."""
+def replacing(path: PathLike, side_files: Callable[[Path], Iterable[Path]] = lambda _: ()) -> Iterator[Path]:
+    """Yield a scratch path of the same name. On success it replaces `path`, and files written beside it go beside that.
+
+    Links are followed, and a file that is replaced passes on its mode and owner.
+
+    Args:
+        side_files: finds those that belong to the file now at a path. They go with it.
+    """
     destination = writable(path)
+    with _reporting_failure(destination), ExitStack() as cleanup:
+
+        def spare_path(beside: Path) -> Path:
+            """A rename is atomic only within one file system."""
+            folder = tempfile.TemporaryDirectory(dir=beside.parent, prefix=".fxq-")
+            return Path(cleanup.enter_context(folder), destination.name)
+
+        main = _followed(destination)
+        yield (scratch := spare_path(main))
+        staged = {}
+        for file in sorted(set(scratch.parent.iterdir()) - {scratch}):
+            target = _followed(writable(destination.with_name(file.name)))
+            staged[target] = Path(shutil.move(file, spare_path(target)))
+        staged[main] = scratch
+        for target, file in staged.items():
+            _copy_access(target if target.exists() else main, file)
+        stale = {_followed(file.parent) / file.name for name in {destination, main} for file in side_files(name)}
+        if len(staged) == 1 and not stale:
+            scratch.replace(main)
+        else:
+            # The main file leaves first and arrives last, so it never stands beside another version's side files.
+            old = (file for file in (main, *(stale | staged.keys()) - {main}) if file.exists())
+            leaving = {file: spare_path(file) for file in old if file in staged or _followed(file) not in staged}
+            _move_all(leaving | {file: target for target, file in staged.items()})
+
+
+@contextmanager
+def _reporting_failure(destination: Path) -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".fxq-") as folder:
-            scratch = Path(folder, destination.name)
-            yield scratch
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file == scratch):
-                file.replace(destination.with_name(file.name))
+        yield
     except OSError as error:
         raise FxqError(f"Cannot write {destination}: {error.strerror or error}. Choose another place.") from error
+
+
+def _followed(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises RuntimeError at a loop of links, before Python 3.13
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    if old.exists():
+        status = old.stat()
+        if os.name == "posix":
+            for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+                with suppress(OSError):  # only a member may set the group, and only root the owner
+                    os.chown(new, owner, group)
+        new.chmod(stat.S_IMODE(status.st_mode))
+
+
+def _move_all(moves: Mapping[Path, Path]) -> None:
+    """In order. If one move fails, those before it are undone."""
+    with ExitStack() as undo:
+        for source, target in moves.items():
+            source.replace(target)
+            undo.callback(target.replace, source)
+        undo.pop_all()

@@ -13,6 +13,7 @@ from onnx_ir.passes import common as passes
 from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
 
 from fxq._support.files import PathLike, replacing, writable
+from fxq._support.leftovers import side_files_of
 from fxq._version import VERSION
 from fxq.errors import FxqError, check_choice, suggest
 from fxq.export import opsets, side_files
@@ -55,7 +56,7 @@ def write_onnx(
     passes.RemoveUnusedNodesPass()(model)
     _name_interface(model, signature)
     _describe(model, graph.name, opset)
-    with replacing(path) as scratch:
+    with replacing(path, side_files_of) as scratch:
         if isinstance(lowering, FloatLowering):
             lowering.annotate()
             text = lowering.ncnn() if file_format == "ncnn" else lowering.encodings()

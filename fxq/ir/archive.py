@@ -27,7 +27,10 @@ def write(path: PathLike, document: Mapping[str, Any], tensors: Mapping[str, Ten
     with replacing(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors would leave the file readable by its owner alone
-        safetensors.torch.save_file(packed, scratch, metadata)
+        try:
+            safetensors.torch.save_file(packed, scratch, metadata)
+        except safetensors.SafetensorError as error:
+            raise FxqError(f"Cannot write {path}: {first_line(error)}. Choose another place.") from error
         scratch.chmod(mode)
 
 
