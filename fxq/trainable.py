@@ -19,6 +19,7 @@ from fxq.model import QuantizedModel
 from fxq.quant.overrides import lies_within, matching_modules
 from fxq.targets.target import Target
 from fxq.training.baking import bake
+from fxq.training.checkpoints import EarlierLayout, quantizer_name
 from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation, TrainableBias, TrainableWeight
 from fxq.training.transplant import Transplant
 from fxq.training.variants import Variant
@@ -59,7 +60,7 @@ class TrainableModel(QuantizedModel):
             storage.put(self, path, storage.get(graph.module, name))
         for twin, owners in transplant.owners.items():
             role = {TrainableWeight: "weight", TrainableBias: "bias"}.get(type(twin), "activation")
-            name = f"{next(iter(owners), '')}_{role}".replace(".", "_").lstrip("_")
+            name = quantizer_name(next(iter(owners), ""), role)
             storage.put(self.quantizers, storage.free_path(self.quantizers, name), twin)
         twin_paths = {twin: path for path, twin in self.named_modules()}
         for vector, twin, name in transplant.smoothings:
@@ -67,6 +68,7 @@ class TrainableModel(QuantizedModel):
                 storage.put(twin, name, vector.value)
                 self._links.append((vector.graph, vector.name, f"{twin_paths[twin]}.{name}"))
         self._link()
+        self.register_load_state_dict_pre_hook(EarlierLayout(donor))
         self.register_load_state_dict_pre_hook(_default_centres)
         self.register_load_state_dict_post_hook(_relink)
         self.forward = functools.partial(TrainableModel.forward, self)  # type: ignore[method-assign]

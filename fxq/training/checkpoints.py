@@ -1,0 +1,132 @@
+"""Loading a checkpoint from before fxq found the weights of cells, bags, einsum and the like.
+
+Quantizers are named after their modules and numbered in order, so those of the new layers also rename older ones.
+"""
+
+import itertools
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fxq.ir import storage
+from fxq.ir.layers import Layer, all_layers, layer_of
+from fxq.ir.views import Operation
+from fxq.training.quantizers import Switchable, TrainableWeight
+from fxq.training.transplant import Donor
+
+State = dict[str, Tensor]
+
+_NEUTRAL = {"smoothing": torch.ones_like, "centre": torch.zeros_like}
+_EDGE_BITS = 8
+_ONE_BIT_FINER = 0.6  # about half the scale
+
+
+def quantizer_name(owner: str, role: str) -> str:
+    """Before it is numbered."""
+    return storage.free_path(nn.Module(), f"{owner}_{role}".replace(".", "_").lstrip("_"))
+
+
+class EarlierLayout:
+    """A `load_state_dict` pre-hook. What such a checkpoint trained in float is switched off."""
+
+    def __init__(self, donor: Donor) -> None:
+        layers = [layer for layer in all_layers(donor._graph) if not layer.is_respelled]
+        # By name: the twins that may have had it, in order, each with how doubtful that is.
+        self._candidates: dict[str, dict[nn.Module, int]] = {}
+        self._seen: set[nn.Module] = set()
+        readers: dict[nn.Module | None, Layer] = {layer.input.quantizer: layer for layer in reversed(layers)}
+        for site in donor._sites():
+            twin, producer = donor.twins[site.quantizer], site.inputs[0].producer  # type: ignore[index]
+            if reader := readers.get(site.quantizer):
+                self._add(twin, reader.op.module, "activation")
+            else:
+                self._add(twin, producer.module if producer else "", "activation", _doubt(site))
+        self._together: dict[object, set[nn.Module]] = {}  # smoothing ties a quantizer to the layers that read it
+        for layer in (layer for layer in layers if layer.weight_quantizer):
+            own = {"activation": layer.input.quantizer, "weight": layer.weight_quantizer, "bias": layer.bias_quantizer}
+            for role, quantizer in own.items():
+                if quantizer:
+                    self._add(twin := donor.twins[quantizer], layer.op.module, role)
+                    self._together.setdefault(layer.input.quantizer or layer.op.name, set()).add(twin)
+        # Beside the new weights, a table may have become too small to be worth quantizing.
+        tables = (layer for layer in layers if layer.kind == "embedding" and not layer.weight_quantizer)
+        self._float_tables = {quantizer_name(layer.op.module, "weight") for layer in tables} - self._candidates.keys()
+
+    def __call__(self, model: nn.Module, state: State, prefix: str, *_: object) -> None:
+        quantizers, prefix = model.get_submodule("quantizers"), f"{prefix}quantizers."
+        saved = _by_quantizer(state, prefix)
+        sources = dict(self._match(saved))
+        if not self._is_earlier(quantizers, saved, sources):
+            return
+        misfits = {twin for twin, name in sources.items() if not _fits(twin, saved[name])}
+        misfits = misfits.union(*(group for group in self._together.values() if group & misfits))
+        for name in {*sources.values(), *self._float_tables} & saved.keys():
+            for key in saved[name]:
+                del state[f"{prefix}{name}.{key}"]
+        for name, twin in quantizers.named_children():
+            own = twin.state_dict()
+            if twin in sources and twin not in misfits:
+                own = {key: fill(own[key]) for key, fill in _NEUTRAL.items() if key in own} | saved[sources[twin]]
+            elif twin not in sources and isinstance(twin, Switchable):
+                own["_extra_state"][0] = False
+            state.update({f"{prefix}{name}.{key}": value for key, value in own.items()})
+        if names := [name for name, twin in quantizers.named_children() if twin in misfits]:
+            warnings.warn(
+                f"The checkpoint is from an earlier fxq, and its scales for {', '.join(names)} do not fit. These start "
+                "again from calibration; the weights are loaded.",
+                stacklevel=2,
+            )
+
+    def _add(self, twin: nn.Module, owner: str, role: str, doubt: int = 0) -> None:
+        if twin not in self._seen:
+            self._seen.add(twin)
+            self._candidates.setdefault(quantizer_name(owner, role), {})[twin] = doubt
+
+    def _match(self, saved: Collection[str]) -> Iterator[tuple[nn.Module, str]]:
+        """The checkpoint tells how many quantizers had each name."""
+        for name, doubts in self._candidates.items():
+            numbered = itertools.chain([name], (f"{name}_{count}" for count in itertools.count(1)))
+            names = list(itertools.takewhile(saved.__contains__, numbered))
+            likeliest = sorted(doubts, key=doubts.__getitem__)[: len(names)]
+            yield from zip((twin for twin in doubts if twin in likeliest), names, strict=False)
+
+    def _is_earlier(self, quantizers: nn.Module, saved: Mapping[str, State], sources: Mapping[nn.Module, str]) -> bool:
+        """Whether there are new weights, and the checkpoint has scales for just the others."""
+        older = _weights(self._seen)
+        in_checkpoint = {name for name, own in saved.items() if "offsets" in own} - self._float_tables
+        has_new = len(_weights(quantizers.children())) > len(older)
+        return has_new and bool(older) and in_checkpoint == {sources.get(twin) for twin in older}
+
+
+def _doubt(site: Operation) -> int:
+    """For a quantizer that no older layer reads. It was there if a kernel ended in it, as convolutions mostly do."""
+    producer = site.inputs[0].producer
+    is_activation = producer and len(producer.inputs) == 1
+    layer = layer_of(producer.inputs[0].producer if producer and is_activation else producer)
+    if layer and not layer.is_respelled and layer.kind == "conv":
+        return 1
+    return 3 if any(map(layer_of, site.output.consumers)) else 2
+
+
+def _weights(twins: Iterable[nn.Module]) -> list[nn.Module]:
+    return [twin for twin in twins if isinstance(twin, TrainableWeight)]
+
+
+def _by_quantizer(state: State, prefix: str) -> dict[str, State]:
+    saved: dict[str, State] = {}
+    for path, value in state.items():
+        if path.startswith(prefix):
+            name, _, key = path.removeprefix(prefix).partition(".")
+            saved.setdefault(name, {})[key] = value
+    return saved
+
+
+def _fits(twin: nn.Module, saved: State) -> bool:
+    own = twin.state_dict()
+    if any(key not in own or own[key].shape != value.shape for key, value in saved.items()):
+        return False
+    # A layer that is no longer the first or last has lost its extra bits, and would clip at the old scale.
+    is_narrow = "base" in saved and twin.format.bits < _EDGE_BITS  # type: ignore[union-attr, operator]
+    return not is_narrow or float(saved["base"].median()) > _ONE_BIT_FINER * float(own["base"].median())
