@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxq.capture.tensors import check_dense, check_has_values, is_empty, tensors_in
 from fxq.errors import FxqError
 from fxq.ir.signature import Parameters
 from fxq.ir.trees import CONSTANT_TYPES
@@ -66,6 +67,7 @@ class Binder:
     float_dtype: torch.dtype = torch.float32  # for NumPy's floats, which are float64 more by default than by choice
     takes_list: bool = False  # the first parameter is a list of tensors, as in torchvision's detectors
     notes: dict[str, None] = field(default_factory=dict)
+    takes_sparse: bool = False  # the arguments go to the user's own code, not to a graph
 
     @staticmethod
     def for_model(model: nn.Module, select: Select | None) -> "Binder":
@@ -75,15 +77,15 @@ class Binder:
         return Binder(parameters_of(model.forward), select, dtype, takes_list)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        if isinstance(batch, Call):
-            return self._unlabelled(batch)
-        batch = self._as_tensors(self.select(batch) if self.select else batch)
-        if not isinstance(batch, Tensor | tuple | list | dict):
-            raise FxqError(f"A batch is a {type(batch).__name__}, not a tensor, tuple, list or mapping. {_WAY_OUT}")
-        try:
-            return self.parameters.bind(*self._split(batch))
-        except FxqError as error:
-            raise FxqError(f"A batch does not fit the model: {error} {_WAY_OUT}") from None
+        arguments = self._bind(batch)
+        for name, tensor in tensors_in(arguments):
+            check_has_values(name, tensor)
+            if not self.takes_sparse:
+                check_dense(name, tensor)
+        if is_empty(arguments):
+            name, tensor = next(tensors_in(arguments))
+            raise FxqError(f"A batch is empty: {name!r} has the shape {list(tensor.shape)}. Leave such batches out.")
+        return arguments
 
     def labels(self, batch: Any) -> dict[str, Any]:
         """Those that `__call__` drops from a mapping, if the model takes them."""
@@ -93,6 +95,17 @@ class Binder:
         return {
             key: self._as_tensors(batch[key]) for key in LABEL_KEYS if key in declared and batch.get(key) is not None
         }
+
+    def _bind(self, batch: Any) -> dict[str, Any]:
+        if isinstance(batch, Call):
+            return self._unlabelled(batch)
+        batch = self._as_tensors(self.select(batch) if self.select else batch)
+        if not isinstance(batch, Tensor | tuple | list | dict):
+            raise FxqError(f"A batch is a {type(batch).__name__}, not a tensor, tuple, list or mapping. {_WAY_OUT}")
+        try:
+            return self.parameters.bind(*self._split(batch))
+        except FxqError as error:
+            raise FxqError(f"A batch does not fit the model: {error} {_WAY_OUT}") from None
 
     def _split(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
         if isinstance(batch, Tensor) or (self.takes_list and batch and _is_images(batch)):

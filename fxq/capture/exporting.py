@@ -15,6 +15,7 @@ from torch.export import Dim, ExportedProgram
 from fxq._support import internals
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
+from fxq.capture.tensors import check_dense
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
@@ -53,7 +54,11 @@ def export(module: nn.Module, tensors: Sequence[Tensor], axes: Sequence[Mapping[
     # Copies, since export takes one tensor given twice for one input, and a view for its base.
     examples = tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
     dynamic = tuple(dict.fromkeys(own, Dim.AUTO) for own in axes)
-    return torch.export.export(module, examples, dynamic_shapes=(dynamic,), strict=False)
+    program = torch.export.export(module, examples, dynamic_shapes=(dynamic,), strict=False)
+    for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
+        if spec.target and node.users and isinstance(stored := node.meta["val"], Tensor):
+            check_dense(spec.target.partition(".")[2], stored)  # the path begins in a wrapper
+    return program
 
 
 @contextmanager

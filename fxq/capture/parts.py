@@ -1,6 +1,7 @@
 """Recording the calls of submodules, for models that cannot be captured whole."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -30,7 +31,7 @@ def check_parts(model: object, paths: Sequence[str]) -> None:
 
 def record_calls(model: nn.Module, paths: Sequence[str], batches: Iterable[Any], bind: Binder) -> dict[str, list[Call]]:
     """Run the model, and return for each part a bounded, seeded sample of the arguments that it was called with."""
-    device = device_of(model)
+    device, bind = device_of(model), dataclasses.replace(bind, takes_sparse=True)
     with ExitStack() as stack, in_mode(model), torch.no_grad():
         calls = {path: stack.enter_context(record(model.get_submodule(path))) for path in paths}
         for index, batch in enumerate(batches):

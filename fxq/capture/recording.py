@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq._support.internals import tree_leaves, tree_map_only
+from fxq._support.internals import tree_map_only
 from fxq.capture.batches import Call, parameters_of
+from fxq.capture.tensors import check_dense, is_empty, tensors_in
 from fxq.capture.tracing import unwrapped
 from fxq.errors import FxqError
 
@@ -21,7 +22,7 @@ _MOST_BYTES = 512 << 20
 def record(model: nn.Module) -> Iterator[list[Call]]:
     """Collect the arguments of `model`'s calls inside the block, as batches for `quantize` or `prepare_qat`.
 
-    The list keeps a seeded sample of at most 256 calls and 512 MiB.
+    The list keeps a seeded sample of at most 256 calls and 512 MiB. Calls with an empty batch are left out.
     """
     if not isinstance(model, nn.Module):
         raise FxqError(f"Cannot record a {type(model).__name__}. Pass the nn.Module that your loop calls.")
@@ -31,10 +32,15 @@ def record(model: nn.Module) -> Iterator[list[Call]]:
 
     @torch.compiler.disable
     def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments = parameters.bind(args, kwargs)
+        for name, tensor in tensors_in(arguments):
+            check_dense(name, tensor)
+        if is_empty(arguments):  # as for an expert that no token chose
+            return
         with torch.inference_mode(False):
-            arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), parameters.bind(args, kwargs))
+            arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), arguments)
         calls.append(Call(arguments))
-        draws.append((chance.random(), sum(leaf.nbytes for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))))
+        draws.append((chance.random(), sum(tensor.nbytes for _, tensor in tensors_in(arguments))))
         while len(calls) > _MOST_CALLS or (len(calls) > 4 and sum(size for _, size in draws) > _MOST_BYTES):
             dropped = draws.index(min(draws))
             del calls[dropped], draws[dropped]

@@ -22,6 +22,8 @@ def write(path: PathLike, document: Mapping[str, Any], tensors: Mapping[str, Ten
         text = json.dumps(document, separators=(",", ":"))
     except (TypeError, ValueError) as error:
         raise FxqError(f"Cannot save {path}: {error}. Keep only JSON data in graph.extensions.") from error
+    if any(tensor.is_meta for tensor in tensors.values()):
+        raise FxqError(f"Cannot save {path}: the model is on the meta device. Save it while it has values.")
     packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     metadata = {"fxq.version": str(FORMAT_VERSION), "fxq.document": text, "fxq.sha256": _checksum(text, packed)}
     with replacing(path) as scratch:

@@ -1,0 +1,38 @@
+"""Refusing tensors that fxq cannot compute with."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxq._support.internals import tree_leaves
+from fxq.errors import FxqError
+
+
+def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Each with the name of the argument that holds it."""
+    return (
+        (name, leaf) for name, value in arguments.items() for leaf in tree_leaves(value) if isinstance(leaf, Tensor)
+    )
+
+
+def is_empty(arguments: Mapping[str, Any]) -> bool:
+    """The first tensor counts the samples. A later one may be empty, as a cache is at the first step."""
+    first = next((tensor for _, tensor in tensors_in(arguments)), None)
+    return first is not None and first.dim() > 0 and first.size(0) == 0
+
+
+def check_has_values(name: str, tensor: Tensor) -> None:
+    if tensor.is_meta:
+        raise FxqError(f"{name!r} is on the meta device, so it has no values. Use real tensors, on the CPU or a GPU.")
+
+
+def check_dense(name: str, tensor: Tensor) -> None:
+    if tensor.is_nested:
+        raise FxqError(f"{name!r} is a nested tensor, which ONNX cannot take. Pad it, with to_padded_tensor().")
+    if tensor.layout != torch.strided:
+        raise FxqError(
+            f"{name!r} has the layout {tensor.layout}, but fxq needs dense tensors. Convert it with to_dense(), or "
+            "quantize the parts around it with submodules=[...]."
+        )
