@@ -8,8 +8,9 @@ from typing import Any
 from fxq._support.files import writable
 from fxq.analysis.analyzing import analyze
 from fxq.analysis.verifying import verify
-from fxq.cli.data import read_batches
-from fxq.cli.models import Source, is_published, load_callable, load_model
+from fxq.cli.data import data_files, read_batches
+from fxq.cli.models import Source, files_named_by, folder_of, is_published, load_callable, load_model
+from fxq.cli.overwriting import Inputs
 from fxq.errors import FxqError
 from fxq.model import QuantizedModel
 from fxq.saving import load
@@ -20,8 +21,16 @@ _FAILED = 3
 def run_analyze(arguments: argparse.Namespace) -> int:
     if arguments.output and writable(arguments.output).suffix.lower() not in (".html", ".htm", ".json"):
         raise FxqError(f"Cannot tell the format of {arguments.output}. End its name in .html or .json.")
-    quantized, batches, options = _inputs(arguments)
-    report = analyze(quantized, batches, **options)
+    outputs = [arguments.output] if arguments.output else []
+    named = [arguments.saved, *files_named_by(arguments.model, arguments.inputs), *data_files(arguments.data)]
+    read = Inputs(named, folder_of(arguments.model or ""))
+    read.check_spared_by(outputs)
+    with read.watching():
+        quantized, batches, options = _inputs(arguments)
+        report = analyze(quantized, batches, **options)
+    if not arguments.model and (spec := _remembered(quantized)):
+        Inputs((), folder_of(spec)).check_spared_by(outputs)
+    read.check_spared_by(outputs)
     if arguments.output:
         report.save(arguments.output)
     print(report.to_json() if arguments.json else report)
@@ -39,15 +48,19 @@ def run_verify(arguments: argparse.Namespace) -> int:
 def _inputs(arguments: argparse.Namespace) -> tuple[QuantizedModel, Iterator[Any], dict[str, Any]]:
     if not isinstance(quantized := load(arguments.saved), QuantizedModel):
         raise FxqError(f"{arguments.saved} holds a float graph. Give a file from `fxq quantize --save`.")
-    remembered = quantized.graph.extensions.get("fxq.preprocessing")
-    spec = arguments.model or (remembered if is_published(remembered) else None)
-    reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size")}
+    spec = arguments.model or _remembered(quantized)
+    reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size", "inputs")}
     batches = read_batches(arguments.data, load_model(spec) if spec else Source(quantized), **reading)
     return (
         quantized,
         batches,
         {"samples": arguments.samples, "inputs": arguments.inputs and load_callable(arguments.inputs)},
     )
+
+
+def _remembered(quantized: QuantizedModel) -> str | None:
+    spec = quantized.graph.extensions.get("fxq.preprocessing")
+    return spec if is_published(spec) else None
 
 
 def _reaches(sqnr: float, arguments: argparse.Namespace) -> bool:

@@ -1,6 +1,5 @@
 """Reading the calibration data that the command line names."""
 
-import itertools
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,21 +8,30 @@ from typing import Any, TypeVar
 import numpy as np
 import safetensors.torch
 
-from fxq._support.extras import require
 from fxq.capture.batches import LABEL_KEYS
+from fxq.capture.tracing import binder_for
+from fxq.cli.images import check_depth, image_files, read_image
 from fxq.cli.models import Source, plain_images
 from fxq.errors import FxqError, first_line
 
 T = TypeVar("T")
 
-_IMAGE_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _ARRAY_SUFFIXES = {".npy", ".npz", ".safetensors"}
 _TABLE_SUFFIXES = {".csv", ".json", ".jsonl", ".parquet", ".tsv", ".xlsx"}
 _MOST_TEXT_BYTES = 1 << 30
 
 
-def read_batches(path: Path, source: Source, *, samples: int, batch_size: int, image_size: int | None) -> Iterator[Any]:
-    """Batches of at most `samples` samples in all. Images are decoded only as they are needed."""
+def data_files(path: Path) -> list[Path]:
+    return image_files(path) if path.is_dir() else [path]
+
+
+def read_batches(
+    path: Path, source: Source, *, samples: int, batch_size: int, image_size: int | None, inputs: str | None = None
+) -> Iterator[Any]:
+    """Batches of at most `samples` samples in all. Images are decoded only as they are needed.
+
+    `inputs` names the user's function that will pick the model's arguments from each batch.
+    """
     if path.is_dir():
         if source.from_texts or (source.from_images and image_size):
             raise FxqError(
@@ -31,14 +39,15 @@ def read_batches(path: Path, source: Source, *, samples: int, batch_size: int, i
                 + ("Give a text file." if source.from_texts else "Leave out --image-size.")
             )
         convert = source.from_images or (lambda images: plain_images(images, image_size))
-        return (
-            convert([_read_image(file) for file in files])
-            for files in _batched(_image_files(path), samples, batch_size)
-        )
+        groups = _batched(image_files(path), samples, batch_size)
+        check_depth(path, (file for files in groups for file in files))
+        return (convert([read_image(file) for file in files]) for files in groups)
     if not path.is_file():
         raise FxqError(f"There is no file or folder {path}. Check --data.")
     if path.suffix.lower() in _ARRAY_SUFFIXES:
         arrays = _read_arrays(path)
+        if not inputs:
+            _check_all_are_taken(path, arrays, source)
         chosen = _batched(range(len(next(iter(arrays.values())))), samples, batch_size)
         return (_as_batch({name: array[indices] for name, array in arrays.items()}) for indices in chosen)
     if source.from_texts is None:
@@ -53,31 +62,6 @@ def _batched(items: Sequence[T], samples: int, batch_size: int) -> list[list[T]]
     # Data is often sorted by class, so the first samples would not be typical.
     chosen = [items[index] for index in sorted(random.Random(0).sample(range(len(items)), min(samples, len(items))))]
     return [chosen[start : start + batch_size] for start in range(0, len(chosen), batch_size)]
-
-
-def _image_files(folder: Path) -> list[Path]:
-    def is_hidden(file: Path) -> bool:
-        return any(part.startswith(".") or part == "__MACOSX" for part in file.relative_to(folder).parts)
-
-    found = itertools.chain(folder.rglob("*"), *(link.rglob("*") for link in folder.iterdir() if link.is_symlink()))
-    files = sorted(
-        {file for file in found if file.suffix.lower() in _IMAGE_SUFFIXES and file.is_file() and not is_hidden(file)}
-    )
-    if not files:
-        raise FxqError(f"There are no images in {folder}. Their names end in {', '.join(sorted(_IMAGE_SUFFIXES))}.")
-    return files
-
-
-def _read_image(file: Path) -> Any:
-    images, operations = require("PIL.Image", "timm"), require("PIL.ImageOps", "timm")
-    try:
-        with images.open(file) as stored:
-            image = operations.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # `convert` would clip these at 255
-                image = images.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("RGB")
-    except (OSError, ValueError, images.DecompressionBombError) as error:
-        raise FxqError(f"Cannot read the image {file}: {first_line(error)}. Repair or remove it.") from error
 
 
 def _read_lines(path: Path) -> list[str]:
@@ -111,6 +95,23 @@ def _read_arrays(path: Path) -> dict[str, Any]:
     if len(set(lengths.values())) != 1 or 0 in lengths.values():
         raise FxqError(f"The arrays in {path} must each have one row for each sample, but have {lengths}.")
     return arrays
+
+
+def _check_all_are_taken(path: Path, arrays: dict[str, Any], source: Source) -> None:
+    """Binding drops the items that the model has no parameter for. Only class labels may go that way."""
+    batch = _as_batch({name: array[:1] for name, array in arrays.items()})
+    if not isinstance(batch, tuple) or len(batch) < 2:
+        return
+    taken = len(binder_for(source.model, None)(batch))
+    if len(batch) - taken > _is_class_labels(batch[-1]):
+        raise FxqError(
+            f"{path} holds {len(batch)} arrays, but the model takes {taken}. If they are samples or batches, join them "
+            "into one array. Otherwise name the targets 'labels', or pick the model's arguments with --inputs."
+        )
+
+
+def _is_class_labels(array: Any) -> bool:
+    return array.ndim == 1 and np.asarray(array).dtype.kind in "iuU"
 
 
 def _as_batch(arrays: dict[str, Any]) -> Any:

@@ -6,56 +6,50 @@ import itertools
 import sys
 import tempfile
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from fxq._support.files import writable
 from fxq.analysis.timing import export_float, latencies, megabytes, resized
 from fxq.api import quantize
 from fxq.capture.tracing import binder_for
-from fxq.cli.data import read_batches
-from fxq.cli.models import is_published, load_callable, load_model, load_target
+from fxq.cli.data import data_files, read_batches
+from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_target
+from fxq.cli.overwriting import Inputs
 from fxq.errors import AccuracyWarning, FxqError, check_choice, first_line, suggest
 from fxq.execution.feeds import Feed
 from fxq.execution.sample import feed_from
 from fxq.model import QuantizedModel
+from fxq.targets.runtimes import target_from
 from fxq.targets.target import FILE_FORMATS
 
 
 def run_quantize(arguments: argparse.Namespace) -> None:
-    _check_destinations(arguments)
     check_choice("format", arguments.format or "qdq", FILE_FORMATS)
-    source = load_model(arguments.model)
-    reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size")}
-    batches = read_batches(arguments.data, source, **reading)
-    first = next(batches)
-    options = {
-        name: getattr(arguments, name)
-        for name in ("target", "scheme", "effort", "ranges", "steps", "device", "progress", "min_sqnr", "max_drop")
-    }
-    options["overrides"] = {_override_key(key): scheme for key, scheme in arguments.override}
-    options["dynamic_shapes"] = dict(arguments.dynamic_shapes) or None
-    options |= {name: (spec := getattr(arguments, name)) and load_callable(spec) for name in ("inputs", "metric")}
-    if "." in arguments.target:  # a user's own, as FILE.py:NAME or package.module:NAME
-        options["target"] = load_target(arguments.target)
+    named = files_named_by(arguments.model, arguments.inputs, arguments.metric, arguments.target)
+    read = Inputs([*named, *data_files(arguments.data)], folder_of(arguments.model))
+    read.check_spared_by([path for path in (arguments.output, arguments.save) if path])
+    with read.watching():
+        source, options = load_model(arguments.model), _options(arguments)
+        reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size", "inputs")}
+        batches = read_batches(arguments.data, source, **reading)
+        first = next(batches)
+    file_format = arguments.format or target_from(options["target"]).file_format
+    read.check_spared_by(_outputs(arguments, file_format, arguments.submodule))
     exporting = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
-        if arguments.submodule:
-            parts = quantize(
-                source.model, itertools.chain([first], batches), submodules=arguments.submodule, **options
-            ).parts
-            for path, part in parts.items():
-                _write(
-                    part,
-                    _for_part(arguments.output, path),
-                    arguments.save and _for_part(arguments.save, path),
-                    exporting,
-                )
-        else:
+        with read.watching():  # --inputs and --metric may open files of their own
             quantized = quantize(source.model, itertools.chain([first], batches), **options)
+        parts = quantized.parts if arguments.submodule else {}
+        read.check_spared_by(_outputs(arguments, file_format, parts))
+        for path, part in parts.items():
+            _write(
+                part, _for_part(arguments.output, path), arguments.save and _for_part(arguments.save, path), exporting
+            )
+        if not parts:
             if is_published(arguments.model):
                 quantized.graph.extensions["fxq.preprocessing"] = arguments.model
             _write(quantized, arguments.output, arguments.save, exporting)
@@ -66,15 +60,29 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             print(f"fxq: warning: {warning.message}", file=sys.stderr)
 
 
-def _check_destinations(arguments: argparse.Namespace) -> None:
-    written = [writable(path).resolve() for path in (arguments.output, arguments.save) if path]
-    read = {
-        arguments.data.resolve(),
-        Path(arguments.model).resolve(),
-        Path(arguments.model.rpartition(":")[0]).resolve(),
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {
+        name: getattr(arguments, name)
+        for name in ("target", "scheme", "effort", "ranges", "steps", "device", "progress", "min_sqnr", "max_drop")
     }
-    if len(set(written)) < len(written) or not read.isdisjoint(written):
-        raise FxqError("An output would overwrite the model, the data or the other output. Give each its own name.")
+    options["overrides"] = {_override_key(key): scheme for key, scheme in arguments.override}
+    options["dynamic_shapes"] = dict(arguments.dynamic_shapes) or None
+    options |= {name: (spec := getattr(arguments, name)) and load_callable(spec) for name in ("inputs", "metric")}
+    if "." in arguments.target:  # a user's own, as FILE.py:NAME or package.module:NAME
+        options["target"] = load_target(arguments.target)
+    return options | {"submodules": arguments.submodule or None}
+
+
+def _outputs(arguments: argparse.Namespace, file_format: str, parts: Collection[str]) -> list[Path]:
+    """Every file that the command may write."""
+    from fxq.export.side_files import SUFFIXES  # importing the ONNX libraries takes seconds
+
+    def each(path: Path) -> list[Path]:
+        return [_for_part(path, part) for part in parts] or [path]
+
+    graphs, saved = each(arguments.output), each(arguments.save) if arguments.save else []
+    described = [graph.with_suffix(SUFFIXES[file_format]) for graph in graphs if file_format in SUFFIXES]
+    return [*graphs, *saved, *described, *(graph.with_name(f"{graph.name}.data") for graph in graphs)]
 
 
 def _override_key(text: str) -> str | type:
