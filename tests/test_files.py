@@ -1,0 +1,117 @@
+"""Overwriting: links, modes, side files, failures and kills."""
+
+import itertools
+import os
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+
+import fxq
+from fxq._support.files import replacing
+from tests.support import mlp, noise, run, sqnr
+
+
+@pytest.fixture(scope="module")
+def quantized():
+    torch.manual_seed(0)
+    return fxq.quantize(mlp(64, 64, 8), noise(8, 64), target="ncnn", effort="fast")
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+def write_pair(path, version):
+    with replacing(path) as scratch:
+        for file in (scratch, scratch.with_suffix(".side")):
+            file.write_bytes(version)
+
+
+def test_a_link_is_followed_and_a_private_file_stays_private(quantized, tmp_path):
+    (real := tmp_path / "real.fxq").touch(0o600)
+    (link := tmp_path / "link.fxq").symlink_to(real.name)
+    quantized.save(link)
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
+    assert fxq.load(real).sqnr == quantized.sqnr
+
+
+def test_the_tensors_of_a_private_linked_graph_are_private_and_found(quantized, path, monkeypatch):
+    monkeypatch.setattr("fxq.export.onnx_file._MOST_EMBEDDED_BYTES", 1000)
+    (store := path.with_name("store")).mkdir()
+    (store / "v1.onnx").touch(0o600)
+    path.symlink_to(store / "v1.onnx")
+    quantized.export(path, format="qdq")
+    assert path.is_symlink() and path.with_name("model.onnx.data").stat().st_mode & 0o777 == 0o600
+    assert sqnr(quantized(x := torch.randn(8, 64)), run(path, x)) > 30
+
+
+def test_a_pipe_is_not_replaced(quantized, path):
+    os.mkfifo(path)
+    with pytest.raises(fxq.FxqError, match="pipe"):
+        quantized.save(path)
+    assert path.is_fifo()
+
+
+def test_each_export_removes_the_side_files_of_the_last(quantized, path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("fxq.export.onnx_file._MOST_EMBEDDED_BYTES", 1000)
+        quantized.export(path, format="ncnn")
+    assert contents(path.parent).keys() == {"model.onnx", "model.onnx.data", "model.table"}
+    quantized.export(path, format="encodings")
+    assert contents(path.parent).keys() == {"model.onnx", "model.encodings"}
+    quantized.export(path, format="qdq")
+    assert [file.name for file in path.parent.iterdir()] == ["model.onnx"]
+
+
+def test_files_that_only_have_such_a_name_stay(quantized, path):
+    quantized.export(path.with_suffix(".other"), format="encodings")
+    path.with_suffix(".table").write_text("name score\nresnet 0.7\n")
+    path.with_name("model.onnx.data").write_text("notes")
+    before = contents(path.parent)
+    for _ in range(2):  # the second time over a graph of fxq's own
+        quantized.export(path, format="qdq")
+    assert before.items() < contents(path.parent).items()
+
+    quantized.export(path, format="encodings")
+    quantized.export(path, format="qdq")
+    assert contents(path.parent).keys() == {"model.onnx", "model.other", "model.table", "model.onnx.data"}
+
+
+def test_at_no_moment_does_a_file_stand_beside_another_versions_side_file(path, monkeypatch):
+    write_pair(path, b"old")
+    moments, replace = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda *paths: (replace(*paths), moments.append(contents(path.parent))))
+    write_pair(path, b"new")
+    assert all(seen.get("model.side") == seen["model.onnx"] for seen in moments if "model.onnx" in seen)
+    assert moments[-1] == {"model.onnx": b"new", "model.side": b"new"}
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_a_failed_rename_brings_the_old_files_back(failing, path, monkeypatch):
+    write_pair(path, b"old")
+    calls, replace = itertools.count(), Path.replace
+
+    def unreliable(source, target):
+        if next(calls) == failing:
+            raise PermissionError("in use")
+        replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", unreliable)
+    with pytest.raises(fxq.FxqError, match="in use"):
+        write_pair(path, b"new")
+    assert contents(path.parent) == {"model.onnx": b"old", "model.side": b"old"}
+
+
+@pytest.mark.parametrize("method", ["save", "export"])
+def test_a_full_disk_is_a_refusal_that_keeps_the_old_file(method, quantized, path):
+    path.write_bytes(b"old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(fxq.FxqError, match=r"Cannot write .*model\.onnx.*too large"):
+            getattr(quantized, method)(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(path.parent.iterdir()) == [path] and path.read_bytes() == b"old"

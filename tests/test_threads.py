@@ -1,0 +1,44 @@
+import gc
+import logging
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import fxq
+from fxq._support.precision import full_precision
+from tests.support import Lambda, mlp, noise
+
+
+def settings():
+    backends = torch.backends
+    flags = backends.mkldnn.enabled, backends.cudnn.enabled, backends.mkldnn.matmul.fp32_precision
+    python = sys.stderr, logging.root.manager.disable, list(warnings.filters), gc.isenabled()
+    return flags, torch.compiler.is_compiling(), python
+
+
+def test_threads_get_what_one_gets_and_leave_the_process_as_it_was(tmp_path):
+    models, batches = [mlp(8, 8, width) for width in (2, 3, 4)], noise(8, 8)
+
+    def exported(model):
+        fxq.quantize(model, batches).export(path := tmp_path / f"{id(model)}.onnx")
+        return path.read_bytes()
+
+    alone, before = list(map(exported, models)), settings()
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(exported, models)) == alone
+    assert settings() == before
+
+
+def test_capture_waits_for_full_precision_to_end():
+    has_run = threading.Event()
+    model = Lambda(lambda m, x: has_run.set() or x.relu())
+    fxq.trace(model, torch.ones(2))  # the first capture imports for seconds
+    has_run.clear()
+    with ThreadPoolExecutor(1) as pool:
+        with full_precision(torch.device("cpu")):
+            traced = pool.submit(fxq.trace, model, torch.ones(2))
+            assert not has_run.wait(0.5)
+        assert traced.result()(-torch.ones(2)).tolist() == [0, 0]
