@@ -16,7 +16,7 @@ from tests.support import mlp, noise, run, sqnr
 @pytest.fixture(scope="module")
 def quantized():
     torch.manual_seed(0)
-    return fxq.quantize(mlp(64, 64, 8), noise(8, 64), target="ncnn", effort="fast")
+    return fxq.quantize(mlp(64, 64, 8), noise(8, 64), target="tensorrt", effort="fast")
 
 
 def contents(folder):

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from fxq._support import internals
 from fxq._support.internals import example_of
 from fxq._support.precision import without_autocast
+from fxq._support.threads import exclusively
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def infer(target: Callable[..., Any], arguments: tuple[Any, Any], pending: Mappi
             return node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
         return _fake(kind)
 
-    with internals.fake_tensors(), torch.no_grad(), without_autocast():
+    with exclusively(), internals.fake_tensors(), torch.no_grad(), without_autocast():
         args, kwargs = fx.map_arg(arguments, stand_in)
         _check_float_types(target, args)
         if kwargs.get("device") is not None:

@@ -76,7 +76,7 @@ class EarlierLayout:
             warnings.warn(
                 f"The checkpoint is from an earlier fxq, and its scales for {', '.join(names)} do not fit. These start "
                 "again from calibration; the weights are loaded.",
-                stacklevel=2,
+                stacklevel=1,
             )
 
     def _add(self, twin: nn.Module, owner: str, role: str, doubt: int = 0) -> None:

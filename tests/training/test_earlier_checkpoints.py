@@ -40,7 +40,8 @@ MODELS = {
     "after a kernel": lambda: Lambda(
         lambda m, x: mixed(m, m.a(x[..., None]).relu().flatten(1)), a=nn.Conv1d(8, 8, 1), w=weight(8, 8)
     ),
-    "shared input": lambda: Lambda(lambda m, x: mixed(m, x) + m.a(x), w=weight(8, 8), a=linear()),
+    "shared input": lambda: Lambda(lambda m, x: m.cell(x) + m.a(x), cell=nn.RNNCell(8, 8), a=linear()),
+    "no longer centred": lambda: Lambda(lambda m, x: mixed(m, x) + m.a(x), w=weight(8, 8), a=linear()),
     "no longer last": lambda: Lambda(lambda m, x: mixed(m, m.b(m.a(x).tanh())), a=linear(), b=linear(), w=weight(8, 8)),
 }
 
@@ -71,15 +72,19 @@ def test_it_computes_what_it_did_until_the_new_layers_are_enabled(case):
 def test_an_input_that_a_new_layer_shares_keeps_its_trained_scale():
     (trainable, _), (state, x, expected) = prepared("shared input"), checkpoint("shared input")
     trainable.load_state_dict(state)
-    assert torch.equal(trainable.quantizers.activation.log_gain, state["quantizers.a_activation.log_gain"])
+    assert torch.equal(trainable.quantizers.cell_activation.log_gain, state["quantizers.a_activation.log_gain"])
     assert sqnr(expected, trainable(x)) > 35
 
 
-def test_a_layer_that_lost_its_extra_bits_is_calibrated_again():
-    (trainable, _), (state, x, expected) = prepared("no longer last"), checkpoint("no longer last")
-    with pytest.warns(UserWarning, match="for b_activation, b_weight, b_bias do not fit"):
+@pytest.mark.parametrize(("case", "layer"), [("no longer last", "b"), ("no longer centred", "a")])
+def test_scales_that_no_longer_fit_start_from_calibration(case, layer):
+    (trainable, _), (state, _, _) = prepared(case), checkpoint(case)
+    scales, weights = f"quantizers.{layer}_weight.base", f"model.{layer}.weight"
+    calibrated = trainable.state_dict()[scales].clone()
+    with pytest.warns(UserWarning, match=f"activation, {layer}_weight, {layer}_bias do not fit"):
         trainable.load_state_dict(state)
-    assert sqnr(expected, trainable(x)) > 15
+    assert torch.equal(trainable.state_dict()[scales], calibrated)
+    assert torch.equal(trainable.state_dict()[weights], state[weights])
 
 
 def test_other_mismatches_are_still_errors():
