@@ -20,7 +20,7 @@ def side_files_of(path: Path) -> list[Path]:
 
 def _exported_graph(path: Path) -> Any:
     import onnx  # which takes a while
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
