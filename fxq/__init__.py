@@ -10,22 +10,22 @@ if TYPE_CHECKING:
     from fxq.analysis.analyzing import analyze
     from fxq.analysis.report import Report
     from fxq.analysis.verifying import Verification, verify
-    from fxq.api import prepare_qat, quantize
+    from fxq.api.pipeline import prepare_qat, quantize
     from fxq.capture.recording import record
     from fxq.capture.tracing import trace
     from fxq.ir.graph import Graph
     from fxq.ir.operators import register_operator
     from fxq.ir.views import Operation, Variable
-    from fxq.model import PartlyQuantizedModel, QuantizedModel
+    from fxq.model.quantized import PartlyQuantizedModel, QuantizedModel
+    from fxq.model.saving import load
+    from fxq.model.trainable import TrainableModel
     from fxq.numerics.formats import Format
     from fxq.passes.protocol import Pass
     from fxq.rewrite.engine import normalize
     from fxq.rewrite.pattern import Pattern, Rule
-    from fxq.saving import load
     from fxq.targets.kernels import Kernel
     from fxq.targets.schemes import Scheme
     from fxq.targets.target import Target
-    from fxq.trainable import TrainableModel
 
 __all__ = [
     "AccuracyWarning",
@@ -63,22 +63,22 @@ _HOMES = {
     "Graph": "ir.graph",
     "Kernel": "targets.kernels",
     "Operation": "ir.views",
-    "PartlyQuantizedModel": "model",
+    "PartlyQuantizedModel": "model.quantized",
     "Pass": "passes.protocol",
     "Pattern": "rewrite.pattern",
-    "QuantizedModel": "model",
+    "QuantizedModel": "model.quantized",
     "Report": "analysis.report",
     "Rule": "rewrite.pattern",
     "Scheme": "targets.schemes",
     "Target": "targets.target",
-    "TrainableModel": "trainable",
+    "TrainableModel": "model.trainable",
     "Variable": "ir.views",
     "Verification": "analysis.verifying",
     "analyze": "analysis.analyzing",
-    "load": "saving",
+    "load": "model.saving",
     "normalize": "rewrite.engine",
-    "prepare_qat": "api",
-    "quantize": "api",
+    "prepare_qat": "api.pipeline",
+    "quantize": "api.pipeline",
     "record": "capture.recording",
     "register_operator": "ir.operators",
     "trace": "capture.tracing",

@@ -6,9 +6,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fxq._support.files import PathLike, writable
-from fxq.api import prepare_qat
+from fxq.api.pipeline import prepare_qat
 from fxq.errors import FxqError, suggest
-from fxq.trainable import TrainableModel
+from fxq.model.trainable import TrainableModel
 
 __all__ = ["QuantizationAwareTraining"]
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fxq._support.precision import without_autocast
+from fxq._support.threads import exclusively
 from fxq.calibration.calibrator import calibrate
 from fxq.execution.sample import sample_from
 from fxq.ir.graph import Graph
@@ -27,6 +28,8 @@ from fxq.targets.target import Target
 __all__ = ["place", "calibrate", "equalize", "smooth", "round_with_feedback", "correct_biases", "learn_rounding"]  # noqa: RUF022
 
 
+@exclusively()
+@without_autocast()
 def place(
     graph: Graph,
     *,
@@ -82,6 +85,7 @@ def learn_rounding(graph: Graph, batches: Iterable[Any], *, steps: int = DEFAULT
     return _run(AdaRound(steps), graph, batches)
 
 
+@exclusively()
+@without_autocast()
 def _run(work: Pass, graph: Graph, batches: Iterable[Any]) -> bool:
-    with without_autocast():
-        return run_pass(work, graph, Samples(sample_from(graph, batches)))
+    return run_pass(work, graph, Samples(sample_from(graph, batches)))

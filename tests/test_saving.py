@@ -74,6 +74,13 @@ def test_copies_are_independent_and_take_a_state_dict(quantized, duplicate):
     assert torch.equal(twin(x), quantized(x))
 
 
+def test_a_state_dict_with_the_earlier_name_for_rounding_loads(quantized):
+    twin, [x] = copy.deepcopy(quantized), images(1)
+    twin.load_state_dict({name: tensor * 0 for name, tensor in quantized.state_dict().items()})
+    twin.load_state_dict({name.replace("code_offsets", "nudges"): own for name, own in quantized.state_dict().items()})
+    assert torch.equal(twin(x), quantized(x))
+
+
 def test_moving_takes_constants_and_device_arguments_along():
     graph = fxq.trace(
         Lambda(lambda m, x: x + torch.arange(x.shape[0])[:, None] + torch.tensor([1.0])), torch.ones(4, 1)

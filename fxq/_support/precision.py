@@ -26,9 +26,14 @@ def without_autocast() -> Iterator[None]:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Do not capture inside: `torch.export` reads these settings through their older names, which then raise."""
-    with exclusively(), without_autocast(), ExitStack() as restore:
-        for setting in _SETTINGS.get(device.type, ()):
-            if setting.fp32_precision not in ("ieee", "none"):
-                restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
-                setting.fp32_precision = "ieee"
+    with without_autocast(), ExitStack() as restore:
+        if device.type == "cuda" or _lowered(device):  # on the CPU, threads that only compute need not take turns
+            restore.enter_context(exclusively())
+        for setting in _lowered(device):
+            restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+            setting.fp32_precision = "ieee"
         yield
+
+
+def _lowered(device: torch.device) -> list[Any]:
+    return [setting for setting in _SETTINGS.get(device.type, ()) if setting.fp32_precision not in ("ieee", "none")]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.progress import showing_progress
+from fxq._support.threads import exclusively
 from fxq.analysis.findings import Histogram, LayerReport
 from fxq.analysis.report import Report
 from fxq.analysis.sensitivity import (
@@ -26,17 +27,18 @@ from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
 from fxq.execution.fidelity import Error, ErrorMeter, compared, thinned
 from fxq.execution.sample import feeds_from, leading, pieces
-from fxq.export.summary import float_parts
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, site_of
-from fxq.model import QuantizedModel
+from fxq.model.quantized import QuantizedModel
+from fxq.model.summary import float_parts
 from fxq.numerics.quantizers import GridQuantizer, WeightQuantizer
 
 _BINS = 48
 _MOST_KEPT = 1 << 16  # values of each tensor in each batch
 
 
+@exclusively()
 def analyze(
     quantized: QuantizedModel,
     batches: Iterable[Any],
@@ -52,6 +54,12 @@ def analyze(
         samples: how many to measure on. Each costs about one forward pass for each layer.
         inputs: a function from a batch to the model's arguments.
         progress: whether to draw a progress bar. By default, in terminals and notebooks.
+
+    Returns:
+        The layers, worst first, with advice.
+
+    Raises:
+        FxqError: if `quantized` is not a quantized model, or a batch does not fit it.
     """
     graph = graph_of(quantized)
     feeds = leading_feeds(graph, batches, samples, inputs)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fxq._support.files import PathLike
+from fxq._support.threads import exclusively
 from fxq.analysis.analyzing import graph_of, leading_feeds
 from fxq.analysis.divergence import altered_tensors, first_divergence
 from fxq.analysis.report import strict_json
@@ -25,7 +26,7 @@ from fxq.execution.fidelity import ErrorMeter, compared
 from fxq.export.onnx_file import write_onnx
 from fxq.export.opsets import IR_VERSIONS
 from fxq.ir.graph import Graph
-from fxq.model import QuantizedModel
+from fxq.model.quantized import QuantizedModel
 from fxq.targets.sessions import Session
 
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
@@ -105,6 +106,7 @@ class Verification:
         return "\n".join(lines)
 
 
+@exclusively()
 def verify(
     quantized: QuantizedModel,
     path: PathLike,
@@ -119,6 +121,12 @@ def verify(
         batches: as for `quantize`. Only the leading ones are read.
         samples: how many to compare on.
         inputs: a function from a batch to the model's arguments.
+
+    Returns:
+        What was found. A wrong or slow file is a finding, not an error.
+
+    Raises:
+        FxqError: if the file cannot be read or run, or belongs to another model.
     """
     graph, target, path = graph_of(quantized), quantized._target, Path(path)
     model = _read(path, graph)

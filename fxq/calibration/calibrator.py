@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxq._support.distributed import failing_together
 from fxq._support.progress import track
+from fxq._support.threads import exclusively
 from fxq.calibration.ranges import METHODS, weight_range
 from fxq.calibration.statistics import Statistics
 from fxq.errors import FxqError, check_choice
@@ -25,11 +26,15 @@ from fxq.numerics.pairs import is_quick_to_search, unbiased_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
 
+@exclusively()
 def calibrate(graph: Graph, batches: Iterable[Any], *, ranges: str = "minmax") -> None:
     """Give every quantizer of a placed graph its scale, from one pass of the float model over `batches`.
 
     Args:
         ranges: "minmax", "percentile", "mse" or "kl". With "mse", weights below 8 bits are clipped too.
+
+    Raises:
+        FxqError: if a batch does not fit the graph, or leads to NaN or infinity.
     """
     calibrator = Calibrator(graph, ranges)
     for feed in track(feeds_from(graph, batches), "Calibrating"):

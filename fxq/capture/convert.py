@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fxq._support.internals import OpOverload
+from fxq.capture.tensors import check_dense
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
 from fxq.ir.types import TensorType, type_of
@@ -78,6 +79,7 @@ class Converter:
     def _tensor(self, target: str, tensor: Any, kind: InputKind) -> fx.Node:
         if not isinstance(tensor, Tensor) or tensor.is_meta:
             raise FxqError(f"{self._path(target)!r} is not a tensor with values. Load the model's weights first.")
+        check_dense(self._path(target), tensor)
         if (key := _identity(tensor)) not in self._stored:  # tied weights stay one tensor
             copy = tensor.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
             path = storage.free_path(self.module, self._path(target))

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fxq._support import internals
 from fxq._support.internals import GuardOnDataDependentSymNode, tree_unflatten
+from fxq._support.threads import exclusively
 from fxq.capture import axes as dynamic
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select
@@ -39,6 +40,12 @@ def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_s
         example: one batch.
         inputs: a function from the batch to the model's arguments.
         dynamic_shapes: for each input that it names, the axes that take any size.
+
+    Returns:
+        A graph that is called like the model.
+
+    Raises:
+        FxqError: if the batch does not fit the model, or `torch.export` cannot capture it.
     """
     return capture(model, binder_for(model, inputs)(example), dynamic_shapes, {})
 
@@ -56,6 +63,7 @@ def binder_for(model: Model, select: Select | None) -> Binder:
     return Binder.for_model(unwrapped(model), select)
 
 
+@exclusively()
 def capture(
     model: Model,
     arguments: Mapping[str, Any],
@@ -69,6 +77,7 @@ def capture(
     if isinstance(model, Graph | ExportedProgram) and dynamic_shapes is not None:
         raise FxqError("This model is already captured, and its axes are settled. Give dynamic_shapes where it was.")
     if isinstance(model, Graph):
+        model._check_has_values()
         return model.copy()
     with quiet_tracing(gradients=gradients):
         if isinstance(model, ExportedProgram):

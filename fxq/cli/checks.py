@@ -12,8 +12,8 @@ from fxq.cli.data import data_files, read_batches
 from fxq.cli.models import Source, files_named_by, folder_of, is_published, load_callable, load_model
 from fxq.cli.overwriting import Inputs
 from fxq.errors import FxqError
-from fxq.model import QuantizedModel
-from fxq.saving import load
+from fxq.model.quantized import QuantizedModel
+from fxq.model.saving import load
 
 _FAILED = 3
 

@@ -98,20 +98,16 @@ def _read_arrays(path: Path) -> dict[str, Any]:
 
 
 def _check_all_are_taken(path: Path, arrays: dict[str, Any], source: Source) -> None:
-    """Binding drops the items that the model has no parameter for. Only class labels may go that way."""
+    """Binding drops the items that the model has no parameter for. Only targets may go that way: one array, unlike the inputs."""
     batch = _as_batch({name: array[:1] for name, array in arrays.items()})
     if not isinstance(batch, tuple) or len(batch) < 2:
         return
     taken = len(binder_for(source.model, None)(batch))
-    if len(batch) - taken > _is_class_labels(batch[-1]):
+    if len(batch) - taken > (batch[-1].shape != batch[0].shape):
         raise FxqError(
             f"{path} holds {len(batch)} arrays, but the model takes {taken}. If they are samples or batches, join them "
             "into one array. Otherwise name the targets 'labels', or pick the model's arguments with --inputs."
         )
-
-
-def _is_class_labels(array: Any) -> bool:
-    return array.ndim == 1 and np.asarray(array).dtype.kind in "iuU"
 
 
 def _as_batch(arrays: dict[str, Any]) -> Any:

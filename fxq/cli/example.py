@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fxq._support.extras import require
 from fxq._support.files import writable
 from fxq.analysis.timing import export_float, latencies, megabytes
-from fxq.api import quantize
+from fxq.api.pipeline import quantize
 from fxq.targets import DEFAULT_TARGET
 
 _WIDTH, _EPOCHS, _BATCH_SIZE = 64, 5, 32

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from fxq.analysis.timing import export_float, latencies, megabytes, resized
-from fxq.api import quantize
+from fxq.api.pipeline import quantize
 from fxq.capture.tracing import binder_for
 from fxq.cli.data import data_files, read_batches
 from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_target
@@ -21,8 +21,8 @@ from fxq.cli.overwriting import Inputs
 from fxq.errors import AccuracyWarning, FxqError, check_choice, first_line, suggest
 from fxq.execution.feeds import Feed
 from fxq.execution.sample import feed_from
-from fxq.model import QuantizedModel
-from fxq.targets.runtimes import target_from
+from fxq.model.quantized import QuantizedModel
+from fxq.targets import target_from
 from fxq.targets.target import FILE_FORMATS
 
 

@@ -14,6 +14,8 @@ from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
 
 from fxq._support.files import PathLike, replacing, writable
 from fxq._support.leftovers import side_files_of
+from fxq._support.precision import without_autocast
+from fxq._support.threads import exclusively
 from fxq._version import VERSION
 from fxq.errors import FxqError, check_choice, suggest
 from fxq.export import opsets, side_files
@@ -30,6 +32,8 @@ from fxq.targets.target import FILE_FORMATS, Target
 _MOST_EMBEDDED_BYTES = (2 << 30) - (64 << 20)
 
 
+@exclusively()
+@without_autocast()
 def write_onnx(
     graph: Graph,
     target: Target,

@@ -13,7 +13,7 @@ from torch import Tensor
 from fxq._support.files import PathLike, replacing
 from fxq.errors import FxqError, first_line
 
-# Version 2 only adds fields, whose defaults mean what version 1 did. Version 3 adds the plan.
+# Version 2 only adds fields, whose defaults mean what version 1 did. Version 3 adds the plan and renames a tensor.
 FORMAT_VERSION = 3
 
 

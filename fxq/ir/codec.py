@@ -24,7 +24,14 @@ from fxq.ir.trees import Tree
 from fxq.ir.types import ScalarType, TensorType, type_of
 from fxq.ir.views import Owner
 from fxq.numerics.formats import Format
-from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, Quantizer, WeightQuantizer
+from fxq.numerics.quantizers import (
+    EARLIER_OFFSETS,
+    ActivationQuantizer,
+    BiasQuantizer,
+    DynamicQuantizer,
+    Quantizer,
+    WeightQuantizer,
+)
 
 # Their names and fields are part of the file format.
 _RECORDS = {cls.__name__: cls for cls in (Signature, Parameters, Input, Tree, TensorType, ScalarType, Format)}
@@ -185,8 +192,13 @@ def _decode_attribute(entry: Mapping[str, Any], tensors: Mapping[str, Tensor], p
         case "bias":
             quantizer = BiasQuantizer(len(tensors[f"{path}.correction"]), None, _bias_bits(entry))
         case "weight":
+            if f"{path}.{EARLIER_OFFSETS}" in tensors:
+                tensors = {**tensors, f"{path}.code_offsets": tensors[f"{path}.{EARLIER_OFFSETS}"]}
             quantizer = WeightQuantizer(
-                _decode_value(entry["format"], []), tensors[f"{path}.nudges"].shape, entry["axis"], entry["paired"]
+                _decode_value(entry["format"], []),
+                tensors[f"{path}.code_offsets"].shape,
+                entry["axis"],
+                entry["paired"],
             )
         case "activation":
             quantizer = ActivationQuantizer(_decode_value(entry["format"], []), _decode_value(entry.get("fixed"), []))

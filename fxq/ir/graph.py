@@ -177,6 +177,7 @@ class Graph(nn.Module):
 
     def save(self, path: PathLike) -> None:
         """Write one file that `fxq.load` reads without the model's source."""
+        self._check_has_values()
         description, tensors = codec.encode(self)
         archive.write(path, {"graph": description}, tensors)
 
@@ -205,8 +206,13 @@ class Graph(nn.Module):
         """Itself, or a copy that takes no room on the device that it is on."""
         if self.device.type == "cpu":
             return self
+        self._check_has_values()
         tensors = itertools.chain(self.parameters(), self.buffers())
         return copy.deepcopy(self, {id(tensor): tensor.detach().cpu() for tensor in tensors}).cpu()
+
+    def _check_has_values(self) -> None:
+        if self.device.type == "meta":
+            raise FxqError(f"{self.name} is on the meta device, so it has no values. Load or trace it again.")
 
     def _become(self, fork: Self) -> None:
         self.module, self._notes, self._plan = fork.module, fork._notes, fork._plan

@@ -70,6 +70,9 @@ def register_operator(operator: object, *, onnx: Callable[..., Any], role: Role 
         role: `"float"` computes in float. `"passing"` only moves or picks elements of its first input, so a scale
             passes through it. `"weighted"` has its first input quantized, and its second, a weight with output
             channels on axis 0.
+
+    Raises:
+        FxqError: if the operator is one of PyTorch's own, or changes its arguments.
     """
     check_choice("role", role, get_args(Role))
     overload = internals.as_overload(operator)

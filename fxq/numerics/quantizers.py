@@ -14,6 +14,7 @@ from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
 
 # A quarter of int32 is left for the sum of products that the bias is added to.
 _LARGEST_BIAS_CODE = 0.75 * 2**31
+EARLIER_OFFSETS = "nudges"  # what formats 1 and 2, and state_dicts of their time, call `code_offsets`
 
 
 class Quantizer(nn.Module):
@@ -80,22 +81,22 @@ class DynamicQuantizer(Quantizer):
 class WeightQuantizer(GridQuantizer):
     """Quantizes a weight whose output channels lie along `axis`. Blocks run along the rows of a matrix.
 
-    `nudges` holds, for each element, the steps between its nearest code and the one that refinement chose. The float
+    `code_offsets` holds, for each element, the steps between its nearest code and the one that refinement chose. The float
     weight is thus never overwritten. With `paired`, neighbouring codes keep to the limit in `fxq.numerics.pairs`.
     """
 
-    nudges: Tensor
+    code_offsets: Tensor
 
     def __init__(self, format: Format, shape: tuple[int, ...], axis: int, paired: bool = False) -> None:
         super().__init__(format, _grid_shape(format, shape, axis))
         self.axis, self.paired = axis, paired
-        self.register_buffer("nudges", torch.zeros(shape, dtype=torch.int8))
+        self.register_buffer("code_offsets", torch.zeros(shape, dtype=torch.int8))
         self._cached: tuple[list[Tensor], list[tuple[int, int]], Tensor] | None = None
 
     def resize(self, weight: Tensor) -> None:
         """Serve a weight of another shape. Its range is still to be set."""
         self.scale = weight.new_full(_grid_shape(self.format, weight.shape, self.axis), math.nan)
-        self.zero_point, self.nudges = torch.zeros_like(self.scale), torch.zeros_like(weight, dtype=torch.int8)
+        self.zero_point, self.code_offsets = torch.zeros_like(self.scale), torch.zeros_like(weight, dtype=torch.int8)
 
     def grouped(self, weight: Tensor) -> Tensor:
         """The values that each scale must cover, one row for each."""
@@ -108,24 +109,26 @@ class WeightQuantizer(GridQuantizer):
 
     def set_range(self, low: Tensor, high: Tensor) -> None:
         super().set_range(low.reshape(self.scale.shape), high.reshape(self.scale.shape))
-        self.nudges = torch.zeros_like(self.nudges)
+        self.code_offsets = torch.zeros_like(self.code_offsets)
 
     def grid(self) -> tuple[Tensor, Tensor]:
         """Scales and zero points that broadcast against the weight."""
-        return spread(self.scale, self.format, self.nudges), spread(self.zero_point, self.format, self.nudges)
+        return spread(self.scale, self.format, self.code_offsets), spread(
+            self.zero_point, self.format, self.code_offsets
+        )
 
     def codes(self, weight: Tensor) -> Tensor:
         nearest = quantize(weight.detach(), *self.grid(), self.format)
-        return nearest.add_(self.nudges).clamp_(self.format.lowest, self.format.highest)
+        return nearest.add_(self.code_offsets).clamp_(self.format.lowest, self.format.highest)
 
     def set_codes(self, weight: Tensor, codes: Tensor) -> None:
         codes = limit_pairs(codes) if self.paired else codes
-        self.nudges = (codes - quantize(weight, *self.grid(), self.format)).clamp_(-127, 127).to(torch.int8)
+        self.code_offsets = (codes - quantize(weight, *self.grid(), self.format)).clamp_(-127, 127).to(torch.int8)
 
     def forward(self, weight: Tensor) -> Tensor:
         if torch.is_grad_enabled() and weight.requires_grad:
             return self._dequantized(weight) + (weight - weight.detach())
-        sources = [weight, self.scale, self.zero_point, self.nudges]
+        sources = [weight, self.scale, self.zero_point, self.code_offsets]
         if torch.compiler.is_compiling() or any(type(t) not in (Tensor, nn.Parameter) for t in sources):
             return self._dequantized(weight)
         # The cache keeps its sources alive, so that no other tensor can take their ids.
@@ -146,6 +149,17 @@ class WeightQuantizer(GridQuantizer):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.release()  # or it would stay on the device that the model leaves
         return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        if f"{prefix}{EARLIER_OFFSETS}" in state:
+            state[f"{prefix}code_offsets"] = state.pop(f"{prefix}{EARLIER_OFFSETS}")
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._buffers = {
+            "code_offsets" if name == EARLIER_OFFSETS else name: own for name, own in self._buffers.items()
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached": None}
@@ -186,7 +200,7 @@ class BiasQuantizer(Quantizer):
         elif weight.scale.numel() < len(needed):  # the groups of a transposed convolution share their scales
             needed = needed.view(-1, weight.scale.numel()).amax(0)
         needed = allowed_scale(weight.format, needed.reshape(weight.scale.shape))
-        weight.nudges = weight.nudges * (needed <= weight.scale)
+        weight.code_offsets = weight.code_offsets * (needed <= weight.scale)
         weight.scale = torch.maximum(weight.scale, needed)
 
     def forward(self, bias: Tensor) -> Tensor:

@@ -76,7 +76,9 @@ class _SoftWeight:
     def loosen(self) -> None:
         """Nearest codes start from the float weight. Codes that an earlier stage has chosen start where they are."""
         exact = self._weight / self.quantizer.grid()[0] - self._steps
-        self.moves = exact.where(~self.quantizer.nudges.any(), 0).clamp(*self._bounds).contiguous().requires_grad_()
+        self.moves = (
+            exact.where(~self.quantizer.code_offsets.any(), 0).clamp(*self._bounds).contiguous().requires_grad_()
+        )
 
     @torch.no_grad()
     def pull_to_grid(self, rate: float) -> None:

@@ -59,6 +59,12 @@ def normalize(
         skip: names of rules to switch off.
         rules: further rules, which are tried first.
         batch_norm_as_conv: turn a BatchNorm that cannot fold into a depthwise convolution, not a scale and shift.
+
+    Returns:
+        What was rewritten, and what was declined and why.
+
+    Raises:
+        FxqError: if a name in `skip` is unknown, a rule changes a type, or the rules never settle.
     """
     lowering = batch_norm.AS_CONVOLUTION if batch_norm_as_conv else batch_norm.AS_SCALE_AND_SHIFT
     every = [*rules, *identities.RULES, *_RESPELLINGS, constants.FOLD, *channel_constants.RULES, batch_norm.FUSION]

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from fxq._support.threads import exclusively
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation
 from fxq.quant.placement import prefer_channels_last
@@ -14,6 +15,7 @@ from fxq.training.quantizers import TrainableBias, TrainableWeight
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
+@exclusively()
 @torch.no_grad()
 def bake(graph: Graph) -> Graph:
     """A copy with plain quantizers, and with every fold computed."""

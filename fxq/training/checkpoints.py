@@ -14,7 +14,7 @@ from fxq.ir import storage
 from fxq.ir.layers import Layer, all_layers, layer_of
 from fxq.ir.views import Operation
 from fxq.training.quantizers import Switchable, TrainableWeight
-from fxq.training.transplant import Donor
+from fxq.training.transplant import Transplant
 
 State = dict[str, Tensor]
 
@@ -31,14 +31,14 @@ def quantizer_name(owner: str, role: str) -> str:
 class EarlierLayout:
     """A `load_state_dict` pre-hook. What such a checkpoint trained in float is switched off."""
 
-    def __init__(self, donor: Donor) -> None:
-        layers = [layer for layer in all_layers(donor._graph) if not layer.is_respelled]
+    def __init__(self, transplant: Transplant) -> None:
+        layers = [layer for layer in all_layers(transplant._graph) if not layer.is_respelled]
         # By name: the twins that may have had it, in order, each with how doubtful that is.
         self._candidates: dict[str, dict[nn.Module, int]] = {}
         self._seen: set[nn.Module] = set()
         readers: dict[nn.Module | None, Layer] = {layer.input.quantizer: layer for layer in reversed(layers)}
-        for site in donor._sites():
-            twin, producer = donor.twins[site.quantizer], site.inputs[0].producer  # type: ignore[index]
+        for site in transplant._sites():
+            twin, producer = transplant.twins[site.quantizer], site.inputs[0].producer  # type: ignore[index]
             if reader := readers.get(site.quantizer):
                 self._add(twin, reader.op.module, "activation")
             else:
@@ -48,7 +48,7 @@ class EarlierLayout:
             own = {"activation": layer.input.quantizer, "weight": layer.weight_quantizer, "bias": layer.bias_quantizer}
             for role, quantizer in own.items():
                 if quantizer:
-                    self._add(twin := donor.twins[quantizer], layer.op.module, role)
+                    self._add(twin := transplant.twins[quantizer], layer.op.module, role)
                     self._together.setdefault(layer.input.quantizer or layer.op.name, set()).add(twin)
         # Beside the new weights, a table may have become too small to be worth quantizing.
         tables = (layer for layer in layers if layer.kind == "embedding" and not layer.weight_quantizer)

@@ -151,7 +151,7 @@ class TrainableWeight(_Scaled):
         is_raised = start.scale * start.format.highest > 4.1 * peaks
         super().__init__(start, torch.where(is_raised, 1 / start.format.highest, start.scale / peaks))
         self.axis, self.paired, self.is_channels_last = start.axis, start.paired, not weight.is_contiguous()
-        self.register_buffer("offsets", ((start(weight) - weight) * (start.nudges != 0)).contiguous())
+        self.register_buffer("offsets", ((start(weight) - weight) * (start.code_offsets != 0)).contiguous())
         self.register_buffer("peaks", peaks)
         self.register_buffer("floor", start.scale.where(is_raised, SMALLEST_SCALE))
 

@@ -5,7 +5,8 @@ from torch import nn
 import fxq
 from fxq.execution import executor
 from fxq.execution.feeds import Feed
-from tests.support import Lambda, noise, sqnr
+from fxq.execution.frontier import Frontier
+from tests.support import Lambda, SmallResNet, images, noise, sqnr
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -17,3 +18,27 @@ def test_large_linear_layers_run_true_in_float_and_quantized(shape, bias, monkey
     quantized, feed = fxq.quantize(model, batches, effort="fast"), Feed((batches[0],), None)
     assert sqnr(model(batches[0]), executor.Executor(quantized.graph)(feed)) > 100
     assert torch.equal(quantized(batches[0]), executor.Executor(quantized.graph, quantized=True)(feed)[0])
+
+
+def test_a_callers_autocast_changes_nothing():
+    model, batches = SmallResNet(), images()
+    with torch.autocast("cpu"):
+        inside = (quantized := fxq.quantize(model, batches))(batches[0])
+    assert inside.equal(quantized(batches[0])) and inside.equal(fxq.quantize(model, batches)(batches[0]))
+
+
+def test_a_stretch_at_a_time_gives_the_same_and_holds_only_what_is_still_read():
+    graph, batches = fxq.quantize(SmallResNet(), images()).graph, images(2)
+    frontier = Frontier(graph, [Feed((x,)) for x in batches], quantized=True)
+    frontier.run_through(graph.operations["block_3_conv2d"])
+    assert len(frontier.values[0]) == 2, "the branch and its skip"
+    assert all(own[0].equal(graph(x)) for own, x in zip(frontier.finish(), batches, strict=True))
+
+
+def test_the_simulation_switches_lowered_precision_off_and_restores_it(monkeypatch):
+    graph, seen = fxq.quantize(SmallResNet(), batches := images()).graph, []
+    monkeypatch.setattr(torch.backends.mkldnn.rnn, "fp32_precision", "bf16")
+    quantizer = graph.operations["head_linear"]["input"].quantizer
+    quantizer.register_forward_hook(lambda *_: seen.append(torch.backends.mkldnn.rnn.fp32_precision))
+    graph(batches[0])
+    assert seen == ["ieee"] and torch.backends.mkldnn.rnn.fp32_precision == "bf16"

@@ -15,7 +15,7 @@ from fxq.errors import FxqError, check_choice
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.views import Owner
-from fxq.model import QuantizedModel
+from fxq.model.quantized import QuantizedModel
 from fxq.quant.overrides import lies_within, matching_modules
 from fxq.targets.target import Target
 from fxq.training.baking import bake
@@ -68,7 +68,7 @@ class TrainableModel(QuantizedModel):
                 storage.put(twin, name, vector.value)
                 self._links.append((vector.graph, vector.name, f"{twin_paths[twin]}.{name}"))
         self._link()
-        self.register_load_state_dict_pre_hook(EarlierLayout(donor))
+        self.register_load_state_dict_pre_hook(EarlierLayout(transplant))
         self.register_load_state_dict_pre_hook(_default_centres)
         self.register_load_state_dict_post_hook(_relink)
         self.forward = functools.partial(TrainableModel.forward, self)  # type: ignore[method-assign]
@@ -103,6 +103,12 @@ class TrainableModel(QuantizedModel):
             enabled: whether to quantize at all. What is switched off exports as float.
             scales: "learned", "averaged" (observers follow a moving average) or "frozen".
             batch_norm: "frozen" or "updated", for the whole model.
+
+        Returns:
+            This model.
+
+        Raises:
+            FxqError: if `modules` matches nothing, or a mode is unknown.
         """
         matched = matching_modules(self.teacher._module_types, modules)
         if scales is not None:

@@ -3,15 +3,24 @@
 import json
 
 from fxq._support.files import PathLike
+from fxq._support.threads import exclusively
 from fxq.errors import FxqError, first_line
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
-from fxq.model import QuantizedModel
+from fxq.model.quantized import QuantizedModel
 from fxq.targets.target import Target
 
 
+@exclusively()
 def load(path: PathLike) -> Graph | QuantizedModel:
-    """Read what `Graph.save` or `QuantizedModel.save` wrote, onto the CPU. No code in the file is run or imported."""
+    """Read what `Graph.save` or `QuantizedModel.save` wrote, onto the CPU. No code in the file is run or imported.
+
+    Returns:
+        What was saved: a graph or a model.
+
+    Raises:
+        FxqError: if the file is missing, damaged or newer than this fxq, or needs an operator that is not registered.
+    """
     text, tensors = archive.read(path)
     try:
         document = json.loads(text)

@@ -69,7 +69,7 @@ class Recipe:
             raise FxqError(f"steps={self.steps!r} must be a positive integer, and goes with effort='best'.")
         self._check_budget()
         try:
-            torch.zeros(1, device=self.device)
+            torch.zeros(1, device=self.device).item()  # the meta device has no values
         except (RuntimeError, AssertionError, TypeError, ImportError) as error:
             raise FxqError(
                 f"Cannot use device {self.device!r}: {first_line(error)}. Valid: 'cpu', or 'cuda' with a GPU."

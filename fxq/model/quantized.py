@@ -9,9 +9,9 @@ from torch import nn
 
 from fxq._support.files import PathLike
 from fxq.errors import FxqError
-from fxq.export.summary import summarize
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
+from fxq.model.summary import summarize
 from fxq.numerics.quantizers import GridQuantizer
 from fxq.targets import DEFAULT_TARGET, target_from
 from fxq.targets.target import Target
@@ -66,6 +66,9 @@ class QuantizedModel(nn.Module):
             opset: 13 to 21.
             sizes: fixes dynamic axes by name, such as `{"batch": 1}`. A target that needs static shapes has the
                 others fixed at the first batch's.
+
+        Raises:
+            FxqError: if the model cannot be written in this format or opset. An old file then stays.
         """
         from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
 
@@ -74,7 +77,11 @@ class QuantizedModel(nn.Module):
         )
 
     def save(self, path: PathLike) -> None:
-        """Write one file that `fxq.load` reads without the model's source."""
+        """Write one file that `fxq.load` reads without the model's source.
+
+        Raises:
+            FxqError: if the file cannot be written, or the graph holds an operator that is not registered.
+        """
         description, tensors = codec.encode(self.graph)
         quantized = {"target": self._target._as_data(), "sqnr": self.sqnr}
         archive.write(path, {"graph": description, "quantized": quantized}, tensors)

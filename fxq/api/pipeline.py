@@ -11,8 +11,10 @@ from torch import nn
 from fxq._support.distributed import across_ranks, gathered
 from fxq._support.precision import without_autocast
 from fxq._support.progress import showing_progress, track
+from fxq._support.threads import exclusively
 from fxq.analysis.budget import Budget, meet_budget
 from fxq.analysis.verdict import warn_if_inaccurate
+from fxq.api.recipe import Recipe
 from fxq.calibration.first_pass import FirstPass
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
@@ -22,17 +24,16 @@ from fxq.errors import FxqError, check_choice
 from fxq.execution.executor import Observers
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
-from fxq.model import PartlyQuantizedModel, QuantizedModel
+from fxq.model.quantized import PartlyQuantizedModel, QuantizedModel
+from fxq.model.trainable import NORM_MODES, TrainableModel
 from fxq.passes.protocol import Pass
 from fxq.passes.smoothquant import complete_smoothing
 from fxq.passes.trials import Step, refine
 from fxq.quant.overrides import Overrides, overrides_by_part, resolve_overrides
 from fxq.quant.placement import without_quantizers
-from fxq.recipe import Recipe
 from fxq.rewrite.engine import normalize
 from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
-from fxq.trainable import NORM_MODES, TrainableModel
 from fxq.training.quantizers import SCALE_MODES
 from fxq.training.transplant import Transplant
 from fxq.training.variants import build_variants, user_paths
@@ -136,6 +137,8 @@ def prepare_qat(
     return _run(pipeline, model, batches, recipe).train()  # type: ignore[return-value]
 
 
+@exclusively()
+@without_autocast()
 def _run(
     pipeline: Pipeline, model: Model, batches: Iterable[Any], recipe: Recipe
 ) -> QuantizedModel | PartlyQuantizedModel:
@@ -147,7 +150,6 @@ def _run(
             across_ranks(recipe.distributed),
             torch.inference_mode(False),
             torch.no_grad(),
-            without_autocast(),
         ):
             if recipe.submodules is not None:
                 return _run_on_parts(pipeline, model, track(each_batch(batches), "Recording"), bind, recipe)

@@ -1,0 +1,1 @@
+"""`quantize` and `prepare_qat`, and their options."""

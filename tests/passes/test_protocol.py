@@ -1,0 +1,59 @@
+import pytest
+import torch
+from torch import nn
+
+import fxq
+from tests.support import SmallResNet, images, mlp, noise, sqnr
+
+NARROW = fxq.Scheme(fxq.Format(8, symmetric=True), fxq.Format(4), edge_bits=4)
+
+
+class Percentiles(fxq.Pass):
+    """Clips each activation where 99.9% of it lies."""
+
+    def observers(self, graph):
+        sites = [op for op in graph.operations.values() if op.quantizer and not op.inputs[0].is_constant]
+        self.seen = {site: [] for site in sites}
+        return {site.inputs[0]: lambda x, batch, own=own: own.append(batch.rows(x)) for site, own in self.seen.items()}
+
+    def apply(self, graph, samples):
+        for site, seen in self.seen.items():
+            site.quantizer.set_range(*torch.cat(seen).quantile(torch.tensor([0.001, 0.999])))
+
+
+class Ruin(fxq.Pass):
+    def apply(self, graph, samples):
+        graph.operations["head_linear"]["weight"].quantizer.scale.mul_(50)
+
+
+def test_a_users_pass_observes_and_is_kept_if_it_helps():
+    model, [unseen, *seen] = mlp(16, 16), [x**3 for x in noise(64, 16, count=9)]
+    plain, clipped = (
+        fxq.quantize(model, seen, scheme=NARROW, effort="fast", passes=own) for own in ([], [Percentiles()])
+    )
+    assert "Refined by Percentiles." in clipped.summary()
+    assert sqnr(model(unseen), clipped(unseen)) > sqnr(model(unseen), plain(unseen)) + 1
+
+
+def test_a_pass_that_hurts_leaves_no_trace_even_if_it_writes_in_place():
+    model, batches = SmallResNet(), images(8)
+    plain, tried = (fxq.quantize(model, batches, passes=own) for own in ([], [Ruin()]))
+    assert tried(batches[0]).equal(plain(batches[0])) and "did not lower the error: Ruin" in tried.summary()
+
+
+def test_built_in_passes_go_by_name_and_stages_take_a_passs_samples():
+    class Staged(fxq.Pass):
+        def apply(self, graph, samples):
+            return fxq.stages.round_with_feedback(graph, samples)
+
+    model, batches = SmallResNet(), images(8)
+    named, staged = (
+        fxq.quantize(model, batches, scheme="w4a8", effort="fast", passes=[own]) for own in ("gptq", Staged())
+    )
+    assert "Refined by GPTQ." in named.summary() and named(batches[0]).equal(staged(batches[0]))
+
+
+@pytest.mark.parametrize("passes", ["gptq", ["gtpq"], [Ruin], [print]])
+def test_what_is_not_a_list_of_passes_is_refused(passes):
+    with pytest.raises(fxq.FxqError, match="pass"):
+        fxq.quantize(nn.Linear(4, 4), noise(8, 4), passes=passes)

@@ -1,0 +1,103 @@
+"""What `fxq._support.internals` assumes of PyTorch, and that no other module assumes anything."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.export import Dim
+
+import fxq
+from fxq._support import internals
+
+aten = torch.ops.aten
+SOURCES = sorted(Path(fxq.__file__).parent.rglob("*.py"))
+
+
+def users_of(pattern):
+    return {file for file in SOURCES if re.search(pattern, file.read_text(encoding="utf-8"))}
+
+
+def exported(module, *inputs):
+    dynamic = [dict.fromkeys(range(x.dim()), Dim.AUTO) for x in inputs]
+    program = torch.export.export(module, inputs, dynamic_shapes=dynamic, strict=False)
+    return program.graph.find_nodes(op="placeholder")[-1].meta["val"]
+
+
+def test_one_module_reaches_into_pytorch():
+    private = r"torch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _|fx\.experimental|\._(schema|opname|erased|version)\b(?! import)"
+    assert {file.name for file in users_of(private)} == {"internals.py"}
+
+
+def test_only_the_ir_reaches_its_nodes():
+    assert {file.parent.name for file in users_of(r"\._node\b")} == {"ir"}
+
+
+def test_operators_tell_their_names_and_aliasing():
+    assert [p.name for p in internals.schema_of(aten.relu.default).arguments] == ["self"]
+    assert internals.operator_name(aten.add.Tensor) == "add" and internals.operator_name(len) == ""
+    assert internals.may_return_view(aten.t.default) and not internals.may_return_view(aten.relu.default)
+
+
+def test_operators_are_found_by_name():
+    assert aten.add.Tensor in internals.aten_overloads("add") and not internals.aten_overloads("nothing")
+    assert {"conv2d", "relu_"} <= internals.aten_names()
+    assert internals.has_kernel(aten.add.Tensor) and not internals.has_kernel(aten.add.int)
+
+
+def test_a_custom_operator_gives_its_overload():
+    operator = torch.library.custom_op("internals::same", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
+    assert internals.as_overload(operator) is internals.as_overload(torch.ops.internals.same) is not None
+    assert internals.as_overload(len) is None
+
+
+def test_a_node_knows_that_it_was_erased():
+    node = (graph := fx.Graph()).placeholder("x")
+    assert not internals.is_erased(node)
+    graph.erase_node(node)
+    assert internals.is_erased(node)
+
+
+def test_writes_are_counted_through_views():
+    before = internals.writes_to(tensor := torch.ones(2))
+    tensor[0].zero_()
+    assert internals.writes_to(tensor) > before
+
+
+def test_containers_are_taken_apart():
+    assert internals.is_container(dict) and not internals.is_container(nn.Module)
+    assert internals.tree_leaves(internals.tree_map_only(int, str, {"a": [1, 2.0]})) == ["1", 2.0]
+
+
+def test_wrappers_and_norms_are_known():
+    assert internals.uncompiled(torch.compile(model := nn.ReLU(), backend="eager")) is model
+    assert all(issubclass(cls, internals.NormWithStatistics) for cls in (nn.SyncBatchNorm, nn.InstanceNorm1d))
+
+
+def test_fake_tensors_take_no_memory_and_may_have_unknown_sizes():
+    with internals.fake_tensors():
+        assert torch.empty(1 << 50).shape == (1 << 50,)
+        size = torch.empty(internals.unknown_number()).shape[0]
+        with pytest.raises(internals.GuardOnDataDependentSymNode):
+            bool(size > 3)
+    assert internals.example_of(size) is None
+
+
+def test_sizes_have_examples_expressions_and_guards():
+    class Long(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 3 == 0 else x
+
+    example = exported(Long(), torch.ones(6))
+    symbol = str(internals.expression_of(example.shape[0]))
+    assert internals.example_of(example.shape[0]) == 6 and internals.expression_of(6) is None
+    guards = [internals.as_python(guard) for guard in internals.size_guards(example)]
+    assert [all(eval(guard, {symbol: size}) for guard in guards) for size in (9, 10)] == [True, False]
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_single_sample_and_a_recurrent_length_stay_dynamic(layer):
+    with internals.keeping_axes_dynamic():
+        batch, length, _ = exported(layer(3, 3, batch_first=True), torch.ones(1, 5, 3)).shape
+    assert internals.expression_of(batch) is not None and internals.expression_of(length) is not None
