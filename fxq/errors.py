@@ -1,7 +1,12 @@
 """What fxq raises and warns with."""
 
+import contextlib
 import difflib
+import inspect
+import traceback
+import warnings
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 _MOST_NAMES_LISTED = 12
 
@@ -11,7 +16,11 @@ class FxqError(Exception):
 
 
 class AccuracyWarning(UserWarning):
-    """The quantized model is far from the float model."""
+    """The quantized model is far from the float model, or its figure is in doubt."""
+
+
+class NotRunWarning(UserWarning):
+    """A file was written, but could not be compared with the simulation."""
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
@@ -38,3 +47,11 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:400].rstrip('.')}" if lines else type(error).__name__
+
+
+def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
+    """At the user's own line."""
+    inside = (str(Path(__file__).parent), contextlib.__file__)
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
+    level = next((level for level, (frame, _) in frames if not frame.f_code.co_filename.startswith(inside)), 1)
+    warnings.warn(message, category, stacklevel=level)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fxq._support.progress import showing_progress
 from fxq._support.threads import exclusively
+from fxq.analysis.capture_check import AGAINST_THE_MODEL
 from fxq.analysis.findings import Histogram, LayerReport
 from fxq.analysis.report import Report
 from fxq.analysis.sensitivity import (
@@ -25,7 +26,9 @@ from fxq.capture.batches import Select
 from fxq.errors import FxqError
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
-from fxq.execution.fidelity import Error, ErrorMeter, compared, thinned
+from fxq.execution.figures import OutputError
+from fxq.execution.meter import Error, ErrorMeter, compared, thinned
+from fxq.execution.reference import Reference
 from fxq.execution.sample import feeds_from, leading, pieces
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
@@ -73,6 +76,7 @@ def analyze(
     with showing_progress(progress):
         alone = errors_alone(graph, feeds, groups)
     total, accumulated, values = _trace(graph, feeds, layers)
+    errors = [*Reference(graph, feeds).measure(graph).errors(), *of_capture(quantized)]
     reports = [
         LayerReport(
             name=name,
@@ -100,6 +104,7 @@ def analyze(
         float_parts(graph, quantized._target._plan_for(graph)),
         fused,
         _remedy(reports, layers, owned),
+        errors,
     )
 
 
@@ -110,6 +115,11 @@ def graph_of(quantized: object) -> Graph:
             "with quantized submodules, pass one of its `parts`."
         )
     return quantized.graph
+
+
+def of_capture(quantized: QuantizedModel) -> list[OutputError]:
+    """What `quantize` found between the graph and the user's module, which is not at hand any more."""
+    return [error for error in quantized.output_errors if error.name == AGAINST_THE_MODEL]
 
 
 def leading_feeds(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:

@@ -21,10 +21,11 @@ from fxq.analysis.sensitivity import (
     readers_of,
     stored_quantizers,
 )
-from fxq.calibration.calibrator import calibrate, make_room_for_biases
+from fxq.calibration.calibrator import make_room_for_biases, recalibrate
 from fxq.errors import FxqError
 from fxq.execution.feeds import Feed
-from fxq.execution.fidelity import Reference
+from fxq.execution.figures import OutputError, worst_of
+from fxq.execution.reference import Reference
 from fxq.execution.sample import leading
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
@@ -52,8 +53,12 @@ class Budget:
 
 @dataclass(frozen=True)
 class _Outcome:
-    sqnr: float
+    errors: list[OutputError]
     drop: float
+
+    @property
+    def sqnr(self) -> float:
+        return min(error.worst_db for error in self.errors)
 
     def meets(self, budget: Budget) -> bool:
         return self.sqnr >= (budget.min_sqnr or -math.inf) and self.drop <= (budget.max_drop or 0)
@@ -68,8 +73,8 @@ def meet_budget(
     budget: Budget,
     placement: Placement,
     overrides: Overrides | None,
-) -> float:
-    """Change a refined graph in place, and return its SQNR. Layers that the user overrode stay as they are."""
+) -> list[OutputError]:
+    """Change a refined graph in place, and return its errors. Layers that the user overrode stay as they are."""
     search = _Search(graph, sample, budget, placement, overrides)
     raised: Raised = {}
     start = best = search.measure(graph)
@@ -80,12 +85,13 @@ def meet_budget(
     if not best.meets(budget):
         raise FxqError(
             f"The budget cannot be met: with {_count(raised)} raised, the best was {best.describe(budget)}, from "
-            f"{start.describe(budget)}. Loosen it, drop overrides that hold layers down, or train with prepare_qat."
+            f"{start.describe(budget)}. The worst is {worst_of(best.errors)}. Loosen the budget, name the outputs that "
+            "count, drop overrides that hold layers down, or train with prepare_qat."
         )
     note = _note(graph, raised, start.describe(budget), best.describe(budget))
     graph._become(search.rebuilt(raised))
     graph._notes.append(note)
-    return best.sqnr
+    return best.errors
 
 
 class _Search:
@@ -101,11 +107,12 @@ class _Search:
         self._held_out = split(graph, sample)[0]
         self._reference, self._float = Reference(graph, self._held_out), without_quantizers(graph)
         overridden = resolve_overrides(self._float, overrides, placement.target)
-        self._overridden = {op.name: own for op, own in overridden.items()}
+        self._why = {name: str(choice.reason) for name, choice in (graph.plan or {}).items() if choice._is_decided}
+        self._overridden = {op.name: own for op, own in overridden.items()} | dict.fromkeys(self._why)
         self._float_score = self._score(self._float)
 
     def measure(self, graph: Graph) -> _Outcome:
-        return _Outcome(self._reference.measure(graph)[0], self._float_score - self._score(graph))
+        return _Outcome(self._reference.measure(graph).errors(), self._float_score - self._score(graph))
 
     def climb(self, raised: Raised, level: Scheme | None) -> tuple[Raised, _Outcome]:
         """The fewest further layers at `level` that meet the budget, or else all."""
@@ -126,10 +133,10 @@ class _Search:
             return self.graph
         graph = self._float._fork()
         chosen = {graph.operations[name]: scheme for name, scheme in {**self._overridden, **raised}.items()}
-        self._placement.apply(graph, chosen, dict.fromkeys(raised, "to meet the budget"))
+        self._placement.apply(graph, chosen, self._why | dict.fromkeys(raised, "to meet the budget"))
         old, new = _by_role(self.graph), _by_role(graph)
         if any(role not in old and isinstance(quantizer, GridQuantizer) for role, quantizer in new.items()):
-            calibrate(graph, self.sample)
+            recalibrate(graph, self.sample, keeps_unreached=self._placement.for_training)
         for role in new.keys() & old.keys():
             new[role].load_state_dict(old[role].state_dict(), assign=True)
             if isinstance(weight := new[role], WeightQuantizer):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fxq.execution.fidelity import Error
+from fxq.execution.meter import Error
 
 
 @dataclass(frozen=True)

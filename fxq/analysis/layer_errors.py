@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fxq.execution.executor import Executor, Values, release_weights
 from fxq.execution.feeds import Feed
-from fxq.execution.fidelity import ErrorMeter, thinned
 from fxq.execution.frontier import Frontier
+from fxq.execution.meter import ErrorMeter, thinned
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.ir.views import Operation

@@ -4,6 +4,7 @@ import dataclasses
 import html
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from fxq._support.files import PathLike, replacing
 from fxq.analysis.findings import LayerReport
 from fxq.analysis.page import render
-from fxq.analysis.verdict import LOWEST_GOOD_SQNR
 from fxq.errors import FxqError
-from fxq.execution.fidelity import Error
+from fxq.execution.figures import OutputError, worst_of
+from fxq.execution.meter import Error
 
 _MOST_ROWS = 20
 _AMPLE_SQNR = 25.0
@@ -29,6 +30,7 @@ class Report:
         stayed_float: for each reason, the layers and tensors that stayed float for it.
         fused: what was folded into which layer.
         overrides: for `quantize`, to take the worst layers out.
+        output_errors: for each output and each group of its channels. The verdict goes by the worst.
     """
 
     model: str
@@ -38,15 +40,16 @@ class Report:
     stayed_float: dict[str, list[str]]
     fused: list[str]
     overrides: dict[str, str]
+    output_errors: Sequence[OutputError] = ()
 
     @property
     def verdict(self) -> str:
-        sqnr = self.error.sqnr
-        if sqnr >= _AMPLE_SQNR:
-            return f"Close to the float model: {sqnr:.1f} dB. Check the file with fxq.verify, then deploy it."
-        if sqnr >= LOWEST_GOOD_SQNR:
-            return f"Noticeably off the float model: {sqnr:.1f} dB. Check the task's own score before you deploy it."
-        return f"Far from the float model: {sqnr:.1f} dB. Raise the worst layers, with overrides or min_sqnr."
+        worst = worst_of(self.output_errors or [OutputError("output", self.error.sqnr)])
+        if worst.is_far:
+            return f"Far from the float model ({worst}). Raise the worst layers, with overrides or min_sqnr."
+        if worst.worst_db >= _AMPLE_SQNR:
+            return f"Close to the float model ({worst}). Check the file with fxq.verify, then deploy it."
+        return f"Noticeably off the float model ({worst}). Check the task's own score before you deploy it."
 
     def to_json(self) -> str:
         return strict_json(dataclasses.asdict(self) | {"verdict": self.verdict})

@@ -8,8 +8,9 @@ from torch import nn
 
 from fxq._support.progress import track
 from fxq.execution.feeds import Feed
-from fxq.execution.fidelity import Error, Reference
 from fxq.execution.frontier import Frontier
+from fxq.execution.meter import Error
+from fxq.execution.reference import Reference
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation

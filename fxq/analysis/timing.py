@@ -5,10 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
 from fxq.quant.placement import without_quantizers
 from fxq.targets.sessions import Session
@@ -21,17 +19,6 @@ def export_float(graph: Graph, target: Target, path: Path, sizes: dict[str, int]
     from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
 
     write_onnx(without_quantizers(graph), target, path, sizes=sizes)
-
-
-def resized(graph: Graph, feed: Feed, sizes: dict[str, int]) -> Feed:
-    """Cut or repeated along the axes that a file fixes."""
-    tensors = list(feed.inputs)
-    for index, described in enumerate(graph._signature.inputs):
-        for axis, name in described.axes.items():
-            if name in sizes:
-                picked = torch.arange(sizes[name], device=tensors[index].device) % tensors[index].shape[axis]
-                tensors[index] = tensors[index].index_select(axis, picked)
-    return Feed.of(graph, tensors)
 
 
 def latencies(sessions: Sequence[Session], inputs: Sequence[Tensor]) -> list[float]:

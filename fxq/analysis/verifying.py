@@ -2,35 +2,47 @@
 
 import dataclasses
 import functools
+import itertools
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from fxq._support.files import PathLike
 from fxq._support.threads import exclusively
-from fxq.analysis.analyzing import graph_of, leading_feeds
-from fxq.analysis.divergence import altered_tensors, first_divergence
+from fxq.analysis.analyzing import graph_of, leading_feeds, of_capture
 from fxq.analysis.report import strict_json
-from fxq.analysis.timing import export_float, latencies, megabytes, resized
+from fxq.analysis.timing import export_float, latencies, megabytes
 from fxq.capture.batches import Select
 from fxq.errors import FxqError, first_line
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
-from fxq.execution.fidelity import ErrorMeter, compared
+from fxq.execution.figures import OutputError, excerpt, output_errors, worst_of
+from fxq.execution.meter import ErrorMeter, compared, sqnr_between
+from fxq.execution.sample import feeds_from, pieces, resized, samples_in
+from fxq.export.divergence import Tapped
 from fxq.export.onnx_file import write_onnx
 from fxq.export.opsets import IR_VERSIONS
+from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.model.quantized import QuantizedModel
 from fxq.targets.sessions import Session
 
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
-_LARGEST_GAP_DB = 3.0
+_LARGEST_GAP_DB, _LARGEST_GAP_FOR_A_SIZE_DB = 3.0, 15.0
+_MOST_READ, _MOST_SIZES = 256, 32
+_FLOATS: dict[Any, torch.dtype] = {
+    ir.DataType.FLOAT: torch.float32,
+    ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.BFLOAT16: torch.bfloat16,
+    ir.DataType.DOUBLE: torch.float64,
+}
 _EXACT_DB = 80.0  # beyond this, float32's own rounding decides
 
 
@@ -47,6 +59,7 @@ class Verification:
         integer_kernels: how many operators of each type ran on integers.
         float_kernels: the same for convolutions and matrix products that ran in float.
         latency_ms: for one batch, or None where the target's own runtime was not at hand.
+        output_errors: the file's against float, for each output and each group of its channels.
     """
 
     runtime: str
@@ -60,6 +73,7 @@ class Verification:
     float_latency_ms: float | None
     megabytes: float
     float_megabytes: float
+    output_errors: Sequence[OutputError] = ()
 
     @property
     def is_wrong(self) -> bool:
@@ -71,6 +85,11 @@ class Verification:
 
     @property
     def verdict(self) -> str:
+        worst = worst_of(self.output_errors) if self.output_errors else None
+        is_far = worst and worst.is_far and not self.is_wrong
+        return self._verdict_on_file() + (f" But it is far from the float model ({worst})." if is_far else "")
+
+    def _verdict_on_file(self) -> str:
         if self.is_wrong:
             return f"The file is wrong: it parts from the simulation at {self.first_divergence!r}."
         if self.latency_ms is None or self.float_latency_ms is None:
@@ -118,8 +137,8 @@ def verify(
     """Run a QDQ file that `quantized` exported in the target's runtime, beside the simulation and the float model.
 
     Args:
-        batches: as for `quantize`. Only the leading ones are read.
-        samples: how many to compare on.
+        batches: as for `quantize`. Of an iterator or a loader, the first 256 are read.
+        samples: how many to compare on. A few more join them for each other size of input, up to 32 sizes.
         inputs: a function from a batch to the model's arguments.
 
     Returns:
@@ -130,15 +149,26 @@ def verify(
     """
     graph, target, path = graph_of(quantized), quantized._target, Path(path)
     model = _read(path, graph)
-    sizes = _fixed_sizes(model, graph)
-    feeds = [resized(graph, feed, sizes) for feed in leading_feeds(graph, batches, samples, inputs)]
+    sizes, feeds = _fixed_sizes(model, graph), _feeds_of_all_sizes(graph, batches, samples, inputs)
+    if float_type := _other_float_type(model, graph):
+        graph = with_float_interface(graph, float_type)
+    feeds = [resized(graph, feed.inputs, sizes) for feed in feeds]
     session = target._runtime.open(path)
-    sqnr, predicted, agreement = _compare(graph, session, feeds, path)
+    reference, simulated, actual = _outputs(graph, session, feeds, path)
+    sqnr, predicted = (_sqnr(graph, reference, own, feeds) for own in (actual, simulated))
+    agreements = [sqnr_between(graph, *each) for each in zip(simulated, actual, feeds, strict=True)]
     opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
-    altered = altered_tensors(model, functools.partial(write_onnx, graph, target, opset=opset, sizes=sizes))
-    parted = altered[0] if altered else first_divergence(graph, model, feeds[0], target._runtime)
-    if parted is None and sqnr < min(predicted, _EXACT_DB) - _LARGEST_GAP_DB:
+    parted = _first_altered(model, functools.partial(write_onnx, graph, target, opset=opset, sizes=sizes))
+    if parted is None:
+        with Tapped(graph, model, target._runtime.open, True) as tapped:
+            suspects = dict.fromkeys([feeds[0], feeds[agreements.index(min(agreements))]])
+            found = (tapped.first_divergence(feed, with_outputs=False) for feed in suspects)
+            parted = next((own.tensor for own in found if own), None)
+    is_off = min(agreements) < min(predicted, _EXACT_DB) - _LARGEST_GAP_FOR_A_SIZE_DB
+    if parted is None and (is_off or sqnr < min(predicted, _EXACT_DB) - _LARGEST_GAP_DB):
         parted = next(iter(graph.outputs))
+    excerpts = ([excerpt(graph, *each) for each in zip(own, feeds, strict=True)] for own in (reference, actual))
+    errors = [*output_errors(graph, *excerpts), *of_capture(quantized)]
     is_real = target._runtime.runs_here
     integer, floating = map(dict, session.kernels()) if is_real else ({}, {})
     with tempfile.TemporaryDirectory() as folder:
@@ -148,7 +178,7 @@ def verify(
             runtime=target._runtime.title,
             sqnr=sqnr,
             simulated_sqnr=predicted,
-            agreement=agreement,
+            agreement=_sqnr(graph, simulated, actual, feeds),
             first_divergence=parted,
             integer_kernels=integer,
             float_kernels=floating,
@@ -156,20 +186,64 @@ def verify(
             float_latency_ms=times[1] if times else None,
             megabytes=megabytes(path),
             float_megabytes=megabytes(plain),
+            output_errors=errors,
         )
 
 
-def _compare(graph: Graph, session: Session, feeds: Sequence[Feed], path: Path) -> tuple[float, float, float]:
-    """The SQNR of the file against float, of the simulation against float, and of the file against the simulation."""
+def _feeds_of_all_sizes(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:
+    """The leading samples, and a batch of each other size."""
+    seen, feeds = set[object](), list[Feed]()
+    for feed in itertools.islice(
+        feeds_from(graph, batches, inputs), None if isinstance(batches, Sequence) else _MOST_READ
+    ):
+        for piece in pieces(graph, feed, min(8, samples)) if type(samples) is int and samples > 0 else [feed]:
+            shapes = tuple(tensor.shape for tensor in piece.inputs)
+            if not feeds or sum(map(samples_in, feeds)) < samples or (shapes not in seen and len(seen) < _MOST_SIZES):
+                feeds += leading_feeds(graph, [piece], samples, None)
+                seen.add(shapes)
+    return feeds
+
+
+def _outputs(graph: Graph, session: Session, feeds: Sequence[Feed], path: Path) -> tuple[list[list[Any]], ...]:
+    """For each feed: in float, as simulated, and from the file."""
     reference, simulated = (list(Executor(graph, quantized=acts).run(feeds)) for acts in (False, True))
     try:
         actual = [session(feed.inputs) for feed in feeds]
-        if all(torch.as_tensor(one).shape != other.shape for one, other in zip(simulated[0], actual[0], strict=True)):
+        pairs = zip(graph.outputs.values(), simulated[0], actual[0], strict=True)
+        if all(
+            None not in variable.shape and torch.as_tensor(one).shape != other.shape for variable, one, other in pairs
+        ):
             raise ValueError("its outputs have other shapes")
-        sqnr = functools.partial(_sqnr, graph, feeds=feeds)
-        return sqnr(reference, actual), sqnr(reference, simulated), sqnr(simulated, actual)
     except Exception as error:  # a runtime's errors share no base class
         raise FxqError(f"{path} does not run like {graph.name}: {first_line(error)}. Export it again.") from error
+    return reference, simulated, actual
+
+
+def _first_altered(model: ir.Model, export: Callable[[Path], None]) -> str | None:
+    """Of the stored tensors that differ from those of a fresh export, the one that the graph reads first."""
+    with tempfile.TemporaryDirectory() as folder:
+        export(path := Path(folder, "fresh.onnx"))
+        fresh = ir.load(path).graph.initializers
+        stored = (
+            value for node in model.graph.all_nodes() for value in node.inputs if value and value.is_initializer()
+        )
+        return next((own.name for own in stored if own.name in fresh and not _is_same(own, fresh[str(own.name)])), None)
+
+
+def _is_same(one: ir.Value, other: ir.Value) -> bool:
+    first, second = (value.const_value.numpy() for value in (one, other))  # type: ignore[union-attr]
+    if first.dtype == second.dtype == np.float32 and first.shape == second.shape:
+        return np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True)  # folding may round otherwise elsewhere
+    return first.shape == second.shape and first.tobytes() == second.tobytes()
+
+
+def _other_float_type(model: ir.Model, graph: Graph) -> torch.dtype | None:
+    """That of the file's inputs and outputs, if they are not the model's."""
+    pairs = zip(
+        (*model.graph.inputs, *model.graph.outputs), (*graph.inputs.values(), *graph.outputs.values()), strict=False
+    )
+    types = ((_FLOATS.get(value.dtype), variable) for value, variable in pairs if variable.is_tensor)
+    return next((own for own, variable in types if own not in (None, variable.dtype)), None)
 
 
 def _read(path: Path, graph: Graph) -> ir.Model:
@@ -181,8 +255,9 @@ def _read(path: Path, graph: Graph) -> ir.Model:
         raise FxqError(f"{path} is cut short, or is not ONNX ({first_line(error)}). Export it again.") from error
     if (names := [value.name for value in model.graph.inputs]) != list(graph.inputs):
         raise FxqError(f"{path} takes {names}, but the model {list(graph.inputs)}. Pass the file that it exported.")
-    is_float = not any(node.op_type in ("DequantizeLinear", "Cast") for node in model.graph)
-    if is_float and any(op.quantizer for op in graph.operations.values()):
+    read = (value for node in model.graph.all_nodes() for value in node.inputs if value and value.is_initializer())
+    has_codes = any(value.dtype and value.dtype.bitwidth <= 16 and value.dtype != ir.DataType.BOOL for value in read)
+    if not has_codes and any(op.quantizer for op in graph.operations.values()):
         raise FxqError(
             f"{path} is a float graph, which only its own toolchain quantizes. Verify one with format='qdq'."
         )

@@ -1,6 +1,5 @@
 """The pipeline, top to bottom."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -8,20 +7,22 @@ from typing import Any, overload
 import torch
 from torch import nn
 
-from fxq._support.distributed import across_ranks, gathered
+from fxq._support.distributed import across_ranks, failing_together, gathered
 from fxq._support.precision import without_autocast
 from fxq._support.progress import showing_progress, track
 from fxq._support.threads import exclusively
 from fxq.analysis.budget import Budget, meet_budget
-from fxq.analysis.verdict import warn_if_inaccurate
+from fxq.analysis.capture_check import check_capture
+from fxq.analysis.verdict import warn_if_constant, warn_if_inaccurate
+from fxq.api.parts import Pipeline, run_on_parts
 from fxq.api.recipe import Recipe
 from fxq.calibration.first_pass import FirstPass
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
-from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_parts_replaced
-from fxq.capture.tracing import Model, binder_for, capture, device_of, module_types
+from fxq.capture.tracing import Model, binder_for, capture
 from fxq.errors import FxqError, check_choice
 from fxq.execution.executor import Observers
+from fxq.execution.sample import pieces
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.model.quantized import PartlyQuantizedModel, QuantizedModel
@@ -29,23 +30,21 @@ from fxq.model.trainable import NORM_MODES, TrainableModel
 from fxq.passes.protocol import Pass
 from fxq.passes.smoothquant import complete_smoothing
 from fxq.passes.trials import Step, refine
-from fxq.quant.overrides import Overrides, overrides_by_part, resolve_overrides
+from fxq.quant.overrides import Overrides, resolve_overrides
 from fxq.quant.placement import without_quantizers
 from fxq.rewrite.engine import normalize
 from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
 from fxq.training.quantizers import SCALE_MODES
 from fxq.training.transplant import Transplant
-from fxq.training.variants import build_variants, user_paths
-
-Pipeline = Callable[[Model, Iterator[Any], Binder, Recipe], QuantizedModel]
+from fxq.training.variants import Variant, build_variants, user_paths
 
 
 @overload
 def quantize(model: Model, batches: Iterable[Any], *, submodules: None = None, **options: Any) -> QuantizedModel: ...
 @overload
 def quantize(
-    model: Model, batches: Iterable[Any], *, submodules: Sequence[str], **options: Any
+    model: Model, batches: Iterable[Any], *, submodules: Sequence[str | type], **options: Any
 ) -> PartlyQuantizedModel: ...
 def quantize(
     model: Model,
@@ -60,9 +59,10 @@ def quantize(
     min_sqnr: float | None = None,
     metric: Callable[[nn.Module], float] | None = None,
     max_drop: float | None = None,
+    outputs: Sequence[str] | None = None,
     inputs: Select | None = None,
     dynamic_shapes: DynamicShapes = None,
-    submodules: Sequence[str] | None = None,
+    submodules: Sequence[str | type] | None = None,
     steps: int | None = None,
     device: str | torch.device | None = None,
     distributed: bool = True,
@@ -81,13 +81,14 @@ def quantize(
         passes: further ones, tried after the effort's: `Pass` instances, or the names of built-in ones.
         ranges: "minmax", "percentile", "mse" or "kl". By default, what the effort calls for.
         overrides: a scheme or "float" for modules, by path pattern or type. Of several that match, the last holds.
-        min_sqnr: raise the precision of the cheapest layers until the output has this SQNR, in dB.
+        min_sqnr: raise the precision of the cheapest layers until the worst figure of any output is this many dB.
         metric: a function from a model to a score, where higher is better.
         max_drop: raise the precision of the cheapest layers until `metric` is at most this far below the float model's.
+        outputs: the names of those that count, for figures, warnings and budgets. By default, all float ones.
         inputs: a function from a batch to the model's arguments.
         dynamic_shapes: for each input that it names, the axes that take any size.
-        submodules: for a model that cannot be captured whole, the paths of the parts to quantize. `dynamic_shapes`
-            then names their inputs as `path.input`.
+        submodules: for a model that cannot be captured whole, the parts to quantize, by path, pattern or type.
+            `dynamic_shapes` and `outputs` then use names like `path.input`.
         steps: how long "best" learns each block.
         device: where to work, and where the result lives. By default, where the model is.
         distributed: whether, in a process group, every rank makes this call with its shard of the batches.
@@ -107,7 +108,7 @@ def quantize(
 def prepare_qat(model: Model, batches: Iterable[Any], *, submodules: None = None, **options: Any) -> TrainableModel: ...
 @overload
 def prepare_qat(
-    model: Model, batches: Iterable[Any], *, submodules: Sequence[str], **options: Any
+    model: Model, batches: Iterable[Any], *, submodules: Sequence[str | type], **options: Any
 ) -> PartlyQuantizedModel: ...
 def prepare_qat(
     model: Model, batches: Iterable[Any], *, scales: str = "learned", batch_norm: str = "frozen", **options: Any
@@ -152,7 +153,7 @@ def _run(
             torch.no_grad(),
         ):
             if recipe.submodules is not None:
-                return _run_on_parts(pipeline, model, track(each_batch(batches), "Recording"), bind, recipe)
+                return run_on_parts(pipeline, model, track(each_batch(batches), "Recording"), bind, recipe)
             return pipeline(model, track(each_batch(batches), "Calibrating"), bind, recipe)
     except torch.OutOfMemoryError as error:
         raise FxqError("The device ran out of memory. Use smaller batches, effort='fast', or device='cpu'.") from error
@@ -160,12 +161,15 @@ def _run(
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
     steps = recipe.refinements()
-    return _refined(_calibrated(model, batches, bind, recipe, steps), steps, recipe)
+    return _refined(model, _calibrated(model, batches, bind, recipe, steps), steps, recipe)
 
 
 def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, steps: list[Step]) -> FirstPass:
     def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
         graph = capture(model, arguments, recipe.dynamic_shapes, varying).to(recipe.device)
+        for name in recipe.outputs or ():
+            check_choice("output", name, graph.outputs)
+        graph._counted_outputs = tuple(recipe.outputs or ())
         compute_in_float32(graph)
         normalize(graph)
         recipe.placement.apply(graph, resolve_overrides(graph, recipe.overrides, recipe.placement.target))
@@ -174,21 +178,27 @@ def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Reci
     def observers(graph: Graph) -> Observers:
         return steps[0].work._calibration_observers(graph) if steps else {}
 
-    calibrated = FirstPass(build, map(bind, batches), recipe.ranges or "minmax", observers)
+    calls, ranges = map(bind, batches), recipe.ranges or "minmax"
+    calibrated = FirstPass(build, calls, ranges, observers, for_training=recipe.for_training)
     calibrated.graph._notes += bind.notes
     return calibrated
 
 
-def _refined(calibrated: FirstPass, steps: list[Step], recipe: Recipe) -> QuantizedModel:
+def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Recipe) -> QuantizedModel:
     graph, sample = calibrated.graph, calibrated.sample
-    sqnr = refine(graph, sample, steps)
+    with failing_together():
+        of_capture = check_capture(model, graph, sample)
+        warn_if_constant(graph, sample)
+    errors = refine(graph, sample, steps)
     if recipe.min_sqnr is not None or recipe.metric is not None:
         budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop)
-        sqnr = meet_budget(graph, sample, budget, recipe.placement, recipe.overrides)
+        errors = meet_budget(graph, sample, budget, recipe.placement, recipe.overrides)
     if not recipe.for_training:  # training is the remedy
-        warn_if_inaccurate(graph, sample, sqnr, recipe.effort)
+        warn_if_inaccurate(graph, sample, errors, recipe.effort)
+    graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample[0], 2)).inputs]
     quantized = QuantizedModel(graph)
-    quantized.sqnr = sqnr
+    quantized.output_errors = [*errors, *of_capture]
+    quantized.sqnr = min(error.sqnr for error in quantized.output_errors)
     return quantized
 
 
@@ -199,7 +209,7 @@ def _prepare(
     labels = next(filter(None, gathered(bind.labels(first[0]) if first else {})), {})
     calibrated = _calibrated(model, itertools.chain(first, batches), bind, recipe, steps)
     teacher = without_quantizers(calibrated.graph)
-    start = _refined(calibrated, steps, recipe).graph
+    start = _refined(model, calibrated, steps, recipe).graph
     if steps:
         complete_smoothing(start)
     transplant = Transplant(start)
@@ -211,24 +221,11 @@ def _prepare(
 
     variants = build_variants(transplant, captured, labelled=bool(labels), updates_norms=updates_norms)
     trainable = TrainableModel(variants, transplant, user_paths(model), teacher, recipe.placement.target)
+    deployed = variants[Variant()]
+    deployed._counted_outputs, deployed._sample, deployed._padding = (
+        start._counted_outputs,
+        start._sample,
+        start._padding,
+    )
     trainable._averages_ranks = recipe.distributed
     return trainable
-
-
-def _run_on_parts(
-    pipeline: Pipeline, model: Any, batches: Iterator[Any], bind: Binder, recipe: Recipe
-) -> PartlyQuantizedModel:
-    paths = recipe.submodules or ()
-    check_parts(model, paths)
-    overrides = overrides_by_part(module_types(model), recipe.overrides or {}, paths)
-    parts = {}
-    for path, calls in record_calls(model, paths, batches, bind).items():
-        part = model.get_submodule(path)
-        own = dataclasses.replace(
-            recipe, overrides=overrides[path], dynamic_shapes=shapes_of_part(recipe.dynamic_shapes, path, paths)
-        )
-        try:
-            parts[path] = pipeline(part, iter(calls), binder_for(part, None), own).to(device_of(part))
-        except FxqError as error:
-            raise FxqError(f"In the submodule {path!r}: {error}") from error
-    return PartlyQuantizedModel(with_parts_replaced(model, parts))

@@ -12,6 +12,7 @@ from torch import nn
 from fxq.calibration.ranges import METHODS
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Select
+from fxq.capture.ends import BOTH_ENDS, Ends
 from fxq.errors import FxqError, check_choice, first_line
 from fxq.passes.efforts import EFFORTS, requested_steps, steps_of_effort
 from fxq.passes.protocol import Pass
@@ -34,18 +35,21 @@ class Recipe:
     min_sqnr: float | None = None
     metric: Callable[[nn.Module], float] | None = None
     max_drop: float | None = None
+    outputs: Sequence[str] | None = None
     inputs: Select | None = None
     dynamic_shapes: DynamicShapes = None
-    submodules: Sequence[str] | None = None
+    submodules: Sequence[str | type] | None = None
     steps: int | None = None
     device: str | torch.device | None = None
     distributed: bool = True
     progress: bool | None = None
-    for_training: bool = False  # not an option: `prepare_qat` sets it
+    # Not options
+    for_training: bool = False
+    ends: Ends = BOTH_ENDS
 
     @staticmethod
     def of(options: Mapping[str, Any], *, for_training: bool = False) -> "Recipe":
-        valid = [field.name for field in dataclasses.fields(Recipe) if field.name != "for_training"]
+        valid = [field.name for field in dataclasses.fields(Recipe) if field.name not in ("for_training", "ends")]
         for name in options:
             check_choice("option", name, valid + ["scales", "batch_norm"] * for_training)
         return Recipe(**options, for_training=for_training)
@@ -53,7 +57,7 @@ class Recipe:
     @property
     def placement(self) -> Placement:
         target = target_from(self.target)
-        return Placement(target, target._scheme(self.scheme), for_training=self.for_training)
+        return Placement(target, target._scheme(self.scheme), self.for_training, self.ends)
 
     def refinements(self) -> list[Step]:
         """Fresh ones, since a pass remembers what it has observed."""
@@ -67,6 +71,12 @@ class Recipe:
         check_choice("range method", "minmax" if self.ranges is None else self.ranges, METHODS)
         if self.steps is not None and (self.effort != "best" or type(self.steps) is not int or self.steps < 1):
             raise FxqError(f"steps={self.steps!r} must be a positive integer, and goes with effort='best'.")
+        if self.outputs is not None and not (
+            isinstance(self.outputs, list | tuple)
+            and self.outputs
+            and all(isinstance(name, str) for name in self.outputs)
+        ):
+            raise FxqError(f"outputs is a list of names, such as ['logits'], not {self.outputs!r}.")
         self._check_budget()
         try:
             torch.zeros(1, device=self.device).item()  # the meta device has no values

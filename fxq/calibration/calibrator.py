@@ -15,13 +15,13 @@ from fxq._support.progress import track
 from fxq._support.threads import exclusively
 from fxq.calibration.ranges import METHODS, weight_range
 from fxq.calibration.statistics import Statistics
-from fxq.errors import FxqError, check_choice
+from fxq.errors import FxqError, check_choice, some
 from fxq.execution.executor import Executor, Observer, Observers, together
 from fxq.execution.feeds import Feed
 from fxq.execution.sample import feeds_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, note_limit
-from fxq.ir.views import Operation, Variable, locate
+from fxq.ir.views import Operation, Variable, locate, site_of
 from fxq.numerics.pairs import is_quick_to_search, unbiased_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
@@ -36,10 +36,14 @@ def calibrate(graph: Graph, batches: Iterable[Any], *, ranges: str = "minmax") -
     Raises:
         FxqError: if a batch does not fit the graph, or leads to NaN or infinity.
     """
+    recalibrate(graph, feeds_from(graph, batches), ranges, keeps_unreached=False)
+
+
+def recalibrate(graph: Graph, feeds: Iterable[Feed], ranges: str = "minmax", *, keeps_unreached: bool = True) -> None:
     calibrator = Calibrator(graph, ranges)
-    for feed in track(feeds_from(graph, batches), "Calibrating"):
+    for feed in track(feeds, "Calibrating"):
         calibrator.observe(feed)
-    calibrator.finish()
+    calibrator.finish(keeps_unreached=keeps_unreached)
 
 
 class Calibrator:
@@ -58,8 +62,10 @@ class Calibrator:
     def observe(self, feed: Feed, others: Observers | None = None) -> None:
         self._executor(feed, together(self.observers, others or {}))
 
-    def finish(self) -> None:
+    def finish(self, *, keeps_unreached: bool = False) -> None:
+        """`keeps_unreached` is for training, whose checkpoints must fit whatever the batches."""
         self.set_activation_ranges()
+        self._drop_unreached(keeps_unreached)
         layers = all_layers(self._graph)
         for layer in layers:
             fit_weight(layer, clip=self._ranges == "mse")
@@ -77,6 +83,22 @@ class Calibrator:
             covered.setdefault(op.quantizer, []).append(self._statistics[self._keys[op.inputs[0]]])  # type: ignore[arg-type]
         for quantizer, records in covered.items():
             _set_range(quantizer, functools.reduce(operator.add, records), self._ranges)
+
+    def _drop_unreached(self, only_tell: bool) -> None:
+        """A range that no value has shaped is a guess, as for an expert that no token chose."""
+        graph, sites = self._graph, activation_sites(self._graph)
+        unreached = [site for site in sites if not self._statistics[self._keys[site.inputs[0]]].has_values]
+        layers = [layer for layer in all_layers(graph) if site_of(layer.input) in unreached]
+        if layers and not any(note.startswith("Calibration never") for note in graph._notes):
+            result = "the range of their input is a guess" if only_tell else "their input stays float"
+            graph._notes.append(f"Calibration never reached {some(layer.name for layer in layers)}, so {result}.")
+        if not only_tell and unreached:
+            for layer in layers:
+                if biases := layer.bias_quantizer:
+                    biases.sources = None
+            for site in unreached:
+                graph.remove(site)
+            graph._adopt(graph.plan)
 
     def _attach(self, graph: Graph) -> None:
         self._graph = graph

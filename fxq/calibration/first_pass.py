@@ -42,6 +42,8 @@ class FirstPass:
         calls: Iterator[Arguments],
         ranges: str,
         observers: Callable[[Graph], Observers],
+        *,
+        for_training: bool,
     ) -> None:
         with failing_together():
             first = next(calls, None)
@@ -63,7 +65,7 @@ class FirstPass:
                     raise FxqError(f"In batch {index} (counting from 0): {error}") from error
         if is_merging():
             self._agree()
-        self._calibrator.finish()
+        self._calibrator.finish(keeps_unreached=for_training)
         self.sample = reservoir.feeds()
 
     def _capture(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxq._support.distributed import is_merging, reduced
-from fxq.execution.fidelity import sampling_step
+from fxq.execution.meter import sampling_step
 
 # A bin is the leading 16 bits of a float32: 128 to an octave. No range is needed beforehand, and histograms simply add.
 _DROPPED_BITS = 16
@@ -22,11 +22,12 @@ class Statistics:
         self.low = torch.zeros((), device=device)
         self.high = torch.zeros((), device=device)
         self.finite_batches = torch.zeros((), dtype=torch.int64, device=device)  # before the first that was not
+        self.has_values = False
         self._counts = torch.zeros(_BINS, device=device) if histogram else None
 
     def update(self, values: Tensor) -> None:
         if values.numel():
-            values = in_memory_order(values)
+            values, self.has_values = in_memory_order(values), True
             low, high = values.aminmax()
             self.low, self.high = torch.minimum(self.low, low), torch.maximum(self.high, high)
             if self._counts is not None:
@@ -44,6 +45,7 @@ class Statistics:
 
     def merge_ranks(self) -> None:
         if is_merging():
+            self.has_values = bool(reduced(torch.tensor(int(self.has_values)), "MAX"))
             self.low, self.high = reduced(torch.stack([self.low, -self.high]), "MIN") * self.low.new_tensor([1, -1])
             self._counts = None if self._counts is None else reduced(self._counts)
 

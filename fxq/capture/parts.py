@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -12,39 +12,37 @@ from torch import Tensor, nn
 from fxq._support.internals import tree_map_only
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Binder, Call
+from fxq.capture.ends import Ends, finding_ends
 from fxq.capture.exporting import in_mode
 from fxq.capture.recording import record
 from fxq.capture.tracing import device_of
-from fxq.errors import FxqError, first_line, suggest
+from fxq.errors import FxqError, first_line
 
 
-def check_parts(model: object, paths: Sequence[str]) -> None:
-    if not isinstance(model, nn.Module) or isinstance(paths, str) or not paths:
-        raise FxqError("submodules is a list of paths within an nn.Module, such as ['backbone', 'head'].")
-    known = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
+def check_parts(paths: Sequence[str]) -> None:
     for index, path in enumerate(paths):
-        if path not in known:
-            raise FxqError(f"The model has no submodule {path!r}. {suggest(path, known)}")
         if outer := [other for other in (*paths[:index], *paths[index + 1 :]) if f"{path}.".startswith(f"{other}.")]:
             raise FxqError(f"The submodule {path!r} lies within {outer[0]!r}. Name only one of them.")
 
 
-def record_calls(model: nn.Module, paths: Sequence[str], batches: Iterable[Any], bind: Binder) -> dict[str, list[Call]]:
-    """Run the model, and return for each part a bounded, seeded sample of the arguments that it was called with."""
+def record_calls(
+    model: nn.Module, paths: Sequence[str], batches: Iterable[Any], bind: Binder
+) -> tuple[dict[str, list[Call]], dict[str, Ends]]:
+    """Run the model. For each part, return a bounded, seeded sample of its arguments, and the ends that it holds."""
+    ends: dict[str, Ends] = {}
     device, bind = device_of(model), dataclasses.replace(bind, takes_sparse=True)
     with ExitStack() as stack, in_mode(model), torch.no_grad():
         calls = {path: stack.enter_context(record(model.get_submodule(path))) for path in paths}
         for index, batch in enumerate(batches):
             args, kwargs = bind.parameters.unbind(tree_map_only(Tensor, lambda t: t.to(device, copy=True), bind(batch)))
             try:
-                model(*args, **kwargs)
+                with nullcontext(ends) if index else finding_ends(model, paths) as ends:
+                    model(*args, **kwargs)
             except Exception as error:
                 raise FxqError(
                     f"The model fails on batch {index}: {first_line(error)}. Check it, or pass inputs=."
                 ) from error
-    if silent := [path for path, own in calls.items() if not own]:
-        raise FxqError(f"The submodule {silent[0]!r} was never called. Pass batches that reach it, or leave it out.")
-    return calls
+    return calls, ends
 
 
 def shapes_of_part(dynamic_shapes: DynamicShapes, path: str, paths: Sequence[str]) -> DynamicShapes:

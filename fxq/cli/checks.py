@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fxq._support.files import writable
@@ -12,6 +12,7 @@ from fxq.cli.data import data_files, read_batches
 from fxq.cli.models import Source, files_named_by, folder_of, is_published, load_callable, load_model
 from fxq.cli.overwriting import Inputs
 from fxq.errors import FxqError
+from fxq.execution.figures import OutputError
 from fxq.model.quantized import QuantizedModel
 from fxq.model.saving import load
 
@@ -34,7 +35,7 @@ def run_analyze(arguments: argparse.Namespace) -> int:
     if arguments.output:
         report.save(arguments.output)
     print(report.to_json() if arguments.json else report)
-    return 0 if _reaches(report.error.sqnr, arguments) else _FAILED
+    return 0 if _reaches(report.output_errors, arguments) else _FAILED
 
 
 def run_verify(arguments: argparse.Namespace) -> int:
@@ -42,7 +43,7 @@ def run_verify(arguments: argparse.Namespace) -> int:
     found = verify(quantized, arguments.file, batches, **options)
     print(found.to_json() if arguments.json else found)
     is_too_slow = found.is_slower and not arguments.allow_slower
-    return _FAILED if found.is_wrong or is_too_slow or not _reaches(found.sqnr, arguments) else 0
+    return _FAILED if found.is_wrong or is_too_slow or not _reaches(found.output_errors, arguments) else 0
 
 
 def _inputs(arguments: argparse.Namespace) -> tuple[QuantizedModel, Iterator[Any], dict[str, Any]]:
@@ -63,5 +64,5 @@ def _remembered(quantized: QuantizedModel) -> str | None:
     return spec if is_published(spec) else None
 
 
-def _reaches(sqnr: float, arguments: argparse.Namespace) -> bool:
-    return sqnr >= (-math.inf if arguments.min_sqnr is None else arguments.min_sqnr)
+def _reaches(errors: Sequence[OutputError], arguments: argparse.Namespace) -> bool:
+    return min(error.worst_db for error in errors) >= (-math.inf if arguments.min_sqnr is None else arguments.min_sqnr)

@@ -104,6 +104,14 @@ def _quantize_arguments(add: Add) -> None:
     add("--target", default="onnxruntime", help="a name from `fxq targets`, or FILE.py:TARGET (default: %(default)s)")
     add("--scheme", default="w8a8", help="w<bits>a<bits>, w<bits>, w8a8-dynamic or fp8 (default: %(default)s)")
     add("--effort", default="balanced", help="fast, balanced or best (default: %(default)s)")
+    add(
+        "--pass",
+        dest="passes",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further pass, such as gptq, or FILE.py:PASS; may be repeated",
+    )
     add("--ranges", help="minmax, percentile, mse or kl (default: what the effort calls for)")
     add("--steps", type=_positive, metavar="N", help="how long --effort best learns each block")
     add(
@@ -127,14 +135,22 @@ def _quantize_arguments(add: Add) -> None:
         action="append",
         default=[],
         metavar="PATH",
-        help="quantize only this part, into OUT.PATH.onnx; may be repeated",
+        help="quantize only this part, or those like 'blocks.*' or nn.Linear, into OUT.PATH.onnx; may be repeated",
     )
     add("--min-sqnr", type=_number, metavar="DB", help="raise the cheapest layers until the output has this SQNR")
+    add(
+        "--counted-output",
+        action="append",
+        metavar="NAME",
+        help="an output that counts; may be repeated (default: all)",
+    )
     add("--metric", metavar="FILE.py:FUNCTION", help="a function from a model to a score, where higher is better")
     add("--max-drop", type=_number, metavar="X", help="raise the cheapest layers until --metric drops by at most X")
     add("--format", help="qdq, encodings or ncnn (default: what the target reads)")
     add("--opset", type=int, choices=range(13, 22), default=21, metavar="N", help="13 to 21 (default: %(default)s)")
     add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="fix an axis in the file, as batch=1")
+    add("--float-type", choices=["float32", "float16", "bfloat16", "float64"], help="of the file's inputs and outputs")
+    add("--no-check", dest="check", action="store_false", help="keep the file without running it")
     add("--device", help="cpu or cuda (default: where the model is)")
     add("--progress", action=argparse.BooleanOptionalAction, help="draw progress bars (default: in a terminal)")
 

@@ -17,6 +17,7 @@ from torch import nn
 from fxq._support.extras import require
 from fxq.capture.tracing import Model
 from fxq.errors import FxqError, first_line, suggest
+from fxq.passes.protocol import Pass
 from fxq.targets.target import Target
 
 _FORMS = "package.module:callable, file.py:callable, file.pt2, timm:NAME or hf:NAME"
@@ -73,6 +74,10 @@ def load_callable(spec: str) -> Callable[..., Any]:
 
 def load_target(spec: str) -> Target:
     return _load(spec, "Target", lambda value: isinstance(value, Target))
+
+
+def load_pass(spec: str) -> Pass:
+    return _load(spec, "Pass", lambda value: isinstance(value, Pass))
 
 
 def _load(spec: str, kind: str, fits: Callable[[Any], bool]) -> Any:

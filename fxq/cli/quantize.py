@@ -10,17 +10,19 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from fxq.analysis.timing import export_float, latencies, megabytes, resized
+from fxq.analysis.timing import export_float, latencies, megabytes
 from fxq.api.pipeline import quantize
 from fxq.capture.tracing import binder_for
 from fxq.cli.data import data_files, read_batches
-from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_target
+from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_pass, load_target
 from fxq.cli.overwriting import Inputs
-from fxq.errors import AccuracyWarning, FxqError, check_choice, first_line, suggest
+from fxq.errors import AccuracyWarning, FxqError, NotRunWarning, check_choice, first_line, suggest
 from fxq.execution.feeds import Feed
-from fxq.execution.sample import feed_from
+from fxq.execution.sample import feed_from, resized
+from fxq.ir.float32 import with_float_interface
 from fxq.model.quantized import QuantizedModel
 from fxq.targets import target_from
 from fxq.targets.target import FILE_FORMATS
@@ -28,7 +30,7 @@ from fxq.targets.target import FILE_FORMATS
 
 def run_quantize(arguments: argparse.Namespace) -> None:
     check_choice("format", arguments.format or "qdq", FILE_FORMATS)
-    named = files_named_by(arguments.model, arguments.inputs, arguments.metric, arguments.target)
+    named = files_named_by(arguments.model, arguments.inputs, arguments.metric, arguments.target, *arguments.passes)
     read = Inputs([*named, *data_files(arguments.data)], folder_of(arguments.model))
     read.check_spared_by([path for path in (arguments.output, arguments.save) if path])
     with read.watching():
@@ -39,6 +41,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
     file_format = arguments.format or target_from(options["target"]).file_format
     read.check_spared_by(_outputs(arguments, file_format, arguments.submodule))
     exporting = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
+    exporting |= {"float_type": arguments.float_type and getattr(torch, arguments.float_type), "check": arguments.check}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
         with read.watching():  # --inputs and --metric may open files of their own
@@ -56,7 +59,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             feed = feed_from(quantized.graph, binder_for(source.model, options["inputs"])(first))
             print(_measured(quantized, arguments.output, feed, exporting))
     for warning in caught:
-        if warning.category is AccuracyWarning:
+        if warning.category in (AccuracyWarning, NotRunWarning):
             print(f"fxq: warning: {warning.message}", file=sys.stderr)
 
 
@@ -70,7 +73,11 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     options |= {name: (spec := getattr(arguments, name)) and load_callable(spec) for name in ("inputs", "metric")}
     if "." in arguments.target:  # a user's own, as FILE.py:NAME or package.module:NAME
         options["target"] = load_target(arguments.target)
-    return options | {"submodules": arguments.submodule or None}
+    options["passes"] = [load_pass(spec) if ":" in spec else spec for spec in arguments.passes]
+    return options | {
+        "submodules": list(map(_override_key, arguments.submodule)) or None,
+        "outputs": arguments.counted_output,
+    }
 
 
 def _outputs(arguments: argparse.Namespace, file_format: str, parts: Collection[str]) -> list[Path]:
@@ -113,9 +120,12 @@ def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: di
         return "Latency was not measured: the file is for another toolchain."
     if not importlib.util.find_spec(target.runtime):
         return f"Latency was not measured: install the {target.runtime!r} extra for that."
-    feed = resized(quantized.graph, feed, exporting["sizes"])
+    graph = (
+        with_float_interface(quantized.graph, exporting["float_type"]) if exporting["float_type"] else quantized.graph
+    )
+    feed = resized(graph, feed.inputs, exporting["sizes"])
     with tempfile.TemporaryDirectory() as folder:
-        export_float(quantized.graph, target, Path(folder, "float.onnx"), exporting["sizes"])
+        export_float(graph, target, Path(folder, "float.onnx"), exporting["sizes"])
         try:
             sessions = [target._runtime.open(path) for path in (Path(folder, "float.onnx"), output)]
             before, after = latencies(sessions, feed.inputs)

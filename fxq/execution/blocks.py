@@ -1,5 +1,6 @@
 """Cutting a graph into blocks, such as residual blocks, that can be worked on one at a time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fxq.execution.executor import is_stored, steps_of
@@ -30,7 +31,7 @@ def blocks_of(graph: Graph) -> list[Block]:
         block, layers, is_late = blocks[-1], layers_of(op), any(variable in unread for variable in op.inputs)
         may_start = is_late and (op.quantizer or layers)
         if may_start and block.layers and (len(unread) == 1 or len(block.layers) >= _MOST_LAYERS):
-            block.outputs = list(unread)
+            block.outputs = _comparable(unread)
             blocks.append(block := Block())
         block.steps += [*stored, op]
         block.layers += (quantized := [layer for layer in layers if layer.weight_quantizer])
@@ -38,5 +39,10 @@ def blocks_of(graph: Graph) -> list[Block]:
         if is_late or quantized:
             unread |= {own: set(own.consumers) for own in op.outputs if own.is_tensor and own.dtype.is_floating_point}
         unread = {own: readers - {op} for own, readers in unread.items() if readers - {op} or own.is_output}
-    blocks[-1].outputs = list(unread)
+    blocks[-1].outputs = _comparable(unread)
     return blocks
+
+
+def _comparable(variables: Iterable[Variable]) -> list[Variable]:
+    """A size that depends on data may differ between the float and the quantized model."""
+    return [variable for variable in variables if None not in variable.shape]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -142,6 +143,19 @@ def together(*several: Observers) -> Observers:
         return lambda values, feed: [observer(values, feed) for observer in chosen]
 
     return {variable: each(variable) for own in several for variable in own}
+
+
+@contextmanager
+def watching_randomness(device: torch.device) -> Iterator[Callable[[], bool]]:
+    """Yields a test of whether random numbers have been drawn inside. The generators are restored after."""
+    devices = [device] if device.type == "cuda" else []
+
+    def state() -> Tensor:
+        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)])
+
+    with torch.random.fork_rng(devices):
+        before = state()
+        yield lambda: not state().equal(before)
 
 
 def steps_of(graph: Graph) -> list[Operation]:

@@ -3,8 +3,11 @@
 import heapq
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from fxq.capture.batches import Select, each_batch, no_batches
 from fxq.capture.tracing import binder_for
@@ -115,3 +118,15 @@ def _share(feed: Feed) -> float:
     return max(
         samples_in(feed) / _MOST_SAMPLES, tokens / _MOST_TOKENS, sum(t.nbytes for t in feed.inputs) / _MOST_BYTES
     )
+
+
+def resized(graph: Graph, tensors: Sequence[Tensor], sizes: Mapping[str, int]) -> Feed:
+    """Cut or repeated, to these sizes of dynamic axes and to the graph's own of the others; in the graph's types."""
+    fitted = []
+    for tensor, described in zip(tensors, graph._signature.inputs, strict=True):
+        for axis, present in enumerate(tensor.shape):
+            size = sizes.get(described.axes[axis], present) if axis in described.axes else described.shape[axis]
+            if present not in (0, size):
+                tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % present)
+        fitted.append(tensor.to(described.dtype))
+    return Feed.of(graph, fitted)

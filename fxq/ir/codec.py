@@ -47,6 +47,7 @@ def encode(graph: Owner) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "signature": _encode_value(graph._signature),
         "module_types": graph._module_types,
         "notes": graph._notes,
+        "counted_outputs": graph._counted_outputs,
         "nodes": _encode_nodes(graph.module),
     }
     if (plan := graph.plan) is not None:
@@ -64,6 +65,7 @@ def decode(
     graph.extensions = dict(description["extensions"])
     graph._module_types = dict(description["module_types"])
     graph._notes = list(description["notes"])
+    graph._counted_outputs = tuple(description.get("counted_outputs", ()))
     if len(graph.outputs) != len(signature.result.leaf_paths()) or len(graph.inputs) != len(signature.inputs):
         raise FxqError("its inputs and outputs do not match its signature")
     graph._compiled()

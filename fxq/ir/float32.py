@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxq.ir import storage
+from fxq.errors import FxqError
+from fxq.ir import storage, wiring
 from fxq.ir.graph import Graph
 from fxq.ir.types import TensorType, Type
 
@@ -45,6 +46,33 @@ def compute_in_float32(graph: Graph) -> None:
         for variable, dtype in outputs
     ]
     graph._rewire({graph.module.graph.output_node(): ((tuple(graph._unwrap(results)),), {})})
+
+
+def with_float_interface(graph: Graph, dtype: torch.dtype) -> Graph:
+    """A fork of a graph that computes in float32, whose float inputs and outputs have this type."""
+    if dtype not in (torch.float32, *_OTHER_FLOATS):
+        raise FxqError(f"float_type is torch.float32, float16, bfloat16 or float64, not {dtype!r}.")
+    graph, inputs = graph._fork(), []
+    results = list(graph.outputs.values())
+    for index, result in enumerate(results):
+        if result.is_tensor and result.dtype.is_floating_point and result.dtype != dtype:
+            if (cast := result.producer) and cast.type == "to" and cast.inputs[0].dtype == torch.float32:
+                result = cast.inputs[0]
+            results[index] = (
+                graph.add_operation("to", [result], dtype=dtype).output if result.dtype != dtype else result
+            )
+    former = list(graph.outputs.values())
+    graph._rewire({graph.module.graph.output_node(): ((tuple(graph._unwrap(results)),), {})})
+    graph._erase_unused(former)
+    for variable, described in zip(graph.inputs.values(), graph._signature.inputs, strict=True):
+        if described.dtype.is_floating_point and described.dtype != dtype:
+            if described.dtype == torch.float32:
+                graph.insert_after(variable, "to", dtype=torch.float32)
+            wiring.rewire({}, {variable._node: TensorType(variable.shape, dtype)})
+            described = dataclasses.replace(described, dtype=dtype)
+        inputs.append(described)
+    graph._signature = graph._signature.with_inputs(inputs)
+    return graph
 
 
 def _retyped(kind: Type) -> Type:

@@ -50,6 +50,8 @@ class Graph(nn.Module):
         self._module_types: dict[str, list[str]] = {}  # for each of the user's modules, its class and bases
         self._notes: list[str] = []  # what the user should know of how the graph was made
         self._plan: Plan[Any] | None = None
+        self._counted_outputs: tuple[str, ...] = ()  # those that the user wants error measured on; by default, all
+        self._sample: Any = None  # a little real input to check exports on. It is the user's data, and is never saved
         self._padding: Any = None  # what the executor has found out about the masks among the inputs
         self._changed()
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -106,6 +107,13 @@ class Signature:
         if not torch.compiler.is_compiling():  # which would take each size that is checked as fixed
             self.check(tensors)
         return tensors
+
+    def with_inputs(self, inputs: Sequence[Input]) -> Signature:
+        """Where these fix an axis, its size takes its place in the conditions."""
+        pairs = zip(self.inputs, inputs, strict=True)
+        fixed = {name: new.shape[axis] for old, new in pairs for axis, name in old.axes.items() if axis not in new.axes}
+        kept = (re.sub(r"\w+", lambda word: str(fixed.get(word[0], word[0])), text) for text in self.conditions)
+        return replace(self, inputs=tuple(inputs), conditions=tuple(kept))
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         sizes: dict[str, int] = {}

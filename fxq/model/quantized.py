@@ -1,14 +1,16 @@
 """The result of quantization."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxq._support.files import PathLike
-from fxq.errors import FxqError
+from fxq.errors import FxqError, some
+from fxq.execution.figures import OutputError
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.model.summary import summarize
@@ -26,8 +28,11 @@ class QuantizedModel(nn.Module):
     Attributes:
         graph: the graph, with its quantizers and the float weights.
         target: the name of the runtime.
-        sqnr: the output's signal-to-noise ratio on calibration samples, in dB, if `quantize` measured it.
+        output_errors: for each output and each group of its channels, the error on calibration samples.
+        sqnr: the lowest signal-to-noise ratio among those, in dB, if `quantize` measured them.
     """
+
+    output_errors: Sequence[OutputError] = ()
 
     def __init__(self, graph: Graph, *, target: str | Target | None = None) -> None:
         super().__init__()
@@ -53,10 +58,17 @@ class QuantizedModel(nn.Module):
 
     def summary(self) -> str:
         """What was quantized, what stayed float and why, and the measured error."""
-        return summarize(graph := self.graph, self._target._plan_for(graph), self.sqnr)
+        return summarize(graph := self.graph, self._target._plan_for(graph), self.sqnr, self.output_errors)
 
     def export(
-        self, path: PathLike, *, format: str | None = None, opset: int = 21, sizes: Mapping[str, int] | None = None
+        self,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        opset: int = 21,
+        sizes: Mapping[str, int] | None = None,
+        float_type: torch.dtype | None = None,
+        check: bool = True,
     ) -> None:
         """Write ONNX. Past 2 GiB, the tensors go beside it, into a file whose name has `.data` added.
 
@@ -66,14 +78,23 @@ class QuantizedModel(nn.Module):
             opset: 13 to 21.
             sizes: fixes dynamic axes by name, such as `{"batch": 1}`. A target that needs static shapes has the
                 others fixed at the first batch's.
+            float_type: that of the float inputs and outputs, such as `torch.float32`. By default, the model's own.
+            check: whether to run the file in ONNX Runtime, beside the simulation, before it is kept.
 
         Raises:
-            FxqError: if the model cannot be written in this format or opset. An old file then stays.
+            FxqError: if the model cannot be written so, or the file fails its check. An old file then stays.
         """
         from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
 
         write_onnx(
-            self.graph, self._target, path, file_format=format or self._target.file_format, opset=opset, sizes=sizes
+            self.graph,
+            self._target,
+            path,
+            file_format=format or self._target.file_format,
+            opset=opset,
+            sizes=sizes,
+            float_type=float_type,
+            check=check,
         )
 
     def save(self, path: PathLike) -> None:
@@ -83,7 +104,11 @@ class QuantizedModel(nn.Module):
             FxqError: if the file cannot be written, or the graph holds an operator that is not registered.
         """
         description, tensors = codec.encode(self.graph)
-        quantized = {"target": self._target._as_data(), "sqnr": self.sqnr}
+        quantized = {
+            "target": self._target._as_data(),
+            "sqnr": self.sqnr,
+            "output_errors": list(map(dataclasses.asdict, self.output_errors)),
+        }
         archive.write(path, {"graph": description, "quantized": quantized}, tensors)
 
     def __repr__(self) -> str:
@@ -97,6 +122,8 @@ class PartlyQuantizedModel(nn.Module):
         model: the copy.
     """
 
+    _never_called: Sequence[str] = ()
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -108,7 +135,8 @@ class PartlyQuantizedModel(nn.Module):
         return {path: part for path, part in self.model.named_modules() if isinstance(part, QuantizedModel)}
 
     def summary(self) -> str:
-        return "\n\n".join(f"{path}: {part.summary()}" for path, part in self.parts.items())
+        silent = [f"Float (calibration never called them): {some(self._never_called)}"] * bool(self._never_called)
+        return "\n\n".join([*(f"{path}: {part.summary()}" for path, part in self.parts.items()), *silent])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)

@@ -5,6 +5,7 @@ import json
 from fxq._support.files import PathLike
 from fxq._support.threads import exclusively
 from fxq.errors import FxqError, first_line
+from fxq.execution.figures import OutputError
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.model.quantized import QuantizedModel
@@ -29,6 +30,7 @@ def load(path: PathLike) -> Graph | QuantizedModel:
         if "quantized" not in document:
             return graph
         model = QuantizedModel(graph, target=Target._from_data(document["quantized"]["target"]))
+        model.output_errors = [OutputError(**fields) for fields in document["quantized"].get("output_errors", ())]
         model.sqnr = None if (sqnr := document["quantized"]["sqnr"]) is None else float(sqnr)
     except Exception as error:  # whatever a malformed description trips over
         cause = str(error).rstrip(".") if isinstance(error, FxqError) else first_line(error)

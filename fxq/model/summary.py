@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from fxq.errors import some
+from fxq.execution.figures import OutputError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.plan import Choice, Plan
@@ -11,10 +13,11 @@ from fxq.ir.views import Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 from fxq.targets.target import Target
 
+_MOST_ERRORS = 8
 _NOTABLE_SHARE = 0.01
 
 
-def summarize(graph: Graph, plan: Plan[Target], sqnr: float | None) -> str:
+def summarize(graph: Graph, plan: Plan[Target], sqnr: float | None, errors: Sequence[OutputError]) -> str:
     layers = all_layers(graph)
     quantized = [layer for layer in layers if layer.weight_quantizer]
     sizes = _sizes(graph)
@@ -34,6 +37,10 @@ def summarize(graph: Graph, plan: Plan[Target], sqnr: float | None) -> str:
     lines += graph._notes
     if sqnr is not None:
         lines.append(f"Output SQNR: {sqnr:.1f} dB on calibration samples")
+    worst = sorted(errors, key=lambda error: error.worst_db)
+    if len(worst) > 1 or any(error.agreement is not None or error.is_far for error in worst):
+        lines += [f"  {error}" for error in worst[:_MOST_ERRORS]]
+        lines += [f"  ... and {len(worst) - _MOST_ERRORS} better ones"] * (len(worst) > _MOST_ERRORS)
     return "\n".join(lines)
 
 

@@ -68,6 +68,8 @@ class DynamicQuantizer(Quantizer):
         self.format = format
 
     def forward(self, values: Tensor) -> Tensor:
+        if not values.numel():
+            return values
         if self.format.block is None:
             return fake_quantize(values, *fit_grid(self.format, *values.detach().aminmax()), self.format)
         blocks = in_blocks(values, self.format.block)

@@ -173,7 +173,8 @@ def _descend(loss: Callable[[], Tensor], rates: Mapping[Tensor, float], steps: i
     optimizer = torch.optim.Adam(groups, eps=1e-20, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     for step in range(steps):
-        gradients = torch.autograd.grad(loss(), list(rates), materialize_grads=True)
+        idle = sum(parameter.flatten()[0] for parameter in rates) * 0  # a batch may not reach what is learned
+        gradients = torch.autograd.grad(loss() + idle, list(rates))
         for parameter, gradient in zip(rates, gradients, strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(reduced(gradient))  # the fused step ignores strides
         optimizer.step()

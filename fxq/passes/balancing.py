@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from fxq.calibration.calibrator import calibrate
+from fxq.calibration.calibrator import recalibrate
 from fxq.execution.executor import Observers
 from fxq.ir.graph import Graph
 from fxq.ir.views import Variable
@@ -54,5 +54,5 @@ class Together(Balancing):
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
         if (changed := super().apply(graph, samples)) and self._ranges != "minmax":
-            calibrate(graph, samples, ranges=self._ranges)
+            recalibrate(graph, samples, self._ranges)
         return changed

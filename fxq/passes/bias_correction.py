@@ -39,8 +39,8 @@ class CorrectBiases(Pass):
             if layer in self._moments:
                 _restore_spread(layer, self._moments[layer], [_moments(layer, *pair) for pair in held], outputs)
             actual = [self._mean(layer, *pair) for pair in held]
-            errors = concatenated(torch.stack(self._means[layer]) - torch.stack(actual))
-            _shift(layer, _systematic(errors) / _passing_share(layer, outputs, bounds), outputs)
+            if len(errors := _measured(torch.stack(self._means[layer]) - torch.stack(actual))):
+                _shift(layer, _systematic(errors) / _passing_share(layer, outputs, bounds), outputs)
         return bool(self._bounds)
 
     def _observe(self, layer: Layer, outputs: Tensor, feed: Feed) -> None:
@@ -59,15 +59,24 @@ def _may_rescale(layer: Layer) -> bool:
 
 
 def _moments(layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
-    return torch.stack(torch.var_mean(feed.rows(outputs, layer.channel_axis), 0, correction=0))
+    rows = feed.rows(outputs, layer.channel_axis)
+    return (
+        torch.stack(torch.var_mean(rows, 0, correction=0)) if len(rows) else rows.new_full((2, rows.shape[1]), math.nan)
+    )
+
+
+def _measured(figures: Tensor) -> Tensor:
+    """Those of every rank's feeds, less the feeds without a position, as for an expert that no token chose."""
+    figures = concatenated(figures)
+    return figures[~figures.flatten(1).isnan().any(1)]
 
 
 def _restore_spread(layer: Layer, wanted: list[Tensor], actual: list[Tensor], outputs: list[Tensor]) -> None:
     """Least squares shrinks a noisy signal, a little in each layer. This scales each channel about its mean."""
 
     def pooled(moments: list[Tensor]) -> tuple[Tensor, Tensor]:
-        variances, means = concatenated(torch.stack(moments)).unbind(1)
-        return variances.mean(0) + means.var(0, correction=0), means.mean(0)
+        variances, means = _measured(torch.stack(moments)).unbind(1)
+        return variances.mean(0) + (means - means.mean(0)).square().mean(0), means.mean(0).nan_to_num(0.0)
 
     (float_variance, _), (variance, mean) = pooled(wanted), pooled(actual)
     gains = (float_variance / variance).sqrt().nan_to_num(1.0).clamp(1 / _MOST_GAIN, _MOST_GAIN)
@@ -100,7 +109,7 @@ def _passing_share(layer: Layer, outputs: list[Tensor], bounds: tuple[Tensor, Te
     """Of each channel's values: those that a shift moves. It has a floor, as a rare channel's mean is mostly chance."""
     rows = (Feed(()).rows(values, layer.channel_axis) for values in outputs)
     shares = torch.stack([own.clamp(*bounds).eq_(own).mean(0) for own in rows])
-    return concatenated(shares).mean(0).clamp(min=_LEAST_PASSING_SHARE)
+    return _measured(shares).mean(0).clamp(min=_LEAST_PASSING_SHARE)
 
 
 def _along_channels(layer: Layer) -> tuple[int, ...]:

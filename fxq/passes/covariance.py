@@ -32,6 +32,8 @@ class Covariance:
 
     def update(self, layer: Layer, values: Tensor, feed: Feed, reference: Tensor | None = None) -> None:
         """`reference` is the float model's input, where `values` is the quantized one's."""
+        if not values.numel():
+            return
         state = self._random.get_state()
         blocks = self._sampled(layer, values, feed)
         for start in range(0, self.width, _PANEL):  # the lower triangle is enough, and little over half the work

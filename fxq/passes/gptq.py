@@ -136,7 +136,8 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
         quantized.run_until(layer.op)
         covariance = _empty_covariance(layer, len(samples))
         for (actual, feed), (wanted, _) in zip(quantized.read(layer.input), reference.read(layer.input), strict=True):
-            covariance.update(layer, actual, feed, wanted)
+            # Where a router picks the rows, the quantized model may have picked others.
+            covariance.update(layer, actual, feed, wanted if None not in layer.input.shape else None)
         covariance.finish()
         yield covariance
         quantized.refresh(layer.op["weight"].producer)

@@ -11,7 +11,8 @@ import torch
 from fxq._support.distributed import is_merging
 from fxq.calibration.calibrator import activation_sites
 from fxq.execution.feeds import Feed
-from fxq.execution.fidelity import Reference
+from fxq.execution.figures import OutputError
+from fxq.execution.reference import Reference
 from fxq.execution.sample import leading, pieces, samples_in
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
@@ -51,25 +52,26 @@ class _Candidate:
     graph: Graph
     sqnr: float
     score: float
+    errors: Callable[[], list[OutputError]]
     steps: tuple[str, ...] = ()
 
 
-def refine(graph: Graph, sample: list[Feed], steps: Sequence[Step]) -> float:
-    """Improve a calibrated graph in place. Returns its SQNR."""
+def refine(graph: Graph, sample: list[Feed], steps: Sequence[Step]) -> list[OutputError]:
+    """Improve a calibrated graph in place. Returns its errors."""
     if not steps:
-        return Reference(graph, leading(sample, 2)).measure(graph)[0]
+        return Reference(graph, leading(sample, 2)).measure(graph).errors()
     held_out, feeds = split(graph, sample)
     held_out = held_out if _has_few_outputs(graph) else leading(held_out, _ENOUGH_TO_JUDGE)
     trials = Trials(graph, held_out, feeds)
     if not feeds:
         graph._notes.append("Not refined: that takes at least two samples, one of them to check the result.")
-        return trials.best.sqnr
+        return trials.best.errors()
     dropped = [step.work.name for step in steps if step.when(trials) and not trials.attempt(step) and step.is_requested]
     graph._become(trials.best.graph)
     kept = ", ".join(trials.best.steps)
     graph._notes.append(f"Refined by {kept}." if kept else "No refinement lowered the error.")
     graph._notes += [f"Left out, since it did not lower the error: {name}." for name in dropped]
-    return trials.best.sqnr
+    return trials.best.errors()
 
 
 def split(graph: Graph, sample: list[Feed]) -> tuple[list[Feed], list[Feed]]:
@@ -87,7 +89,7 @@ class Trials:
     def __init__(self, graph: Graph, held_out: list[Feed], feeds: list[Feed]) -> None:
         self._start, self._held_out, self._feeds = graph, held_out, feeds
         self._reference = self._of_outputs = Reference(graph, held_out)
-        self.best = self.latest = _Candidate(graph, *self._reference.measure(graph))
+        self.best = self.latest = self._measured(graph, ())
         self._floor = self.best.sqnr
         self.layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
         self.is_narrow = any(map(_is_narrow, graph.modules()))
@@ -113,13 +115,17 @@ class Trials:
         later = step.serves.work.observers(graph) if step.serves and step.serves.when(self) else None
         if not run_pass(step.work, graph, Samples(feeds, later)):
             return False
-        trial = _Candidate(graph, *self._reference.measure(graph), (*self.latest.steps, step.work.name))
+        trial = self._measured(graph, (*self.latest.steps, step.work.name))
         _log.debug("%s: %.2f dB, score %.2f", step.work.name, trial.sqnr, trial.score)
         if trial.score > self.best.score and trial.sqnr > self._floor:
             self.best = trial
         if trial is self.best or trial.score > self.latest.score - step.credit:
             self.latest = trial
         return trial is self.best
+
+    def _measured(self, graph: Graph, steps: tuple[str, ...]) -> _Candidate:
+        found = self._reference.measure(graph)
+        return _Candidate(graph, found.sqnr, found.score, found.errors, steps)
 
     def _judge_by_outputs(self) -> None:
         self._reference = self._of_outputs
@@ -132,7 +138,7 @@ class Trials:
         wide = [layer.op for layer in all_layers(graph) if layer.takes_bias and _size(layer.op.output.shape) >= least]
         if wide:
             self._reference = Reference(graph, self._held_out, wide[-1].name)
-            self.latest = dataclasses.replace(self.latest, score=self._reference.measure(graph)[1])
+            self.latest = dataclasses.replace(self.latest, score=self._reference.measure(graph).score)
             self.best = dataclasses.replace(self.best, score=self.latest.score)
 
 

@@ -52,7 +52,7 @@ def lies_within(path: str, modules: set[str]) -> bool:
     return not modules.isdisjoint(_enclosing(path))
 
 
-def matching_modules(module_types: Mapping[str, list[str]], key: str | type) -> set[str]:
+def matching_modules(module_types: Mapping[str, list[str]], key: str | type, role: str = "override") -> set[str]:
     if isinstance(key, type):
         found = {path for path, types in module_types.items() if f"{key.__module__}.{key.__qualname__}" in types}
         names = list(dict.fromkeys(types[0].rpartition(".")[2] for types in module_types.values()))
@@ -60,7 +60,7 @@ def matching_modules(module_types: Mapping[str, list[str]], key: str | type) -> 
         found = {path for path in module_types if path == key or fnmatchcase(path, key) or fnmatchcase(f"{path}.", key)}
         names = list(filter(None, module_types))
     if not found:
-        raise FxqError(f"The override {_name(key)!r} matches none of the model's modules. {suggest(_name(key), names)}")
+        raise FxqError(f"The {role} {_name(key)!r} matches none of the model's modules. {suggest(_name(key), names)}")
     return found
 
 

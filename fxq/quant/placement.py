@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fxq.capture.ends import BOTH_ENDS, Ends
 from fxq.errors import FxqError
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
@@ -34,6 +35,7 @@ class Placement:
     target: Target
     scheme: Scheme
     for_training: bool = False
+    ends: Ends = BOTH_ENDS
 
     def apply(
         self, graph: Graph, overridden: Mapping[Operation, Scheme | None], why: Mapping[str, str] | None = None
@@ -41,7 +43,7 @@ class Placement:
         """Insert quantizers without scales, and write the plan. `why` explains overrides that are not the user's."""
         if any(op.quantizer for op in graph.operations.values()):
             raise FxqError(f"{graph.name} is already quantized. Start again from the float model.")
-        schemes, reasons = select_schemes(graph, self.target, self.scheme, overridden)
+        schemes, reasons = select_schemes(graph, self.target, self.scheme, overridden, self.ends)
         _check_parameters(graph, schemes)
         if self.target.static_graph and (loop := next((op for op in graph.operations.values() if op.subgraphs), None)):
             raise FxqError(

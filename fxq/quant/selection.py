@@ -4,10 +4,12 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
+from fxq.capture.ends import Ends
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation
+from fxq.quant.fixed_matrices import FIXED_MATRIX, fixed_matrices
 from fxq.targets.schemes import Scheme, at_least
 from fxq.targets.target import Target
 
@@ -16,12 +18,14 @@ _SMALLEST_TABLE_SHARE = 0.01
 
 
 def select_schemes(
-    graph: Graph, target: Target, scheme: Scheme, overridden: Mapping[Operation, Scheme | None]
+    graph: Graph, target: Target, scheme: Scheme, overridden: Mapping[Operation, Scheme | None], ends: Ends
 ) -> tuple[dict[Layer, Scheme], dict[str, str]]:
     """The scheme of each layer to quantize and, by name, the reason for each operation that stays float."""
     layers = all_layers(graph)
     total = sum(math.prod(weight.shape) for weight in {layer.weight for layer in layers})
-    edges = _edge_operations(graph, layers)
+    fixed = fixed_matrices(graph) - overridden.keys()
+    fixed = fixed if any(layer.op not in fixed for layer in layers) else set()
+    edges = _edge_operations(graph, layers, ends)
     at_edge = at_least(scheme, scheme.edge_bits, target.weights)
     schemes, reasons = {}, {op.name: "overridden" for op, choice in overridden.items() if choice is None}
     for layer in layers:
@@ -31,6 +35,8 @@ def select_schemes(
             continue
         if layer.kind not in target.layers:
             reasons[layer.op.name] = "the target does not quantize its kind"
+        elif layer.op in fixed:
+            reasons[layer.op.name] = FIXED_MATRIX
         elif not layer.weight.is_parameter:
             reasons[layer.op.name] = "its weight is computed from much smaller ones"
         elif is_table and layer.op not in overridden and math.prod(layer.weight.shape) < _SMALLEST_TABLE_SHARE * total:
@@ -45,14 +51,14 @@ def select_schemes(
     return schemes, reasons
 
 
-def _edge_operations(graph: Graph, layers: list[Layer]) -> set[Operation]:
+def _edge_operations(graph: Graph, layers: list[Layer], ends: Ends) -> set[Operation]:
     """The first layer, and each from which no other follows."""
     weighted = dict.fromkeys(layer.op for layer in layers if layer.kind != "embedding")
     followed: set[Operation] = set()
     for op in reversed(list(graph.operations.values())):
         if op in weighted or op in followed:
             followed.update(op.parents)
-    return {*list(weighted)[:1], *(op for op in weighted if op not in followed)}
+    return {*list(weighted)[: ends.first], *(op for op in weighted if ends.last and op not in followed)}
 
 
 def _fitted(scheme: Scheme, layer: Layer, target: Target) -> Scheme:

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -151,6 +151,13 @@ class _OnnxRuntime(Runtime):
             is_residual = node.op_type == "Add" and not any(value and value.is_initializer() for value in node.inputs)
             if is_residual and [use.node.op_type for use in node.outputs[0].uses()] == ["LayerNormalization"]:
                 node.op_type = "Sum"
+
+    def checking_session(self, target: Target, path: Path) -> Session:
+        """A file that counts on VNNI would saturate in the integer kernels of a CPU without it."""
+        return _Session(path) if target.saturates_pairs or target.widest_weights < 8 else PlainSession(path)
+
+    def may_lack(self, error: Exception, domains: Set[str]) -> bool:
+        return not domains <= {"", "com.microsoft"}
 
     def _session(self, path: Path) -> Session:
         return _Session(path)

@@ -1,6 +1,6 @@
 """What fxq knows of a runtime beyond the fields of its targets: its own kernels, its habits, and how to run it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -54,6 +54,14 @@ class Runtime:
             raise
         except Exception as error:  # a runtime's errors share no base class
             raise FxqError(f"The runtime cannot open {path}: {first_line(error)}. Export it again.") from error
+
+    def checking_session(self, target: Any, path: Path) -> Session:
+        """The one that `export` checks a file in. It needs nothing but ONNX Runtime."""
+        return PlainSession(path)
+
+    def may_lack(self, error: Exception, domains: Set[str]) -> bool:
+        """Whether that session's failure to load a file with these domains says nothing of this runtime."""
+        return "NOT_IMPLEMENTED" in str(error) or not domains <= {"", "com.microsoft"}
 
     def _session(self, path: Path) -> Session:
         return PlainSession(path)

@@ -1,5 +1,7 @@
 """Running a file. ONNX Runtime, without its optimizations, stands in for any runtime that is not at hand."""
 
+import ctypes
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor
 
 from fxq._support.extras import require
+
+_BFLOAT16 = 16  # ONNX's number for it. NumPy has no such type, so it travels as bits
 
 
 class Session(Protocol):
@@ -30,8 +34,9 @@ class PlainSession:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         names = [described.name for described in self._session.get_inputs()]
-        outputs = self._session.run(None, {name: t.cpu().numpy() for name, t in zip(names, inputs, strict=True)})
-        return [torch.from_numpy(np.asarray(output)) for output in outputs]
+        tensors = [tensor.cpu().contiguous() for tensor in inputs]  # the runtime reads their memory in place
+        values = {name: _to_runtime(tensor) for name, tensor in zip(names, tensors, strict=True)}
+        return [_from_runtime(output) for output in self._session.run_with_ort_values(None, values)]
 
     def kernels(self) -> tuple[Counter[str], Counter[str]]:
         return Counter(), Counter()
@@ -47,3 +52,17 @@ class PlainSession:
             options.optimized_model_filepath = str(optimized)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "tensors")
         return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _to_runtime(tensor: Tensor) -> Any:
+    values = require("onnxruntime", "onnxruntime").OrtValue
+    if tensor.dtype == torch.bfloat16:
+        return values.ortvalue_from_numpy_with_onnx_type(tensor.view(torch.uint16).numpy(), _BFLOAT16)
+    return values.ortvalue_from_numpy(tensor.numpy())
+
+
+def _from_runtime(value: Any) -> Tensor:
+    if value.element_type() != _BFLOAT16:
+        return torch.from_numpy(np.array(value.numpy()))
+    bits = np.frombuffer(ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape())), np.uint16)
+    return torch.from_numpy(bits.reshape(value.shape()).copy()).view(torch.bfloat16)

@@ -4,6 +4,7 @@ Quantizers are named after their modules and numbered in order, so those of the 
 """
 
 import itertools
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from fxq.ir import storage
 from fxq.ir.layers import Layer, all_layers, layer_of
 from fxq.ir.views import Operation
+from fxq.quant.fixed_matrices import FIXED_MATRIX
 from fxq.training.quantizers import Switchable, TrainableWeight
 from fxq.training.transplant import Transplant
 
@@ -53,9 +55,15 @@ class EarlierLayout:
         # Beside the new weights, a table may have become too small to be worth quantizing.
         tables = (layer for layer in layers if layer.kind == "embedding" and not layer.weight_quantizer)
         self._float_tables = {quantizer_name(layer.op.module, "weight") for layer in tables} - self._candidates.keys()
+        fixed = [layer.op.module for layer in layers if layer.op._choice.reason == FIXED_MATRIX]
+        self._fixed = {quantizer_name(owner, role) for owner in fixed for role in ("activation", "weight", "bias")}
 
     def __call__(self, model: nn.Module, state: State, prefix: str, *_: object) -> None:
         quantizers, prefix = model.get_submodule("quantizers"), f"{prefix}quantizers."
+        for name, own in _by_quantizer(state, prefix).items():  # filter banks were once quantized
+            if not hasattr(quantizers, name) and re.sub(r"_\d+$", "", name) in self._fixed:
+                for key in own:
+                    del state[f"{prefix}{name}.{key}"]
         saved = _by_quantizer(state, prefix)
         sources = dict(self._match(saved))
         if not self._is_earlier(quantizers, saved, sources):

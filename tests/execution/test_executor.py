@@ -35,9 +35,10 @@ def test_a_stretch_at_a_time_gives_the_same_and_holds_only_what_is_still_read():
     assert all(own[0].equal(graph(x)) for own, x in zip(frontier.finish(), batches, strict=True))
 
 
-def test_the_simulation_switches_lowered_precision_off_and_restores_it(monkeypatch):
+def test_the_simulation_switches_lowered_precision_off_and_restores_it(request):
     graph, seen = fxq.quantize(SmallResNet(), batches := images()).graph, []
-    monkeypatch.setattr(torch.backends.mkldnn.rnn, "fp32_precision", "bf16")
+    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.rnn, "fp32_precision", "none"))
+    torch.backends.mkldnn.rnn.fp32_precision = "bf16"
     quantizer = graph.operations["head_linear"]["input"].quantizer
     quantizer.register_forward_hook(lambda *_: seen.append(torch.backends.mkldnn.rnn.fp32_precision))
     graph(batches[0])

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import fxq
+from fxq.calibration.calibrator import activation_sites
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
 from fxq.execution.sample import Reservoir
@@ -45,5 +46,7 @@ def test_samples_that_are_all_padding_change_no_range():
     halves = [{name: tensor[:8] for name, tensor in batch.items()} for batch in batches]
     unseen = {**tokens(9), "attention_mask": torch.ones(4, 9, dtype=torch.long)}
     padded, plain = (fxq.quantize(model, own, effort="fast") for own in (batches, halves))
-    assert sqnr(plain(**unseen), padded(**unseen)) > 60
+    for one, other in zip(*(activation_sites(own.graph) for own in (padded, plain)), strict=True):
+        if len(one.output.shape) == 3:  # the pooler reads one position of each sample, padded or not
+            torch.testing.assert_close(one.quantizer.scale, other.quantizer.scale)
     assert sqnr(model(**unseen), fxq.quantize(model, batches)(**unseen)) > sqnr(model(**unseen), plain(**unseen)) - 1

@@ -9,7 +9,7 @@ NARROW = fxq.Scheme(fxq.Format(8, symmetric=True), fxq.Format(4), edge_bits=4)
 
 
 class Percentiles(fxq.Pass):
-    """Clips each activation where 99.9% of it lies."""
+    """Clips each activation where 99% of it lies."""
 
     def observers(self, graph):
         sites = [op for op in graph.operations.values() if op.quantizer and not op.inputs[0].is_constant]
@@ -18,7 +18,7 @@ class Percentiles(fxq.Pass):
 
     def apply(self, graph, samples):
         for site, seen in self.seen.items():
-            site.quantizer.set_range(*torch.cat(seen).quantile(torch.tensor([0.001, 0.999])))
+            site.quantizer.set_range(*torch.cat(seen).quantile(torch.tensor([0.005, 0.995])))
 
 
 class Ruin(fxq.Pass):
@@ -27,7 +27,7 @@ class Ruin(fxq.Pass):
 
 
 def test_a_users_pass_observes_and_is_kept_if_it_helps():
-    model, [unseen, *seen] = mlp(16, 16), [x**3 for x in noise(64, 16, count=9)]
+    model, [unseen, *seen] = mlp(16, 16), noise(256, 16, count=9)
     plain, clipped = (
         fxq.quantize(model, seen, scheme=NARROW, effort="fast", passes=own) for own in ([], [Percentiles()])
     )

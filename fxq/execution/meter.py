@@ -1,7 +1,7 @@
-"""How near a quantized graph comes to its float reference."""
+"""The one accumulator of error."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fxq._support.distributed import reduced
-from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
+from fxq.ir.views import Variable
 
 _MOST_COMPARED = 1 << 20  # elements of one output; a language model's logits run to gigabytes
 
@@ -45,43 +45,6 @@ class ErrorMeter:
         return Error(decibels(share), min(cosine, 1.0), noise / max(count, 1))
 
 
-class Reference:
-    """Holds the float outputs for some feeds, and measures quantized graphs against them.
-
-    `probe` names an operation whose output is measured too.
-    """
-
-    def __init__(self, graph: Graph, feeds: Sequence[Feed], probe: str | None = None) -> None:
-        self._graph, self._feeds, self._probe = graph, feeds, probe
-        self._wanted = list(self._observe(graph, quantized=False))
-
-    def measure(self, graph: Graph) -> tuple[float, float]:
-        """The SQNR of the outputs, and that of the probe or else the same again."""
-        outputs, probed = ErrorMeter(), ErrorMeter()
-        for wanted, actual in zip(self._wanted, self._observe(graph, quantized=True), strict=True):
-            outputs.add(wanted[0], actual[0])
-            if self._probe:
-                probed.add(wanted[1], actual[1])
-        sqnr = outputs.error(of_all_ranks=True).sqnr
-        return sqnr, probed.error(of_all_ranks=True).sqnr if self._probe else sqnr
-
-    def error(self, outputs: Iterable[Sequence[Any]]) -> Error:
-        """Of what some other run gave for each feed."""
-        meter = ErrorMeter()
-        for (wanted, _), actual, feed in zip(self._wanted, outputs, self._feeds, strict=True):
-            meter.add(wanted, compared(self._graph, actual, feed))
-        return meter.error(of_all_ranks=True)
-
-    def _observe(self, graph: Graph, *, quantized: bool) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        seen: list[Tensor] = []
-        probed = [graph.operations[self._probe].output] if self._probe else []
-        observers = dict.fromkeys(probed, lambda values, feed: seen.append(thinned(values, feed)))
-        runs = Executor(graph, quantized=quantized).run(self._feeds, observers)
-        for outputs, feed in zip(runs, self._feeds, strict=True):
-            yield compared(graph, outputs, feed), seen[:]
-            seen.clear()
-
-
 def decibels(share: float) -> float:
     """The SQNR at which noise has this share of the signal's power."""
     if math.isnan(share):
@@ -89,16 +52,32 @@ def decibels(share: float) -> float:
     return -10 * math.log10(share) if share else math.inf
 
 
+def counted_outputs(graph: Graph, outputs: Sequence[Any]) -> list[tuple[str, Variable, Any]]:
+    """Those that the user named; or else the float ones or, if there are none, all tensors. Each with its value."""
+    tensors = [(name, v, own) for (name, v), own in zip(graph.outputs.items(), outputs, strict=True) if v.is_tensor]
+    named = [entry for entry in tensors if entry[0] in graph._counted_outputs]
+    return (
+        named
+        or [entry for entry in tensors if entry[1].dtype.is_floating_point or entry[1].dtype.is_complex]
+        or tensors
+    )
+
+
 def compared(graph: Graph, outputs: Sequence[Any], feed: Feed) -> list[Tensor]:
-    """The float outputs or, if there are none, all tensors; each thinned."""
-    pairs = [(v, own) for v, own in zip(graph.outputs.values(), outputs, strict=True) if v.is_tensor]
-    floats = [(variable, own) for variable, own in pairs if variable.dtype.is_floating_point]
-    return [thinned(own.to(graph.device), feed.at(variable)) for variable, own in floats or pairs]
+    return [thinned(own.to(graph.device), feed.at(variable)) for _, variable, own in counted_outputs(graph, outputs)]
+
+
+def sqnr_between(graph: Graph, wanted: Sequence[Any], actual: Sequence[Any], feed: Feed) -> float:
+    """Of two results for one feed."""
+    meter = ErrorMeter()
+    meter.add(compared(graph, wanted, feed), compared(graph, actual, feed))
+    return meter.error().sqnr
 
 
 def thinned(values: Tensor, feed: Feed, most: int = _MOST_COMPARED) -> Tensor:
     """The elements of `values` that are compared, padding apart."""
     flat = feed.to(values.device).without_padding(values).flatten()
+    flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
     return flat[:: sampling_step(max(1, len(flat)), most)].to(torch.float64, copy=True)
 
 

@@ -1,0 +1,96 @@
+"""Comparing a captured graph with the user's own module. Every other figure takes the graph's word for the model."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxq.capture.exporting import in_mode
+from fxq.capture.tracing import device_of, unwrapped
+from fxq.errors import FxqError, warn
+from fxq.execution.executor import Executor, watching_randomness
+from fxq.execution.feeds import Feed
+from fxq.execution.figures import OutputError
+from fxq.execution.meter import sqnr_between
+from fxq.execution.sample import pieces, samples_in
+from fxq.ir.graph import Graph
+
+AGAINST_THE_MODEL = "the captured graph, against the model"
+
+# Folding and another order of summation cost far less than this. A model in 16 bits is itself off by more.
+_SAME_DB, _SAME_IN_16_BITS_DB = 35.0, 15.0
+_REPEATED_DB = 60.0
+
+
+def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[OutputError]:
+    """Refuse a model that keeps state, and warn where the graph differs. Returns the error that this adds."""
+    if not isinstance(model, nn.Module) or isinstance(model, Graph):
+        return []
+    model, pair = unwrapped(model), next(pieces(graph, sample[0], 2))
+    other = next(pieces(graph, sample[-1], 1))
+    feeds = [pair, other] if samples_in(other) == 1 or len(sample) > 1 else [pair]
+    with watching_randomness(device_of(model)) as was_random:
+        first, again, *rest = _results(model, graph, [pair, *feeds])
+        if was_random() or first is None:
+            return []
+    if again is None or sqnr_between(graph, first, again, pair) < _REPEATED_DB:
+        raise FxqError(
+            f"{graph.name} gives another result when it is called again on the same input. It keeps state between "
+            "calls, which a graph would forget. Pass such state in and out as tensors."
+        )
+    is_short = any(own.dtype in (torch.float16, torch.bfloat16) for own in model.parameters())
+    least, executor = _SAME_IN_16_BITS_DB if is_short else _SAME_DB, Executor(graph)
+
+    def agreement(result: list[Any] | None, feed: Feed) -> float:
+        return _REPEATED_DB if result is None else sqnr_between(graph, result, executor(feed), feed)
+
+    found = [agreement(*own) for own in zip([first, *rest], feeds, strict=True)]
+    if found[0] >= least > found[-1] and samples_in(other) < samples_in(pair):
+        twice = next(pieces(graph, sample[-1], 2))
+        if (both := agreement(_results(model, graph, [twice])[0], twice)) >= least:
+            _refuse_single_samples(graph)
+            return []
+        found.append(both)
+    if (worst := min(found)) >= least:
+        return []
+    graph._notes.append(note := f"The captured graph differs from the model: they agree to {worst:.1f} dB.")
+    warn(
+        f"{note} The model takes another path under torch.export, as nn.TransformerEncoder does for padding unless it "
+        "is built with enable_nested_tensor=False. Make both paths agree, or use submodules=."
+    )
+    return [OutputError(AGAINST_THE_MODEL, worst)]
+
+
+def _results(model: nn.Module, graph: Graph, feeds: Sequence[Feed]) -> list[list[Any] | None]:
+    """Of calls in a row, on copies of all that the model may write to. None where a call fails."""
+    signature, results = graph._signature, list[list[Any] | None]()
+    copies = {
+        name: own.detach().clone() for name, own in itertools.chain(model.named_parameters(), model.named_buffers())
+    }
+    with in_mode(model):
+        for module in model.modules():
+            vars(module).update(
+                {name: own.clone() for name, own in vars(module).items() if isinstance(own, torch.Tensor)}
+            )
+        for feed in feeds:
+            tensors = (tensor.to(device_of(model), copy=True) for tensor in feed.inputs)
+            args, kwargs = signature.parameters.unbind(signature.arguments.build(tensors))
+            try:
+                result = torch.func.functional_call(model, copies, tuple(args), kwargs)
+                results.append(
+                    [own.clone() if torch.is_tensor(own) else own for own in signature.result.flatten(result, "")]
+                )
+            except Exception:  # the model may need a size that its graph does not
+                results.append(None)
+    return results
+
+
+def _refuse_single_samples(graph: Graph) -> None:
+    signature = graph._signature
+    batch = signature.inputs[0].axes[0]
+    graph._signature = dataclasses.replace(signature, conditions=(*signature.conditions, f"{batch} >= 2"))
+    graph._notes.append(note := "The model takes another path for a single sample, which the graph does not hold.")
+    warn(f"{note} An exported file is wrong for batches of one. For those, quantize again with such batches.")

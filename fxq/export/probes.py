@@ -1,0 +1,54 @@
+"""Small inputs to check a file on, at two sizes of each dynamic axis."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from fxq.errors import FxqError
+from fxq.execution.feeds import Feed
+from fxq.execution.sample import resized
+from fxq.ir.graph import Graph
+from fxq.ir.signature import Input
+
+
+def first_probes(graph: Graph) -> Iterator[Feed]:
+    """The best first. A loaded model has no real data, and may not take just any values."""
+    if graph._sample:
+        yield resized(graph, graph._sample, {})
+    random, inputs = torch.Generator().manual_seed(0), graph._signature.inputs
+    batch = inputs[0].axes.get(0, "")
+    for made_up in ([_made_up(own, random) for own in inputs], [torch.ones(own.shape) for own in inputs]):
+        feeds = (resized(graph, made_up, sizes) for sizes in ({batch: 2}, {}))
+        yield next(feed for feed in feeds if _fits(graph, feed))
+
+
+def second_probes(graph: Graph, first: Feed) -> Iterator[Feed]:
+    """With every dynamic axis at another size, where the model allows one. Smaller sizes come first."""
+    pairs = zip(graph._signature.inputs, first.inputs, strict=True)
+    present = {name: tensor.shape[axis] for described, tensor in pairs for axis, name in described.axes.items()}
+    for smaller in (True, False):
+        sizes: dict[str, int] = {}
+        for name, size in present.items():
+            others = (size - 1, size * 3 // 4, size // 2) * smaller + (size + 1, size * 2)
+            fitting = (
+                own for own in others if own > 0 and _fits(graph, resized(graph, first.inputs, sizes | {name: own}))
+            )
+            sizes[name] = next(fitting, size)
+        if sizes != present:
+            yield resized(graph, first.inputs, sizes)
+
+
+def _made_up(described: Input, random: torch.Generator) -> Tensor:
+    if "mask" in described.name.lower():
+        return torch.ones(described.shape) * ("pad" not in described.name.lower())
+    noise = torch.randn(described.shape, generator=random)
+    return noise if described.dtype.is_floating_point or described.dtype.is_complex else noise > 0
+
+
+def _fits(graph: Graph, feed: Feed) -> bool:
+    with suppress(FxqError):
+        graph._signature.check(feed.inputs)
+        return True
+    return False
