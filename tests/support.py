@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+import fxq
+
 
 def sqnr(reference, actual):
     """In dB, over all tensors of two results."""
@@ -62,6 +64,13 @@ def check_export(model, quantized, path, *inputs, least_db=20, nearer_db=6, opti
         to_float, to_simulation = sqnr(model(*inputs), actual), sqnr(quantized(*inputs), actual)
     assert to_float >= least_db
     assert to_simulation >= to_float + nearer_db
+
+
+def export_float(model, example, path, dynamic_shapes=None, **options):
+    graph = fxq.trace(model, example, dynamic_shapes=dynamic_shapes)
+    fxq.normalize(graph)
+    fxq.QuantizedModel(graph).export(path, **options)
+    onnx.checker.check_model(path, full_check=True)
 
 
 def types_of(graph):

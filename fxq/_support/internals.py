@@ -1,8 +1,9 @@
 """All that fxq uses of PyTorch's private interface. `tests/test_internals.py` holds each assumption made here."""
 
 import logging
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -16,9 +17,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
 
+from fxq._support.result_shapes import RESULT_SHAPES
+
 __all__ = ["GuardOnDataDependentSymNode", "OpOverload", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 NormWithStatistics = nn.modules.batchnorm._NormBase
+pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 
 
 def schema_of(operator: OpOverload) -> torch.FunctionSchema:
@@ -91,6 +95,11 @@ def fake_tensors() -> Iterator[None]:
         logger.disabled = before
 
 
+def require(condition: Any, problem: str) -> None:
+    """Raise unless `condition` holds. Tracing learns from one on dynamic sizes, even on those that depend on data."""
+    torch._check(condition, lambda: problem)
+
+
 def unknown_number(dtype: torch.dtype = torch.int64) -> Any:
     """One that depends on data, for use among `fake_tensors`."""
     kind = {torch.bool: "bool", torch.float64: "float"}.get(dtype, "int")
@@ -117,21 +126,37 @@ def size_guards(example: Tensor) -> list[Any]:
     return [shapes.replace(guard.expr) for guard in shapes.guards]
 
 
+def may_be_negative(size: int | torch.SymInt) -> bool:
+    """Whether it is, either in the example or where each dynamic axis has size 1."""
+    if (expression := expression_of(size)) is None:
+        return example_of(size) < 0
+    smallest = expression.subs(dict.fromkeys(expression.free_symbols, 1))
+    return bool(smallest.is_negative) or (example_of(size) or 0) < 0
+
+
+def nodes_at_fault(error: BaseException) -> list[fx.Node]:
+    """The nodes that PyTorch's passes were working on when `error` arose, outermost first."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    held = (frame.f_locals.get(name) for frame in frames for name in ("n", "node"))
+    found = [node for node in held if isinstance(node, fx.Node)]
+    return found + nodes_at_fault(error.__cause__) if error.__cause__ else found
+
+
 @contextmanager
 def keeping_axes_dynamic() -> Iterator[None]:
-    """Otherwise `torch.export` fixes an axis whose example has size 1, and the length that an LSTM or GRU reads."""
+    """Otherwise `torch.export` fixes an axis whose example has size 1, and the length that a recurrent layer reads.
+
+    The operators in `RESULT_SHAPES` compute nothing in a trace, so it must keep them whole or replace them.
+    """
 
     def forget_decompositions() -> None:
-        for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        for operator in RESULT_SHAPES:
             operator._dispatch_cache.clear()
 
-    try:
-        with (
-            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-            _patches.register_lstm_while_loop_decomposition(),
-            _patches.register_gru_while_loop_decomposition(),
-        ):
-            forget_decompositions()
-            yield
-    finally:
+    with ExitStack() as stack:
+        stack.callback(forget_decompositions)
+        stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+        for operator, shapes in RESULT_SHAPES.items():
+            stack.enter_context(_patches._register_rnn_while_loop_decomposition(operator, shapes))
         forget_decompositions()
+        yield

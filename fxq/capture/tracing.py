@@ -4,6 +4,7 @@ import inspect
 import itertools
 import traceback
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fxq.capture.batches import Binder, Select
 from fxq.capture.convert import Converter, finish, is_user_file
 from fxq.capture.exporting import export, in_mode, quiet_tracing
 from fxq.capture.mutation import make_pure
+from fxq.capture.packed import unpacking_sequences
 from fxq.errors import FxqError, first_line
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
@@ -107,7 +109,8 @@ class _FlatCall(nn.Module):
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         args, kwargs = self.call(tensors)
-        result = self.model(*args, **kwargs)
+        with unpacking_sequences(self.model) if torch.compiler.is_exporting() else nullcontext():
+            result = self.model(*args, **kwargs)
         self.keep(tree := Tree.of(result, "The model's result"))
         return tree.flatten(result, "The model's result")
 

@@ -13,16 +13,20 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx.traceback import annotate
 
 from fxq._support import internals
 from fxq._support.internals import OpOverload
 from fxq.capture.exporting import export, quiet_tracing
 from fxq.errors import FxqError, first_line
 from fxq.export.attention import attention
+from fxq.export.operators import CORRECTIONS, corrected
 from fxq.ir import operators
 from fxq.ir.signature import Input
+from fxq.ir.views import Operation, locate
 
 _aten = torch.ops.aten
+_ORIGIN = "fxq_origin"
 
 
 def _flatten(values: Tensor, start: int, end: int) -> Tensor:
@@ -32,13 +36,24 @@ def _flatten(values: Tensor, start: int, end: int) -> Tensor:
 
 
 # Common operators, as the second trace would spell them, and attention.
-SPELLINGS: dict[Any, Callable[..., Tensor]] = {
+_SHORTCUTS: dict[Any, Callable[..., Tensor]] = {
     _aten.__and__.Tensor: torch.bitwise_and,
     _aten.__or__.Tensor: torch.bitwise_or,
     _aten.flatten.using_ints: _flatten,
     _aten.scaled_dot_product_attention.default: attention,
     _aten.to.dtype: lambda values, dtype, *_: _aten._to_copy.default(values, dtype=dtype),
 }
+# What to trace in place of an operator.
+SPELLINGS = _SHORTCUTS | {target: corrected(target, _SHORTCUTS.get(target)) for target in CORRECTIONS}
+
+
+def spell(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Trace `op` on these arguments, such that a refusal of what it becomes can name it."""
+    try:
+        with annotate({_ORIGIN: locate(op)}):
+            return SPELLINGS.get(op._operator, op._operator)(*args, **kwargs)
+    except Exception as error:
+        raise _refusal(error, locate(op)) from error
 
 
 def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Model:
@@ -51,23 +66,37 @@ def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Mode
             result = torch.onnx.export(
                 program, opset_version=opset, custom_translation_table=translations, optimize=False, verbose=False
             )
+    except FxqError:
+        raise
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise FxqError(
-            f"The model cannot be written as ONNX: {first_line(cause)}. Use other operators there, or give yours a "
-            "translation with fxq.register_operator."
-        ) from error
+        origins = (node.meta.get("custom", {}).get(_ORIGIN) for node in internals.nodes_at_fault(error))
+        raise _refusal(error, next(filter(None, origins), None)) from error
     assert result is not None
     return result.model
+
+
+def _refusal(cause: BaseException, origin: str | None) -> FxqError:
+    while cause.__cause__:
+        cause = cause.__cause__
+    return FxqError(
+        f"The model cannot be written as ONNX{f', because of {origin}' if origin else ''}: {first_line(cause)}. Use "
+        "other operators there, or wrap it in one of your own and give that a translation with fxq.register_operator."
+    )
 
 
 def _decomposed(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
     targets = {node.target for node in program.graph.nodes if node.op in ("call_function", "get_attr")}
     if all(_survives(target, table) for target in targets):
         return program
-    return ExportedProgram.run_decompositions(program, table)
+    # Operators that need a correction also turn up in subgraphs, and in the decompositions of others.
+    corrections = {
+        target: corrected(target, table.get(target, _kept)) for target in CORRECTIONS if isinstance(target, OpOverload)
+    }
+    return ExportedProgram.run_decompositions(program, {**table, **corrections})
+
+
+def _kept(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented
 
 
 def _survives(target: Any, table: Mapping[Any, Callable[..., Any]]) -> bool:

@@ -14,6 +14,7 @@ from fxq._support import internals
 from fxq._support.internals import example_of
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
+from fxq._support.result_shapes import RESULT_SHAPES
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def infer(target: Callable[..., Any], arguments: tuple[Any, Any], pending: Mappi
         _check_float_types(target, args)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": torch.device("cpu")}
-        return type_of(target(*args, **kwargs))
+        return type_of(RESULT_SHAPES.get(target, target)(*args, **kwargs))
 
 
 def _check_float_types(target: Callable[..., Any], args: tuple[Any, ...]) -> None:

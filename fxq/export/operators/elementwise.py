@@ -1,0 +1,129 @@
+"""Activations, and arithmetic on floats."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxq.export.operators.building import as_float, as_tensor, node, promoted
+from fxq.export.operators.table import again, corrects
+
+
+def _softplus(values: Tensor) -> Tensor:
+    return node("Softplus", [values], values)
+
+
+@corrects("log_sigmoid")
+def _log_sigmoid(values: Tensor) -> Tensor:
+    """The logarithm of a sigmoid that has underflowed is infinite."""
+    return -_softplus(-values)
+
+
+@corrects("logaddexp")
+def log_add_exp(left: Tensor, right: Tensor) -> Tensor:
+    # Equal infinities have no difference.
+    gap = torch.where(left == right, 0.0, (left - right).abs())
+    return torch.maximum(left, right) + _softplus(-gap)
+
+
+@corrects("logaddexp2")
+def _log_add_exp2(left: Tensor, right: Tensor) -> Tensor:
+    return log_add_exp(left * math.log(2), right * math.log(2)) / math.log(2)
+
+
+@corrects("rrelu")
+def _rrelu(values: Tensor, lower: float, upper: float, training: bool, _: object) -> Tensor | None:
+    return None if training else F.leaky_relu(values, (lower + upper) / 2)
+
+
+@corrects("clamp clip hardtanh")
+def _clamp(values: Tensor, low: Any, high: Any) -> Tensor | None:
+    """The exporter finds no overload for one integer and one float bound."""
+    kinds = {isinstance(bound, float | torch.SymFloat) for bound in (low, high) if bound is not None}
+    if len(kinds) < 2:
+        return None
+    values = as_float(values)
+    if isinstance(low, int | float) and isinstance(high, int | float):
+        return values.clamp(float(low), float(high))
+    return values.maximum(as_tensor(low, values.dtype)).minimum(as_tensor(high, values.dtype))
+
+
+def _has_sign_bit(values: Tensor) -> Tensor:
+    return (values < 0) | (values.reciprocal() < 0)  # the second finds -0.0
+
+
+def _negated_where(condition: Tensor, values: Tensor) -> Tensor:
+    return values * (1 - 2 * condition.to(values.dtype))
+
+
+@corrects("copysign.Tensor copysign.Scalar")
+def _copysign(magnitude: Tensor, sign: Any) -> Tensor:
+    magnitude, sign = map(as_float, promoted(magnitude, sign))
+    return _negated_where(_has_sign_bit(sign), magnitude.abs())
+
+
+@corrects("atan2 arctan2")
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The exporter's is off by up to a whole turn where either is zero, as in the first bin of any real spectrum."""
+    y, x = map(as_float, promoted(y, x))
+    acute = torch.where(y == 0, 0.0, (y / x).abs().atan())
+    return _negated_where(_has_sign_bit(y), torch.where(_has_sign_bit(x), math.pi - acute, acute))
+
+
+@corrects("hypot")
+def _hypot(left: Tensor, right: Tensor) -> Tensor:
+    longer, shorter = left.abs().maximum(right.abs()), left.abs().minimum(right.abs())
+    return longer * (1 + torch.where(longer == shorter, 1.0, shorter / longer) ** 2).sqrt()
+
+
+@corrects("fmax fmin", passes_operator=True)
+def _extreme_ignoring_nan(operator: Any, left: Tensor, right: Tensor) -> Tensor:
+    pick = torch.maximum if operator is torch.ops.aten.fmax.default else torch.minimum
+    left, right = promoted(left, right)
+    if not left.is_floating_point():
+        return pick(left, right)
+    return pick(torch.where(left.isnan(), right, left), torch.where(right.isnan(), left, right))
+
+
+def _divides_exactly(divisor: Any) -> bool:
+    return isinstance(divisor, int | float) and abs(math.frexp(divisor)[0]) == 0.5
+
+
+def _floor_division(dividend: Any, divisor: Any) -> tuple[Tensor, Tensor]:
+    """The quotient and remainder of floats. Flooring their rounded ratio would make `1 // 0.1` ten, not nine."""
+    dividend, divisor = promoted(dividend, divisor)
+    rest = dividend.fmod(divisor)
+    overshoots = rest.sign() * divisor.sign() < 0
+    quotient = ((dividend - rest) / divisor).round() - overshoots.to(rest.dtype)
+    return torch.where(divisor == 0, dividend / divisor, quotient), torch.where(overshoots, rest + divisor, rest)
+
+
+def _has_float(*operands: Any) -> bool:
+    return any(v.is_floating_point() if isinstance(v, Tensor) else isinstance(v, float) for v in operands)
+
+
+@corrects("floor_divide floor_divide.Scalar")
+def _floor_divide(dividend: Tensor, divisor: Any) -> Tensor | None:
+    if not _has_float(dividend, divisor):
+        return None
+    if _divides_exactly(divisor):
+        return None if dividend.is_floating_point() else dividend.float() // divisor
+    return _floor_division(dividend, divisor)[0]
+
+
+@corrects("div.Tensor_mode div.Scalar_mode")
+def _div(dividend: Tensor, divisor: Any, mode: str | None) -> Tensor | None:
+    return _floor_divide(dividend, divisor) if mode == "floor" else None
+
+
+@corrects("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
+def _remainder(dividend: Any, divisor: Any) -> Tensor | None:
+    is_inexact = _has_float(dividend, divisor) and not _divides_exactly(divisor)
+    return _floor_division(dividend, divisor)[1] if is_inexact else None
+
+
+@corrects("softmax.int log_softmax.int", passes_operator=True)
+def _softmax_of_integers(operator: Any, values: Tensor, axis: int, dtype: torch.dtype | None) -> Tensor | None:
+    return again(operator, values.to(dtype), axis, None) if dtype and not values.is_floating_point() else None

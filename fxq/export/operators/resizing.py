@@ -1,0 +1,87 @@
+"""Padding and interpolation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxq._support import internals
+from fxq.export.operators.building import as_tensor, is_static, node
+from fxq.export.operators.table import corrects
+from fxq.ir.operators import type_name
+
+_aten = torch.ops.aten
+
+
+@corrects("pad")
+def _circular_pad(values: Tensor, amounts: Sequence[int], mode: str, _: float | None) -> Tensor | None:
+    """Pad wraps only from opset 19, and never in OpenVINO."""
+    if mode != "circular":
+        return None
+    for axis, before, after in zip(range(-1, -len(amounts), -1), amounts[::2], amounts[1::2], strict=False):
+        if not is_static(before, after):
+            length = values.shape[axis]
+            values = values.index_select(axis, (torch.arange(before + length + after) - before) % length)
+            continue
+        if before < 0 or after < 0:
+            values = _aten.slice(values, axis, max(-before, 0), after if after < 0 else None)
+        head = [_aten.slice(values, axis, -before)] if before > 0 else []
+        tail = [_aten.slice(values, axis, 0, after)] if after > 0 else []
+        values = torch.cat([*head, values, *tail], axis) if head or tail else values
+    return values
+
+
+def _scaled(lengths: Sequence[int], factors: Sequence[float]) -> list[int]:
+    return [torch.sym_int(length * factor) for length, factor in zip(lengths, factors, strict=True)]
+
+
+def _picks_alike(length: Any, count: Any, factor: float | None, offset: float) -> bool:
+    """Whether PyTorch, which multiplies by a step, picks the same elements as a runtime that divides by a scale."""
+    if factor and not is_static(length):
+        return factor.is_integer() or (1 / factor).is_integer()
+    length, count = internals.example_of(length), internals.example_of(count)
+    if length is None or count is None:
+        return True
+    centres = np.arange(count, dtype=np.float32) + np.float32(offset)
+    scale = np.float32(factor) if factor else np.float32(count) / np.float32(length)
+    step = np.float32(1 / factor) if factor else np.float32(length) / np.float32(count)
+    return np.array_equal(np.floor(centres * step), np.floor(centres / scale))
+
+
+@corrects(
+    *(f"{kind}{axes}d.vec" for kind in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)),
+    passes_operator=True,
+)
+def _nearest(operator: Any, values: Tensor, sizes: Any, factors: Sequence[float] | None) -> Tensor | None:
+    lengths, offset = values.shape[2:], 0.5 if "exact" in type_name(operator) else 0.0
+    counts = sizes or _scaled(lengths, factors or ())
+    axes = list(zip(lengths, counts, factors or [None] * len(counts), strict=True))
+    if all(_picks_alike(*axis, offset) for axis in axes):
+        return None
+    for axis, (length, count, factor) in enumerate(axes, 2):
+        step = 1 / factor if factor else as_tensor(length, torch.float32) / as_tensor(count, torch.float32)
+        positions = ((torch.arange(count).float() + offset) * step).long()
+        values = values.index_select(axis, positions.minimum(as_tensor(length - 1, torch.int64)))
+    return values
+
+
+@corrects("_upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec", passes_operator=True)
+def _antialiased(operator: Any, values: Tensor, sizes: Any, aligned: bool, factors: Any) -> Tensor | None:
+    """The exporter samples at the ratio of the sizes, which is not the factor once the size was rounded."""
+    if aligned or not factors:
+        return None
+    pairs = zip(values.shape[2:], factors, strict=True)
+    if all((length * factor if is_static(length) else factor).is_integer() for length, factor in pairs):
+        return None
+    is_cubic = "cubic" in type_name(operator)
+    return node(
+        "Resize",
+        [values, None, torch.cat([torch.full([1], factor) for factor in (1.0, 1.0, *factors)])],
+        values.new_empty(*values.shape[:2], *_scaled(values.shape[2:], factors)),
+        mode="cubic" if is_cubic else "linear",
+        antialias=1,
+        exclude_outside=1,
+        cubic_coeff_a=-0.5,
+    )
