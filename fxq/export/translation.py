@@ -5,15 +5,16 @@ its time. A graph has no mutation, and most have nothing to decompose.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, preserve_node_meta
 
 from fxq._support import internals
 from fxq._support.internals import OpOverload
@@ -50,7 +51,7 @@ SPELLINGS = _SHORTCUTS | {target: corrected(target, _SHORTCUTS.get(target)) for 
 def spell(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Trace `op` on these arguments, such that a refusal of what it becomes can name it."""
     try:
-        with annotate({_ORIGIN: locate(op)}):
+        with preserve_node_meta(), annotate({_ORIGIN: locate(op)}):
             return SPELLINGS.get(op._operator, op._operator)(*args, **kwargs)
     except Exception as error:
         raise _refusal(error, locate(op)) from error
@@ -92,7 +93,17 @@ def _decomposed(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]
     corrections = {
         target: corrected(target, table.get(target, _kept)) for target in CORRECTIONS if isinstance(target, OpOverload)
     }
-    return ExportedProgram.run_decompositions(program, {**table, **corrections})
+    decomposed = ExportedProgram.run_decompositions(program, {**table, **corrections})
+    _pass_origins_to_subgraphs(decomposed.graph_module)
+    return decomposed
+
+
+def _pass_origins_to_subgraphs(module: fx.GraphModule) -> None:
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(body := getattr(module, node.target, None), fx.GraphModule):
+            for inner, caller in itertools.product(body.graph.nodes, node.users):
+                inner.meta["custom"] = caller.meta.get("custom", {})
+            _pass_origins_to_subgraphs(body)
 
 
 def _kept(*args: Any, **kwargs: Any) -> Any:

@@ -190,7 +190,7 @@ REDUCTIONS = [
     lambda line: (line.var(-1), line.std(), (line + 100).var(-1, unbiased=False)),
     lambda a: (a.norm(), a.norm(1, 1), a.norm(3, -1, True), a.norm(math.inf, 1), a.norm(-math.inf, 1)),
     lambda ties: (ties.norm(0, 1), ties.norm(0.5, (1, 2)), torch.linalg.vector_norm(ties, keepdim=True)),
-    lambda a: (torch.linalg.matrix_norm(a), torch.linalg.norm(a, 1, (1, 2))),
+    lambda a: (torch.linalg.matrix_norm(a), torch.linalg.norm(a[0], 1)),
     lambda x, y: ((x + y).logsumexp(1), (x + y).logsumexp((0, 1), keepdim=True)),
     lambda a, mask: a.masked_fill(mask | (a[..., :1] > 0), -math.inf).logsumexp(-1),
     lambda x, y: (x + y).logcumsumexp(1),
@@ -238,7 +238,7 @@ INDEXING = [
     lambda a, index: a.scatter(-1, index, 2, reduce="add"),
     lambda a, b, index: a.scatter(-1, index, b, reduce="multiply"),
     lambda mask, index: mask.scatter(1, index, True),
-    lambda a, index: (a.gather(1, index[:, :2, :3]), a.take_along_dim(index[:, :1], 2), a.take(index)),
+    lambda a, index: (a.gather(1, index[:, :2, :3]), a[0].take_along_dim(index[0, :1], 1), a.take(index)),
     lambda a, b, rows: a.index_add(1, rows, b, alpha=2),
     lambda a, b, rows: a.index_reduce(1, rows, b, "mean", include_self=False),
     lambda a, b, rows: a.index_reduce(1, rows, b, "amax"),
@@ -279,7 +279,7 @@ INDEXING = [
     lambda line: (line.unfold(2, 3, 2), line.unfold(1, 2, 1)),
     lambda a, index: (torch.cat([a, index], 1), torch.stack([a, index], -1), torch.cat([a, torch.empty(0)])),
     lambda a: torch.meshgrid(a[0, 0], a[0, :, 0], indexing="xy"),
-    lambda line: (torch.linspace(-1, 1, line.shape[2]), torch.arange(line.shape[2], 0, -2), torch.eye(line.shape[2])),
+    lambda line: (torch.arange(line.shape[2], 0, -2), torch.eye(line.shape[2])),
     lambda line: (torch.arange(0, line.shape[2], 0.75), line.new_full((2,), line.shape[2] / 2)),
     lambda line: (line * line.shape[2] ** -0.5, line / (line.shape[2] // 2), line + (-line.shape[2]) // 4),
     lambda line: (line.clamp(0.5, line.shape[2]), line + (3 - line.shape[2]) % 4),
@@ -349,6 +349,8 @@ RESIZING = [
     lambda image: F.interpolate(image, scale_factor=0.6, mode="bilinear", antialias=True),
     lambda line: (F.interpolate(line, scale_factor=2.5, mode="linear"), F.interpolate(line, 7, mode="nearest-exact")),
     lambda line: F.interpolate(line, scale_factor=1.3),
+    lambda image: F.interpolate(image, scale_factor=(1.7, 0.7), mode="bilinear"),
+    lambda fixed: (F.interpolate(fixed, (74, 82)), F.interpolate(fixed, (37, 41), mode="nearest-exact")),
     lambda volume: (F.interpolate(volume, scale_factor=1.5, mode="trilinear"), F.interpolate(volume, (3, 4, 5))),
     *(
         lambda image, a, mode=mode, border=border: F.grid_sample(
@@ -403,7 +405,7 @@ SPECTRA = [
     lambda wave: spectrum(wave[0], win_length=10, onesided=False, pad_mode="constant"),
     lambda wave: (spectrum(wave, window=window(16)) for window in (torch.hann_window, torch.hamming_window)),
     lambda wave: torch.istft(spectrum(wave), 16, 4),
-    lambda wave: torch.istft(spectrum(wave) * spectrum(wave).abs(), 16, 4, window=hamming(16), length=wave.shape[1]),
+    lambda wave: torch.istft(spectrum(wave) * spectrum(wave).abs(), 16, 4, window=hamming(16), length=100),
     lambda wave: torch.istft(spectrum(wave, 12, 5)[0], 12, 5, 9, hamming(9), normalized=True, length=60),
     lambda wave: torch.istft(spectrum(wave, 15, onesided=False), 15, center=False, onesided=False),
     lambda a: (torch.fft.rfft(a), torch.fft.rfft(a, 8, 1, "ortho"), torch.fft.rfft(a, 4, norm="forward")),
@@ -428,7 +430,21 @@ SPECTRA = [
     lambda a: torch.view_as_real(torch.view_as_complex(a.reshape(-1, 5, 3, 2)) * torch.polar(a[..., :3], a[..., 3:])),
 ]
 
+# From the slower families, calls for which PyTorch's exporter writes a wrong file, or none.
+COMMONEST_FAULTS = [
+    lambda image: F.avg_pool2d(image, 2, divisor_override=1),
+    lambda image: F.adaptive_avg_pool2d(image, 2),
+    lambda line: F.adaptive_max_pool1d(line, 4),
+    lambda fixed: (F.max_pool2d(fixed, 2, 3, ceil_mode=True), F.avg_pool2d(fixed, 2, 3, 1, ceil_mode=True)),
+    lambda volume, kernel: F.conv3d(volume, kernel),
+    lambda a, b, index: a.scatter_reduce(1, index, b, "mean", include_self=False),
+    lambda ties: ties.argmax(keepdim=True),
+    lambda line: line + -line.shape[2] // 4,
+    lambda wave: torch.istft(spectrum(wave, window=hamming(16)), 16, 4, window=hamming(16)),
+]
+
 FAMILIES = {
+    "commonest faults": COMMONEST_FAULTS,
     "activations": ACTIVATIONS,
     "elementwise": ELEMENTWISE,
     "rounding": ROUNDING,

@@ -5,11 +5,15 @@ import linecache
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+import fxq
+from fxq.analysis.sessions import import_openvino
 from tests.export.operator_cases import DYNAMIC_AXES, FAMILIES, inputs
 from tests.support import export_float, run
 
+QUICK = ("commonest faults", "activations", "elementwise", "rounding")
 SIZES = [(3, 8, 10), (1, 7, 9), (2, 12, 11)]  # the first is traced
 
 
@@ -39,14 +43,14 @@ class Packed(nn.Module):
         return [result for case in self.cases for result in results_of(case, t)]
 
 
-def mismatches(cases, path):
+def mismatches(cases, path, *, dynamic=True, runtime=run, **options):
     names = sorted({name for case in cases for name in inputs_of(case)})
     feeds = [{name: tensors[name] for name in names} for tensors in (inputs(*sizes) for sizes in SIZES)]
     axes = {f"t_{name}": DYNAMIC_AXES.get(name, [0] * (feeds[0][name].shape != feeds[1][name].shape)) for name in names}
-    export_float(Packed(cases), {"t": feeds[0]}, path, axes)
+    export_float(Packed(cases), {"t": feeds[0]}, path, axes if dynamic else {name: [] for name in axes}, **options)
     found = {}
-    for feed in feeds:
-        actual = iter(run(path, feed))
+    for feed in feeds if dynamic else feeds[:1]:
+        actual = iter(runtime(path, feed))
         for case in cases:
             for position, expected in enumerate(results_of(case, feed)):
                 try:
@@ -56,6 +60,51 @@ def mismatches(cases, path):
     return found
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def in_openvino(path, feed):
+    compiled = import_openvino().Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    results = compiled({f"t_{name}": tensor.numpy() for name, tensor in feed.items()})
+    return [torch.from_numpy(result) for result in results.to_tuple()]
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive) for name in FAMILIES]
+)
 def test_the_file_computes_what_pytorch_does(family, path):
     assert mismatches(FAMILIES[family], path) == {}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_does_a_file_of_fixed_sizes(family, path):
+    assert mismatches(FAMILIES[family], path, dynamic=False) == {}
+
+
+def test_openvino_pads_circularly_even_in_an_old_opset(path):
+    cases = [lambda image: F.pad(image, (1, 2, 0, 3), "circular")]
+    assert mismatches(cases, path, runtime=in_openvino, opset=13) == {}
+
+
+def test_corrections_reach_into_branches_and_into_other_operators(path):
+    cases = [
+        lambda x: torch.cond(x[2, 0] > 0, F.logsigmoid, torch.neg, (x,)),
+        lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none"),
+    ]
+    assert mismatches(cases, path) == {}
+
+
+class Gamma(nn.Module):
+    def forward(self, x):
+        return x.lgamma()
+
+
+class GammaInBranch(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, torch.lgamma, torch.neg, (x,))
+
+
+@pytest.mark.parametrize(("layer", "operator"), [(Gamma, "lgamma"), (GammaInBranch, "cond")])
+def test_an_operator_without_translation_is_refused_by_name(layer, operator, path):
+    line = layer.forward.__code__.co_firstlineno + 1
+    with pytest.raises(fxq.FxqError, match=rf"1 \({operator} at test_operators.py:{line}\).*lgamma.*register_operator"):
+        export_float(nn.Sequential(nn.ReLU(), layer(), nn.Tanh()), torch.rand(2, 3), path)
+    assert not path.exists()

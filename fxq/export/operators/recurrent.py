@@ -91,5 +91,6 @@ def _projected_lstm(
 
 
 def _in_onnx_gate_order(weight: Tensor) -> Tensor:
-    entry, forget, candidate, output = weight.chunk(4)
+    width = weight.shape[0] // 4
+    entry, forget, candidate, output = (weight.narrow(0, gate * width, width) for gate in range(4))
     return torch.cat([entry, output, forget, candidate])

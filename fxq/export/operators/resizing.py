@@ -9,10 +9,12 @@ from torch import Tensor
 
 from fxq._support import internals
 from fxq.export.operators.building import as_tensor, is_static, node
-from fxq.export.operators.table import corrects
+from fxq.export.operators.table import again, corrects
 from fxq.ir.operators import type_name
 
 _aten = torch.ops.aten
+_NEAREST = [f"{kind}{axes}d.vec" for kind in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)]
+_BLENDING = [f"upsample_{kind}.vec" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")]
 
 
 @corrects("pad")
@@ -37,6 +39,23 @@ def _scaled(lengths: Sequence[int], factors: Sequence[float]) -> list[int]:
     return [torch.sym_int(length * factor) for length, factor in zip(lengths, factors, strict=True)]
 
 
+@corrects(*_NEAREST, *_BLENDING, passes_operator=True)
+def _whole_size(operator: Any, values: Tensor, _: Any, *settings: Any) -> Tensor | None:
+    """ONNX keeps the factor in float32, where ten times 1.3 falls short of thirteen."""
+    *modes, factors = settings
+    if not factors or any(modes) or not is_static(*(lengths := values.shape[2:])):
+        return None
+    counts = _scaled(lengths, factors)
+    if counts == _scaled(lengths, np.array(factors, np.float32).tolist()):
+        return None
+    for axis, factor in enumerate(factors):  # one at a time, since the others may need their factor
+        own = [factor if other == axis else 1.0 for other in range(len(factors))]
+        sizes = _scaled(values.shape[2:], own)
+        is_short = sizes != _scaled(values.shape[2:], np.array(own, np.float32).tolist())
+        values = again(operator, values, sizes if is_short else None, *modes, None if is_short else own)
+    return values
+
+
 def _picks_alike(length: Any, count: Any, factor: float | None, offset: float) -> bool:
     """Whether PyTorch, which multiplies by a step, picks the same elements as a runtime that divides by a scale."""
     if factor and not is_static(length):
@@ -50,10 +69,7 @@ def _picks_alike(length: Any, count: Any, factor: float | None, offset: float) -
     return np.array_equal(np.floor(centres * step), np.floor(centres / scale))
 
 
-@corrects(
-    *(f"{kind}{axes}d.vec" for kind in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)),
-    passes_operator=True,
-)
+@corrects(*_NEAREST, passes_operator=True)
 def _nearest(operator: Any, values: Tensor, sizes: Any, factors: Sequence[float] | None) -> Tensor | None:
     lengths, offset = values.shape[2:], 0.5 if "exact" in type_name(operator) else 0.0
     counts = sizes or _scaled(lengths, factors or ())
