@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, _meta_registrations, fx, nn
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import _patches
@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
 
-from fxq._support.result_shapes import RESULT_SHAPES
+from fxq._support.result_shapes import RESULT_SHAPES, end_padding
 
 __all__ = ["GuardOnDataDependentSymNode", "OpOverload", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
@@ -143,6 +143,24 @@ def nodes_at_fault(error: BaseException) -> list[fx.Node]:
 
 
 @contextmanager
+def _counting_windows_without_branch() -> Iterator[None]:
+    """With `ceil_mode`, PyTorch asks whether the last window starts in the padding, and keeps the example's answer."""
+    original = _meta_registrations.pooling_output_shape_pad_lr
+
+    def count(length: int, taps: int, before: int, after: int, stride: int, gap: int, ceil_mode: bool) -> int:
+        span = (taps - 1) * gap + 1
+        if ceil_mode and before == after and stride + before > span:
+            after, ceil_mode = end_padding(span, stride, before), False
+        return original(length, taps, before, after, stride, gap, ceil_mode)
+
+    _meta_registrations.pooling_output_shape_pad_lr = count  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        _meta_registrations.pooling_output_shape_pad_lr = original
+
+
+@contextmanager
 def keeping_axes_dynamic() -> Iterator[None]:
     """Otherwise `torch.export` fixes an axis whose example has size 1, and the length that a recurrent layer reads.
 
@@ -156,6 +174,7 @@ def keeping_axes_dynamic() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(forget_decompositions)
         stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+        stack.enter_context(_counting_windows_without_branch())
         for operator, shapes in RESULT_SHAPES.items():
             stack.enter_context(_patches._register_rnn_while_loop_decomposition(operator, shapes))
         forget_decompositions()

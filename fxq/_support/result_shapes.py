@@ -1,4 +1,4 @@
-"""Empty results of the right shape, for operators whose own shape inference fixes a length or reads values."""
+"""Results of the right shape, for operators whose own shape inference fixes a length or reads values."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +37,17 @@ def _istft(
     return spectrum.new_empty(*spectrum.shape[:-2], length, dtype=dtype)
 
 
+def end_padding(span: int, stride: int, padding: int) -> int:
+    """What gives a pool as many windows as `ceil_mode` does. Each must start before the padding at the end."""
+    return min(padding + stride - 1, span - 1)
+
+
+def _max_pool1d(values: Tensor, *settings: Any, **named: Any) -> Tensor:
+    return _aten.max_pool1d_with_indices.default(values, *settings, **named)[0]
+
+
 RESULT_SHAPES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((_aten.lstm.input, _aten.gru.input, _aten.rnn_tanh.input, _aten.rnn_relu.input), _recurrent),
     _aten.istft.default: _istft,
+    _aten.max_pool1d.default: _max_pool1d,
 }

@@ -18,6 +18,7 @@ from torch.fx.traceback import annotate, preserve_node_meta
 
 from fxq._support import internals
 from fxq._support.internals import OpOverload
+from fxq._support.result_shapes import RESULT_SHAPES
 from fxq.capture.exporting import export, quiet_tracing
 from fxq.errors import FxqError, first_line
 from fxq.export.attention import attention
@@ -89,6 +90,8 @@ def _decomposed(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]
     targets = {node.target for node in program.graph.nodes if node.op in ("call_function", "get_attr")}
     if all(_survives(target, table) for target in targets):
         return program
+    # These have no decomposition while axes are kept dynamic.
+    table = {**table, **dict.fromkeys(table.keys() & RESULT_SHAPES.keys(), _kept)}
     # Operators that need a correction also turn up in subgraphs, and in the decompositions of others.
     corrections = {
         target: corrected(target, table.get(target, _kept)) for target in CORRECTIONS if isinstance(target, OpOverload)

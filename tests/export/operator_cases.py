@@ -434,7 +434,7 @@ SPECTRA = [
 COMMONEST_FAULTS = [
     lambda image: F.avg_pool2d(image, 2, divisor_override=1),
     lambda image: F.adaptive_avg_pool2d(image, 2),
-    lambda line: F.adaptive_max_pool1d(line, 4),
+    lambda line: (F.adaptive_max_pool1d(line, 4), F.max_pool1d(line, 3, 2), F.max_pool1d(line, 2, 3, ceil_mode=True)),
     lambda fixed: (F.max_pool2d(fixed, 2, 3, ceil_mode=True), F.avg_pool2d(fixed, 2, 3, 1, ceil_mode=True)),
     lambda volume, kernel: F.conv3d(volume, kernel),
     lambda a, b, index: a.scatter_reduce(1, index, b, "mean", include_self=False),

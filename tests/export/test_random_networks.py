@@ -97,6 +97,7 @@ def test_the_file_is_the_simulation(seed, path):
     quantized.export(path)
     onnx.checker.check_model(path, full_check=True)
     for x in (batches[0], torch.randn(2, 3, *[11 if is_dynamic else 9] * rank)):
-        actual = run(path, x)
-        assert sqnr(quantized(x), actual) >= sqnr(model(x), actual) + 3, model
-        assert sqnr(model(x), actual) >= 15, model
+        simulated = sqnr(model(x), quantized(x))
+        assert sqnr(quantized(x), run(path, x, optimize=False)) >= simulated + 10, model
+        # The optimizer merges quantizers that follow each other, which rounds differently.
+        assert sqnr(model(x), run(path, x)) >= max(15, simulated - 2), model

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq._support.result_shapes import end_padding
 from fxq.export.operators.building import along, is_static, per_axis
 from fxq.export.operators.table import corrects
 from fxq.ir.operators import type_name
@@ -24,8 +25,7 @@ class _Window:
     padding: int
 
     def end_padding(self, ceil_mode: bool) -> int:
-        """What gives as many windows without `ceil_mode`. Each must start before the padding at the end."""
-        return min(self.padding + self.stride - 1, self.span - 1) if ceil_mode else self.padding
+        return end_padding(self.span, self.stride, self.padding) if ceil_mode else self.padding
 
     @property
     def may_start_in_padding(self) -> bool:
