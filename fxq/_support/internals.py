@@ -153,7 +153,7 @@ def _counting_windows_without_branch() -> Iterator[None]:
             after, ceil_mode = end_padding(span, stride, before), False
         return original(length, taps, before, after, stride, gap, ceil_mode)
 
-    _meta_registrations.pooling_output_shape_pad_lr = count  # type: ignore[assignment]
+    _meta_registrations.pooling_output_shape_pad_lr = count
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """Padding and interpolation."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ def _picks_alike(length: Any, count: Any, factor: float | None, offset: float) -
 def _nearest(operator: Any, values: Tensor, sizes: Any, factors: Sequence[float] | None) -> Tensor | None:
     lengths, offset = values.shape[2:], 0.5 if "exact" in type_name(operator) else 0.0
     counts = sizes or _scaled(lengths, factors or ())
-    axes = list(zip(lengths, counts, factors or [None] * len(counts), strict=True))
+    axes = list(itertools.zip_longest(lengths, counts, factors or ()))
     if all(_picks_alike(*axis, offset) for axis in axes):
         return None
     for axis, (length, count, factor) in enumerate(axes, 2):

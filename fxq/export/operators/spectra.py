@@ -1,6 +1,7 @@
 """Fourier transforms."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,7 @@ def _istft(
     frames = torch.fft.ifft(whole, norm="ortho" if normalized else "backward")
     start = size // 2 if centred else 0
     covered = size + hop * (count - 1)
-    end = covered - start if length is None else torch.sym_min(covered, start + length)
+    end: Any = covered - start if length is None else torch.sym_min(covered, start + length)
     envelope = _overlap_add(window.square().expand(count, size), hop)[start:end]
     waves = [
         _overlap_add(part * window, hop)[..., start:end] / envelope for part in parts(frames)[: 1 + returns_complex]
