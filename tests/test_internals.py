@@ -26,7 +26,8 @@ def exported(module, *inputs):
 
 
 def test_one_module_reaches_into_pytorch():
-    private = r"torch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _|fx\.experimental|\._(schema|opname|erased|version)\b(?! import)"
+    private = r"torch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _|fx\.experimental"
+    private += r"|\._(schema|opname|erased|version)\b(?! import)"
     assert {file.name for file in users_of(private)} == {"internals.py"}
 
 

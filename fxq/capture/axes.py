@@ -102,6 +102,7 @@ def _conditions(
     for symbol, bounds in program.range_constraints.items():
         found += [f"{symbol} >= {bounds.lower}"] * bool(bounds.lower > 2) + [f"{symbol} <= {bounds.upper}"]
     named = (re.sub(r"\w+", lambda word: symbols.get(word[0], word[0]), text) for text in found)
+    named = (re.sub(r"^\(?(\d+)\*(\w+)\)? != \1$", r"\2 != 1", text) for text in named)
     # Tracing assumes everywhere that sizes are not 0 or 1, to pick strides; results do not depend on that.
     kept = (text for text in named if not re.search(r"(!= [01]|> [01]|>= [012])\b(?! [*+/%-])", text) or "%" in text)
     return tuple(dict.fromkeys(text for text in kept if _is_testable(text, sizes)))

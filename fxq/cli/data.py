@@ -98,7 +98,7 @@ def _read_arrays(path: Path) -> dict[str, Any]:
 
 
 def _check_all_are_taken(path: Path, arrays: dict[str, Any], source: Source) -> None:
-    """Binding drops the items that the model has no parameter for. Only targets may go that way: one array, unlike the inputs."""
+    """Binding drops what the model has no parameter for. Only targets may go that way: one array, unlike the inputs."""
     batch = _as_batch({name: array[:1] for name, array in arrays.items()})
     if not isinstance(batch, tuple) or len(batch) < 2:
         return

@@ -108,11 +108,11 @@ class FileCheck:
                 return
         if culprit := self._first_wrong_operator(feed, coarse.variable.producer):
             raise FxqError(f"The file would compute {locate(culprit)} wrongly, {self._sizes(feed)}. {_WAY_OUT}")
-        # Each operator is right by itself. So either the runtime fuses some wrongly, or a tie or a rounding fell otherwise.
+        # Each operator is right by itself. So the runtime fuses some wrongly, or a tie fell the other way.
         site = coarse.variable.producer
         if site and site.quantizer and not any(map(_may_jump, _since_last_quantizers(site))):
             raise FxqError(
-                f"The runtime would fuse {locate(site.parents[0] if site.parents else site)} into a kernel that computes "
+                f"The runtime would fuse {locate(next(iter(site.parents), site))} into a kernel that computes "
                 f"something else, {self._sizes(feed)}. {_WAY_OUT}"
             )
 
@@ -128,8 +128,8 @@ class FileCheck:
             fork, build_model(fork, self._target, self._format, self._opset)[0], self._open, self._acting(fork)
         ) as tapped:
             found = tapped.first_divergence(Feed.of(fork, feed.inputs))
-        op = found.variable.producer if found else None
-        return op.parents[0] if op and op.quantizer and op.parents else op
+        wrong = found.variable.producer if found else None
+        return wrong.parents[0] if wrong and wrong.quantizer and wrong.parents else wrong
 
     def _explained(self, error: Exception, model: ir.Model) -> str:
         """With the user's line, if the runtime names a node that it can be told from."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fxq.errors import FxqError
 from fxq.execution.executor import Values
-from fxq.export.translation import SPELLINGS
+from fxq.export.translation import spell
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of, unquantized
 from fxq.ir.operators import CLAMPS, CONVOLUTIONS
@@ -94,7 +94,7 @@ class _Marking:
             pooled = self._values[op.inputs[0]]
             return _node("GlobalAveragePool", [pooled], {}, (*pooled.shape[:2], 1, 1))
         args, kwargs = op._call(lambda variable: marked[variable] if variable in marked else self._values[variable])
-        return SPELLINGS.get(op._operator, op._operator)(*args, **kwargs)
+        return spell(op, args, kwargs)
 
     def _own_form(self, root: Operation) -> Tensor:
         """The plain operators, traced already, give the shape. Nothing reads them after."""

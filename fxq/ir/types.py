@@ -13,8 +13,8 @@ from torch import Tensor, fx
 from fxq._support import internals
 from fxq._support.internals import example_of
 from fxq._support.precision import without_autocast
-from fxq._support.threads import exclusively
 from fxq._support.result_shapes import RESULT_SHAPES
+from fxq._support.threads import exclusively
 
 
 @dataclass(frozen=True)

@@ -83,8 +83,8 @@ class DynamicQuantizer(Quantizer):
 class WeightQuantizer(GridQuantizer):
     """Quantizes a weight whose output channels lie along `axis`. Blocks run along the rows of a matrix.
 
-    `code_offsets` holds, for each element, the steps between its nearest code and the one that refinement chose. The float
-    weight is thus never overwritten. With `paired`, neighbouring codes keep to the limit in `fxq.numerics.pairs`.
+    `code_offsets` holds, for each element, the steps between its nearest code and the one that refinement chose. The
+    float weight is thus never overwritten. With `paired`, neighbouring codes keep to the limit in `fxq.numerics.pairs`.
     """
 
     code_offsets: Tensor

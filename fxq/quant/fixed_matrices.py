@@ -13,8 +13,8 @@ FIXED_MATRIX = "a fixed matrix before log, sin or cos"
 
 _SENSITIVE = frozenset({"log", "log10", "log1p", "log2", "sin", "cos", "polar"})
 _ON_THE_WAY = frozenset({
-    "abs", "add", "cat", "clamp", "div", "expand", "maximum", "mul", "neg", "pow", "relu", "repeat", "repeat_interleave",
-    "sqrt", "square", "stack", "sub", "sum", "to",
+    "abs", "add", "cat", "clamp", "div", "expand", "maximum", "mul", "neg", "pow", "relu", "repeat",
+    "repeat_interleave", "sqrt", "square", "stack", "sub", "sum", "to",
 })  # fmt: skip
 _LAYER_MODULES = ("torch.nn.modules.linear.Linear", "torch.nn.modules.conv._ConvNd")
 
