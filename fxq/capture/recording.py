@@ -23,6 +23,12 @@ def record(model: nn.Module) -> Iterator[list[Call]]:
     """Collect the arguments of `model`'s calls inside the block, as batches for `quantize` or `prepare_qat`.
 
     The list keeps a seeded sample of at most 256 calls and 512 MiB. Calls with an empty batch are left out.
+
+    Returns:
+        A context manager that yields that list.
+
+    Raises:
+        FxqError: if `model` is not an `nn.Module`.
     """
     if not isinstance(model, nn.Module):
         raise FxqError(f"Cannot record a {type(model).__name__}. Pass the nn.Module that your loop calls.")
