@@ -84,6 +84,12 @@ def test_openvino_pads_circularly_even_in_an_old_opset(path):
     assert mismatches(cases, path, runtime=in_openvino, opset=13) == {}
 
 
+@pytest.mark.exhaustive
+def test_openvino_computes_what_was_corrected(path):
+    cases = [*FAMILIES["commonest faults"], lambda image: F.avg_pool2d(image, 3, 2, 1, ceil_mode=True)]
+    assert mismatches(cases, path, runtime=in_openvino) == {}
+
+
 def test_corrections_reach_into_branches_and_into_other_operators(path):
     cases = [
         lambda x: torch.cond(x[2, 0] > 0, F.logsigmoid, torch.neg, (x,)),

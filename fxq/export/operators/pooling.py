@@ -35,6 +35,13 @@ class _Window:
         last_start = -((self.span - self.length - 2 * self.padding) // self.stride) * self.stride
         return last_start >= self.length + self.padding
 
+    @property
+    def may_overhang(self) -> bool:
+        """Whether the last window of `ceil_mode` reaches beyond the padding."""
+        if not is_static(self.length):
+            return self.stride > 1
+        return (self.length + 2 * self.padding - self.span) % self.stride > 0
+
 
 def _pooled_axes(operator: Any) -> int:
     return int(type_name(operator).partition("pool")[2][0])
@@ -69,9 +76,11 @@ def _average_pool(
     counts_padding: bool,
     divisor: int | None = None,
 ) -> Tensor | None:
-    """ONNX has no divisor, and the exporter drops it."""
+    """ONNX has no divisor, and the exporter drops it. OpenVINO counts an overhang as padding."""
     windows = _windows(values, _pooled_axes(operator), kernel, stride, padding)
-    if divisor is None and not (ceil_mode and any(window.may_start_in_padding for window in windows)):
+    is_padded = counts_padding and any(padding)
+    is_ragged = any(window.may_start_in_padding or (is_padded and window.may_overhang) for window in windows)
+    if divisor is None and not (ceil_mode and is_ragged):
         return None
     spans, strides = [window.span for window in windows], [window.stride for window in windows]
     means = operator(_padded(values, windows, ceil_mode), spans, strides)

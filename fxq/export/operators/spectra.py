@@ -67,14 +67,14 @@ def _istft(
     window = F.pad(window, ((size - window_length) // 2, (size - window_length + 1) // 2))
     spectrum = spectrum.transpose(-1, -2)
     whole = spectrum if returns_complex else _mirrored(spectrum, -1, size)
-    frames = torch.fft.ifft(whole, norm="ortho" if normalized else "backward")
+    # As a matrix, since OpenVINO transforms axis 1 whichever the file names.
+    rows = torch.complex(*(part.reshape(-1, size) for part in parts(whole)))
+    frames = [part.reshape(whole.shape) for part in parts(torch.fft.ifft(rows, norm="ortho" if normalized else None))]
     start = size // 2 if centred else 0
     covered = size + hop * (count - 1)
     end: Any = covered - start if length is None else torch.sym_min(covered, start + length)
     envelope = _overlap_add(window.square().expand(count, size), hop)[start:end]
-    waves = [
-        _overlap_add(part * window, hop)[..., start:end] / envelope for part in parts(frames)[: 1 + returns_complex]
-    ]
+    waves = [_overlap_add(part * window, hop)[..., start:end] / envelope for part in frames[: 1 + returns_complex]]
     if length is not None:
         waves = [F.pad(wave, (0, start + length - end)) for wave in waves]
     return torch.complex(*waves) if returns_complex else waves[0]
