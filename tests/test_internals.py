@@ -102,3 +102,27 @@ def test_a_single_sample_and_a_recurrent_length_stay_dynamic(layer):
     with internals.keeping_axes_dynamic():
         batch, length, _ = exported(layer(3, 3, batch_first=True), torch.ones(1, 5, 3)).shape
     assert internals.expression_of(batch) is not None and internals.expression_of(length) is not None
+
+
+def test_a_failed_requirement_raises_and_a_sure_one_is_known():
+    with pytest.raises(RuntimeError, match="too short"):
+        internals.require(False, "too short")
+    size = exported(nn.ReLU(), torch.ones(6)).shape[0]
+    assert internals.statically_known_true(size >= 0) and not internals.statically_known_true(size == 6)
+    assert internals.may_be_negative(size - 2) and not internals.may_be_negative(size - 1)
+
+
+def test_the_private_transforms_and_packings_are_the_public_ones():
+    x, lengths = torch.randn(3, 2, 4), torch.tensor([3, 2])
+    torch.testing.assert_close(internals.fft_of_reals(x, [2], 0, True), torch.fft.rfft(x))
+    torch.testing.assert_close(internals.fft_of_complex(x.cfloat(), [2], 0, True), torch.fft.fft(x))
+    packed = internals.pack_padded(x, lengths, False)
+    assert packed[0].equal(nn.utils.rnn.pack_padded_sequence(x, lengths).data)
+    assert internals.pad_packed(*packed, False, 0.0, 3)[1].equal(lengths)
+
+
+def test_a_ceil_mode_pool_keeps_no_guard_on_its_last_window():
+    with internals.keeping_axes_dynamic():
+        example = exported(nn.AvgPool2d(2, 3, 1, ceil_mode=True), torch.ones(2, 2, 9, 9))
+    guards, symbols = internals.size_guards(example), [internals.expression_of(size) for size in example.shape]
+    assert all(guard.subs(dict.fromkeys(filter(None, symbols), size)) for guard in guards for size in range(7, 13))

@@ -38,7 +38,7 @@ def test_capture_waits_for_full_precision_to_end():
     fxq.trace(model, torch.ones(2))  # the first capture imports for seconds
     has_run.clear()
     with ThreadPoolExecutor(1) as pool:
-        with full_precision(torch.device("cpu")):
+        with full_precision(torch.device("cuda")):
             traced = pool.submit(fxq.trace, model, torch.ones(2))
             assert not has_run.wait(0.5)
         assert traced.result()(-torch.ones(2)).tolist() == [0, 0]

@@ -13,15 +13,23 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import _patches
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, statically_known_true
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
 
 from fxq._support.result_shapes import RESULT_SHAPES, end_padding
 
-__all__ = ["GuardOnDataDependentSymNode", "OpOverload", "tree_leaves", "tree_map_only", "tree_unflatten"]
+__all__ = [
+    "GuardOnDataDependentSymNode",
+    "OpOverload",
+    "statically_known_true",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 NormWithStatistics = nn.modules.batchnorm._NormBase
+fft_of_reals, fft_of_complex = torch.ops.aten._fft_r2c, torch.ops.aten._fft_c2c
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 
 

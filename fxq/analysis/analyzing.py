@@ -1,5 +1,6 @@
 """Which layers hurt, and why."""
 
+import dataclasses
 import functools
 import itertools
 from collections import defaultdict
@@ -77,6 +78,7 @@ def analyze(
         alone = errors_alone(graph, feeds, groups)
     total, accumulated, values = _trace(graph, feeds, layers)
     errors = [*Reference(graph, feeds).measure(graph).errors(), *of_capture(quantized)]
+    total = dataclasses.replace(total, sqnr=min(error.worst_db for error in errors))
     reports = [
         LayerReport(
             name=name,

@@ -198,7 +198,7 @@ def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Rec
     graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample[0], 2)).inputs]
     quantized = QuantizedModel(graph)
     quantized.output_errors = [*errors, *of_capture]
-    quantized.sqnr = min(error.sqnr for error in quantized.output_errors)
+    quantized.sqnr = min(error.worst_db for error in quantized.output_errors)
     return quantized
 
 

@@ -41,7 +41,7 @@ class OutputError:
         name: the output's, and the channels if these are not all.
         sqnr: in dB, without a common offset. It is 0 where the output has another size than in float.
         kl: for logits, the mean KL divergence of their softmax from float's, in nats.
-        kl_db: how much smaller that is than the divergence of a uniform guess, in dB.
+        kl_db: how much smaller that is than the divergence of float's softmax from a uniform one, in dB.
         agreement: for logits and for integer outputs, the share of choices that are float's.
         choices: how many were compared.
     """
@@ -183,8 +183,9 @@ def _logit_error(name: str, sqnr: float, kind: str, reference: Tensor, actual: T
         sqnr = centred if kind == "surely" else min(sqnr, centred)
     log_p, log_q = (rows.double().log_softmax(1) for rows in (reference, actual))
     p = log_p.exp()
-    kl, entropy = (float((p * terms).where(p > 0, 0).sum(1).mean()) for terms in (log_p - log_q, -log_p))
-    kl, from_uniform = max(kl, 0.0), math.log(reference.shape[1]) - entropy
+    kl = max(float((p * (log_p - log_q)).where(p > 0, 0).sum(1).mean()), 0.0)
+    is_allowed = log_p.isfinite()  # a model may bar some classes
+    from_uniform = float((-log_p.where(is_allowed, torch.nan).nanmean(1) - is_allowed.sum(1).double().log()).mean())
     return OutputError(name, sqnr, kl, decibels(kl / from_uniform) if from_uniform > 0 else sqnr, same, len(reference))
 
 
@@ -204,12 +205,13 @@ def _groups(rows: Tensor) -> list[Tensor]:
     for cut in (sizes[:-1] > _GAP_BETWEEN_GROUPS * sizes[1:]).nonzero().squeeze(1).add(1).tolist():
         if not are_scores(channels[cuts[-1] :]):  # those of rare classes are small, but on the same scale
             cuts.append(cut)
-    return [
+    groups = [
         group.sort().values
         for group in (channels.tensor_split(cuts[1:]) if len(cuts) > 1 else ())
         if len(group) >= _SMALLEST_GROUP * rows.shape[1]
         or (are_scores(group) and highs[group].amax() > 1 / _GAP_BETWEEN_GROUPS)
     ]
+    return groups if any(channels[0] not in group for group in groups) else []  # the largest set the whole figure
 
 
 def _described(channels: Tensor) -> str:

@@ -57,7 +57,10 @@ class Lowering(NodeWriter):
         dtype = _container(stored, packed=False)
         scale = self._store("scale", quantizer.scale)
         zero_point = self._store("zero_point", quantizer.zero_point - format.lowest + stored.lowest, dtype)
-        if format.exponent_bits:  # or a runtime may delete a ReLU before it
+        # A runtime may delete a ReLU before a float format, and merge two grids in a row into a third.
+        if format.exponent_bits or (
+            (source := values.producer()) and source.op_type == "DequantizeLinear" and source.inputs[1] is not scale
+        ):
             values = self._barrier(None, values)
         if 8 < format.bits < 16:  # runtimes have no Clip for 16-bit integers
             ends = ((end - quantizer.zero_point) * quantizer.scale for end in (format.lowest, format.highest))

@@ -29,7 +29,7 @@ class QuantizedModel(nn.Module):
         graph: the graph, with its quantizers and the float weights.
         target: the name of the runtime.
         output_errors: for each output and each group of its channels, the error on calibration samples.
-        sqnr: the lowest signal-to-noise ratio among those, in dB, if `quantize` measured them.
+        sqnr: the worst figure among those, in dB, if `quantize` measured them.
     """
 
     output_errors: Sequence[OutputError] = ()

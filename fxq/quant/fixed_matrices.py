@@ -16,7 +16,7 @@ _ON_THE_WAY = frozenset({
     "abs", "add", "cat", "clamp", "div", "expand", "maximum", "mul", "neg", "pow", "relu", "repeat",
     "repeat_interleave", "sqrt", "square", "stack", "sub", "sum", "to",
 })  # fmt: skip
-_LAYER_MODULES = ("torch.nn.modules.linear.Linear", "torch.nn.modules.conv._ConvNd")
+_LAYER_MODULES = ("torch.nn.modules.linear.Linear", *(f"torch.nn.modules.conv.Conv{n}d" for n in (1, 2, 3)))
 
 
 def fixed_matrices(graph: Graph) -> set[Operation]:

@@ -41,9 +41,12 @@ def _fold(op: Operation) -> list[Variable]:
     ):
         source.value = values[0]  # the weight keeps the name that the user knows
         return [source]
-    is_trained = any(variable.is_parameter and isinstance(variable.value, nn.Parameter) for variable in op.inputs)
-    add = op.graph.add_parameter if is_trained else op.graph.add_constant
-    return [add(source.name if source else op.name, value) for value in values]
+    trained = [own.value for own in op.inputs if own.is_parameter and isinstance(own.value, nn.Parameter)]
+    add = op.graph.add_parameter if trained else op.graph.add_constant
+    folded = [add(source.name if source else op.name, value) for value in values]
+    for variable in folded if not any(own.requires_grad for own in trained) else ():
+        variable.value.requires_grad_(False)
+    return folded
 
 
 FOLD = Rule("constants", Pattern(None, name="op", where=_is_foldable), _fold, _would_grow)

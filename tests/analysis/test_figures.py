@@ -39,8 +39,8 @@ def test_a_common_offset_is_no_signal(offset, seed):
 
 
 def test_logits_get_their_kl_divergence_and_agreement():
-    logits, error = 3 * torch.randn(200, 10), torch.randn(200, 10)
-    [found] = errors_between(logits, logits + error + torch.randn(200, 1) * 50, lambda m, x: {"logits": x * 2})
+    logits, error = 3 * torch.randn(2000, 10), torch.randn(2000, 10)
+    [found] = errors_between(logits, logits + error + torch.randn(2000, 1) * 50, lambda m, x: {"logits": x * 2})
     wanted, actual = (torch.distributions.Categorical(logits=own) for own in (logits, logits + error))
     assert found.kl == pytest.approx(float(torch.distributions.kl_divergence(wanted, actual).mean()), rel=1e-3)
     assert found.agreement == pytest.approx(float((logits.argmax(1) == (logits + error).argmax(1)).float().mean()))

@@ -30,7 +30,7 @@ def test_a_wrong_operator_is_named_and_the_old_file_stays(options, is_loaded, pa
     quantized.export(path)
     before = {file: file.read_bytes() for file in path.parent.iterdir()}
     monkeypatch.setitem(translation.SPELLINGS, aten.erf.default, torch.tanh)
-    with pytest.raises(fxq.FxqError, match=r"erf at test_checking\.py:\d+\) wrongly"):
+    with pytest.raises(fxq.FxqError, match=r"erf at support\.py:\d+\) wrongly"):
         quantized.export(path)
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
     quantized.export(path, check=False)

@@ -149,7 +149,7 @@ def test_skipping_the_exporters_second_trace_changes_no_result(case, monkeypatch
 
 
 def test_a_large_model_keeps_its_tensors_beside_the_file(monkeypatch, path):
-    monkeypatch.setattr("fxq.export.onnx_file._MOST_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr("fxq.export.onnx_model._MOST_EMBEDDED_BYTES", 1000)
     model, batches = mlp(64, 64, 8), noise(8, 64)
     quantized = fxq.quantize(model, batches, effort="fast")
     for _ in range(2):  # the second time over the first

@@ -6,10 +6,10 @@ import linecache
 import pytest
 import torch
 import torch.nn.functional as F
-from fxq.analysis.sessions import import_openvino
 from torch import nn
 
 import fxq
+from fxq.targets.openvino import import_openvino
 from tests.export.operator_cases import DYNAMIC_AXES, FAMILIES, inputs
 from tests.support import export_float, run
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxq._support.internals import statically_known_true
 from fxq.export.operators.building import along, as_tensor, is_static
 from fxq.export.operators.table import again, corrects
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq._support.internals import fft_of_complex, fft_of_reals
 from fxq.export.operators.building import along, as_tensor, is_static
 from fxq.export.operators.complex_numbers import parts
 from fxq.export.operators.table import corrects
@@ -26,8 +27,8 @@ def _real_fft(values: Tensor, axes: Sequence[int], normalization: int, onesided:
     *others, last = axes
     if not others or is_static(values.shape[last]):
         return None
-    half = torch.ops.aten._fft_r2c(values, [last], normalization, onesided)
-    return torch.ops.aten._fft_c2c(half, others, normalization, True)
+    half = fft_of_reals(values, [last], normalization, onesided)
+    return fft_of_complex(half, others, normalization, True)
 
 
 @corrects("_fft_c2r")
@@ -37,8 +38,8 @@ def _inverse_real_fft(half: Tensor, axes: Sequence[int], normalization: int, len
         return None
     *others, last = axes
     if others:
-        half = torch.ops.aten._fft_c2c(half, others, normalization, False)
-    return parts(torch.ops.aten._fft_c2c(_mirrored(half, last, length), [last], normalization, False))[0]
+        half = fft_of_complex(half, others, normalization, False)
+    return parts(fft_of_complex(_mirrored(half, last, length), [last], normalization, False))[0]
 
 
 def _overlap_add(frames: Tensor, hop: int) -> Tensor:
