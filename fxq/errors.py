@@ -19,6 +19,10 @@ class AccuracyWarning(UserWarning):
     """The quantized model is far from the float model, or its figure is in doubt."""
 
 
+class SpeedWarning(UserWarning):
+    """The quantized model is not expected to be faster than the float model."""
+
+
 class NotRunWarning(UserWarning):
     """A file was written, but could not be compared with the simulation."""
 

@@ -2,27 +2,20 @@
 
 import dataclasses
 import functools
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxq._support.progress import showing_progress
+from fxq._support.progress import showing_progress, track
 from fxq._support.threads import exclusively
+from fxq.analysis.advice import measured_advice
 from fxq.analysis.capture_check import AGAINST_THE_MODEL
 from fxq.analysis.findings import Histogram, LayerReport
 from fxq.analysis.report import Report
-from fxq.analysis.sensitivity import (
-    errors_alone,
-    input_sites,
-    nearest_writer,
-    quantized_layers,
-    readers_of,
-    stored_quantizers,
-)
+from fxq.analysis.sensitivity import errors_alone
 from fxq.capture.batches import Select
 from fxq.errors import FxqError
 from fxq.execution.executor import Executor
@@ -37,6 +30,14 @@ from fxq.ir.views import Operation, site_of
 from fxq.model.quantized import QuantizedModel
 from fxq.model.summary import float_parts
 from fxq.numerics.quantizers import GridQuantizer, WeightQuantizer
+from fxq.passes.rescue import noise_by_move
+from fxq.quant.ownership import (
+    input_sites,
+    nearest_writer,
+    quantized_layers,
+    readers_of,
+    stored_quantizers,
+)
 
 _BINS = 48
 _MOST_KEPT = 1 << 16  # values of each tensor in each batch
@@ -48,6 +49,7 @@ def analyze(
     batches: Iterable[Any],
     *,
     samples: int = 16,
+    metric: Callable[[nn.Module], float] | None = None,
     inputs: Select | None = None,
     progress: bool | None = None,
 ) -> Report:
@@ -56,6 +58,8 @@ def analyze(
     Args:
         batches: as for `quantize`. Only the leading ones are read.
         samples: how many to measure on. Each costs about one forward pass for each layer.
+        metric: a function from a model to a score, where higher is better. It is called once for each layer, with
+            only that layer quantized, and the layers are then ordered by it.
         inputs: a function from a batch to the model's arguments.
         progress: whether to draw a progress bar. By default, in terminals and notebooks.
 
@@ -69,13 +73,12 @@ def analyze(
     feeds = leading_feeds(graph, batches, samples, inputs)
     layers = quantized_layers(graph)
     owned = _owned_sites(graph, layers)
-    groups: dict[tuple[Operation, str], set[nn.Module]] = {}
-    for op, own in layers.items():
-        groups[op, "weights"] = stored_quantizers(own)
-        if owned[op]:
-            groups[op, "all"] = groups[op, "weights"] | {site.quantizer for site in owned[op] if site.quantizer}
     with showing_progress(progress):
-        alone = errors_alone(graph, feeds, groups)
+        stored, of_weights = _own_errors(graph, feeds, layers)
+        groups = {op: stored[op] | {site._operator for site in owned[op]} for op in layers}
+        alone = of_weights | errors_alone(graph, feeds, {op: groups[op] for op in layers if owned[op]})
+        drops = _metric_drops(graph, groups, metric) if metric else {}
+    advice = measured_advice(graph, feeds, noise_by_move(graph, feeds))
     total, accumulated, values = _trace(graph, feeds, layers)
     errors = [*Reference(graph, feeds).measure(graph).errors(), *of_capture(quantized)]
     total = dataclasses.replace(total, sqnr=min(error.worst_db for error in errors))
@@ -84,17 +87,18 @@ def analyze(
             name=name,
             kind=own[0].kind,
             position=position,
-            alone=(error := alone.get((op, "all"), alone[op, "weights"])),
+            alone=alone[op],
             accumulated=accumulated[op],
             # Weights are to blame if they cause half the noise, which is 3 dB.
-            blame="weights" if alone[op, "weights"].sqnr <= error.sqnr + 3 else "activations",
+            blame="weights" if of_weights[op].sqnr <= alone[op].sqnr + 3 else "activations",
             weight=_histogram(own[0].weight.value, own[0].weight_quantizer),
             input=_histogram(values[op][0], own[0].input.quantizer, values[op][1]) if op in values else None,
+            drop=drops.get(op),
         )
         for position, (op, own) in enumerate(layers.items())
         for name in [op.module or op.name]
     ]
-    reports.sort(key=lambda report: report.alone.sqnr)
+    reports.sort(key=lambda report: (-(report.drop or 0), report.alone.sqnr))
     fused = [
         f"{op.module or op.name}: {text}" for op in graph.operations.values() for text in op._origin.get("fused", ())
     ]
@@ -105,8 +109,9 @@ def analyze(
         reports,
         float_parts(graph, quantized._target._plan_for(graph)),
         fused,
-        _remedy(reports, layers, owned),
+        advice.overrides if advice else {},
         errors,
+        str(advice or ""),
     )
 
 
@@ -141,9 +146,43 @@ def _owned_sites(graph: Graph, layers: Mapping[Operation, list[Layer]]) -> dict[
     """An activation's quantizer belongs to the layers that read it or, if none does, to the one that wrote it."""
     owned = defaultdict(list)
     for site in input_sites(graph):
-        for op in readers_of(site, layers) or filter(None, [nearest_writer(site, layers)]):
+        later = (op for op in site.downstream() if op in layers)
+        for op in readers_of(site, layers) or [nearest_writer(site, layers) or next(later, next(iter(layers)))]:
             owned[op].append(site)
     return owned
+
+
+def _own_errors(
+    graph: Graph, feeds: list[Feed], layers: Mapping[Operation, list[Layer]]
+) -> tuple[dict[Operation, set[nn.Module]], dict[Operation, Error]]:
+    """The quantizers of each layer's stored tensors that it answers for, and the error that they cause.
+
+    A corrected bias counts only if it helps by itself. Otherwise it makes up for the errors of earlier layers.
+    """
+    groups = {(op, True): stored_quantizers(own) for op, own in layers.items()}
+    for op, own in layers.items():
+        if biases := {one.bias_quantizer for one in own if one.bias_quantizer and one.bias_quantizer.correction.any()}:
+            groups[op, False] = groups[op, True] - biases
+    errors = errors_alone(graph, feeds, groups)
+    best = {
+        op: max((key for key in ((op, True), (op, False)) if key in errors), key=lambda key: errors[key].sqnr)
+        for op in layers
+    }
+    return {op: groups[key] for op, key in best.items()}, {op: errors[key] for op, key in best.items()}
+
+
+def _metric_drops(
+    graph: Graph, groups: Mapping[Operation, set[nn.Module]], metric: Callable[[nn.Module], float]
+) -> dict[Operation, float]:
+    def score(acting: set[nn.Module]) -> float:
+        fork = graph._fork()
+        for site in (op for op in graph.operations.values() if op.quantizer and op.quantizer not in acting):
+            fork.remove(fork.operations[site.name])
+        with torch.no_grad():
+            return float(metric(fork))
+
+    in_float = score(set())
+    return {op: in_float - score(group) for op, group in track(groups.items(), "Scoring layers")}
 
 
 def _trace(
@@ -190,22 +229,3 @@ def _histogram(values: Tensor, quantizer: nn.Module | None, extremes: Tensor | N
     first, last = ((end - zero_point) * scale for end in (quantizer.format.lowest, quantizer.format.highest))
     clipped = int(((values < first - scale / 2) | (values > last + scale / 2)).count_nonzero()) / values.numel()
     return Histogram(low, high, counts, (float(first.min()), float(last.max())), clipped, str(quantizer.format))
-
-
-def _remedy(
-    reports: list[LayerReport], layers: Mapping[Operation, list[Layer]], owned: Mapping[Operation, list[Operation]]
-) -> dict[str, str]:
-    """The worst few layers, which cause half the noise, with those that would keep their input quantized."""
-    noises, operations = [10 ** (-report.alone.sqnr / 10) for report in reports], list(layers)
-    chosen: list[Operation] = []
-    for report, before in zip(reports[:5], itertools.accumulate(noises, initial=0.0), strict=False):
-        if before <= sum(noises) / 2:
-            chosen.append(op := operations[report.position])
-            for site in owned[op] if report.blame == "activations" else ():
-                writer = nearest_writer(site, layers)
-                chosen += [
-                    *readers_of(site, layers),
-                    *([writer] if writer and layers[writer][0].kind == "conv" else []),
-                ]
-    names = dict.fromkeys((op.module for op in chosen if op.module), "float")
-    return names if len(names) < len(layers) else {}

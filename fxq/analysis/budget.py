@@ -7,41 +7,33 @@ that raising them removes for its cost, and real measurements then find how many
 import bisect
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import nn
 
 from fxq._support.distributed import gathered
-from fxq.analysis.sensitivity import (
-    errors_alone,
-    input_sites,
-    nearest_writer,
-    quantized_layers,
-    readers_of,
-    stored_quantizers,
-)
-from fxq.calibration.calibrator import make_room_for_biases, recalibrate
+from fxq.analysis.sensitivity import errors_alone
 from fxq.errors import FxqError
 from fxq.execution.feeds import Feed
 from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.reference import Reference
 from fxq.execution.sample import leading
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers
-from fxq.ir.views import Operation
-from fxq.numerics.quantizers import BiasQuantizer, GridQuantizer, WeightQuantizer
+from fxq.ir.layers import all_layers
+from fxq.passes.bias_correction import CorrectBiases
+from fxq.passes.protocol import Samples, run_pass
+from fxq.passes.raising import Raised, Raiser, cheapest_first
 from fxq.passes.trials import split
-from fxq.quant.overrides import Overrides, resolve_overrides
-from fxq.quant.placement import Placement, without_quantizers
+from fxq.quant.costs import products
+from fxq.quant.overrides import Overrides
+from fxq.quant.ownership import quantized_layers, quantizers_by_move
+from fxq.quant.placement import Placement
 from fxq.targets.schemes import Scheme, name_of
 from fxq.targets.target import Target
 
 _RANKING_SAMPLES = 8
-# Moving a value in and out of a float layer costs about as much time as this many products.
-_PRODUCTS_PER_VALUE = 24
-
-Raised = Mapping[str, Scheme | None]  # by the name of the operation; None stands for float
+_CORRECTING_SAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -96,20 +88,11 @@ def meet_budget(
 
 class _Search:
     def __init__(
-        self,
-        graph: Graph,
-        sample: list[Feed],
-        budget: Budget,
-        placement: Placement,
-        overrides: Overrides | None,
+        self, graph: Graph, sample: list[Feed], budget: Budget, placement: Placement, overrides: Overrides | None
     ) -> None:
-        self.graph, self.sample, self.budget, self._placement = graph, sample, budget, placement
-        self._held_out = split(graph, sample)[0]
-        self._reference, self._float = Reference(graph, self._held_out), without_quantizers(graph)
-        overridden = resolve_overrides(self._float, overrides, placement.target)
-        self._why = {name: str(choice.reason) for name, choice in (graph.plan or {}).items() if choice._is_decided}
-        self._overridden = {op.name: own for op, own in overridden.items()} | dict.fromkeys(self._why)
-        self._float_score = self._score(self._float)
+        self.budget, self._raiser = budget, Raiser(graph, placement, overrides, sample)
+        self._held_out, self._fitted = split(graph, sample)
+        self._reference, self._float_score = Reference(graph, self._held_out), self._score(self._raiser.in_float)
 
     def measure(self, graph: Graph) -> _Outcome:
         return _Outcome(self._reference.measure(graph).errors(), self._float_score - self._score(graph))
@@ -117,32 +100,32 @@ class _Search:
     def climb(self, raised: Raised, level: Scheme | None) -> tuple[Raised, _Outcome]:
         """The fewest further layers at `level` that meet the budget, or else all."""
         current = self.rebuilt(raised)
-        order = _cheapest_first(current, leading(self._held_out, _RANKING_SAMPLES), set(self._overridden))
-        quantized = {op.name for op in quantized_layers(current)}
+        alone = errors_alone(current, leading(self._held_out, _RANKING_SAMPLES), quantizers_by_move(current))
+        noise = {move: 10 ** (-error.sqnr / 10) for move, error in alone.items()}
+        layers = quantized_layers(current)
         # With every layer float, nothing would be quantized.
-        choices = [{**raised, **dict.fromkeys(names, level)} for names in order if level or not quantized <= set(names)]
+        moves = (move for move in cheapest_first(current, noise, self._raiser.held) if level or len(move) < len(layers))
+        choices = [{**raised, **{op.name: level for op in sorted(move)}} for move in moves]
         if not choices:
             return raised, self.measure(current)
         outcome = functools.cache(lambda index: self.measure(self.rebuilt(choices[index])))
-        index = bisect.bisect_left(range(len(choices) - 1), True, key=lambda index: outcome(index).meets(self.budget))
+        # Measurements are not quite monotonic, so the search starts from few layers and doubles them.
+        sizes = (2**power - 1 for power in range(len(choices).bit_length()))
+        enough = next((index for index in sizes if outcome(index).meets(self.budget)), len(choices) - 1)
+        index = bisect.bisect_left(range(enough), True, enough // 2, key=lambda own: outcome(own).meets(self.budget))
         return choices[index], outcome(index)
 
     def rebuilt(self, raised: Raised) -> Graph:
-        """Placed afresh. What refinement found is kept for each quantizer that stays."""
-        if not raised:
-            return self.graph
-        graph = self._float._fork()
-        chosen = {graph.operations[name]: scheme for name, scheme in {**self._overridden, **raised}.items()}
-        self._placement.apply(graph, chosen, self._why | dict.fromkeys(raised, "to meet the budget"))
-        old, new = _by_role(self.graph), _by_role(graph)
-        if any(role not in old and isinstance(quantizer, GridQuantizer) for role, quantizer in new.items()):
-            recalibrate(graph, self.sample, keeps_unreached=self._placement.for_training)
-        for role in new.keys() & old.keys():
-            new[role].load_state_dict(old[role].state_dict(), assign=True)
-            if isinstance(weight := new[role], WeightQuantizer):
-                weight.paired = bool(old[role].paired)
-        make_room_for_biases(all_layers(graph))
-        return graph
+        graph = self._raiser.raised(raised, "to meet the budget")
+        if not (
+            raised
+            and self._fitted
+            and any(own.bias_quantizer.correction.any() for own in all_layers(graph) if own.bias_quantizer)
+        ):
+            return graph
+        # Later biases still make up for the errors of the layers that were raised.
+        run_pass(CorrectBiases(), corrected := graph._fork(), Samples(leading(self._fitted, _CORRECTING_SAMPLES)))
+        return max((graph, corrected), key=lambda own: self._reference.measure(own).sqnr)
 
     def _score(self, graph: Graph) -> float:
         if self.budget.metric is None:
@@ -165,62 +148,6 @@ def _width(scheme: Scheme) -> tuple[int, int]:
     return max(bits), sum(bits)
 
 
-def _by_role(graph: Graph) -> dict[tuple[object, ...], nn.Module]:
-    """Each quantizer under a key that another placement gives it again only if its state still applies."""
-    found: dict[tuple[object, ...], nn.Module] = {}
-    for site in input_sites(graph):
-        found[site.inputs[0].name, site.quantizer.format] = site.quantizer  # type: ignore[union-attr,assignment]
-    for layer in all_layers(graph):
-        if weight := layer.weight_quantizer:
-            found[role := (layer.op.name, layer.weight_port, weight.format)] = weight
-            if isinstance(bias := layer.bias_quantizer, BiasQuantizer):
-                found[*role, "bias"] = bias
-    return found
-
-
-def _cheapest_first(graph: Graph, feeds: list[Feed], held: set[str]) -> list[list[str]]:
-    """Ever larger sets of layers. A quantizer goes only once every layer that needs it is raised."""
-    graph._adopt(graph.plan)
-    layers = quantized_layers(graph)
-    groups: dict[frozenset[Operation], set[nn.Module]] = {
-        frozenset([op]): stored_quantizers(own) for op, own in layers.items()
-    }
-    for site in input_sites(graph):
-        needers, writer = set(readers_of(site, layers)), nearest_writer(site, layers)
-        ends_kernel = writer and writer._choice.requantizes and site.parents[0].name in writer._choice.operations
-        if writer and (not needers or ends_kernel):
-            needers.add(writer)
-        groups.setdefault(frozenset(needers), set()).add(site.quantizer)  # type: ignore[arg-type]
-    usable = {ops: group for ops, group in groups.items() if ops and held.isdisjoint(op.name for op in ops)}
-    noise = {ops: 10 ** (-error.sqnr / 10) for ops, error in errors_alone(graph, feeds, usable).items()}
-    costs = {op: sum(map(_cost, own)) for op, own in layers.items()}
-    raised: frozenset[Operation] = frozenset()
-    order = []
-
-    def worth(move: frozenset[Operation]) -> float:
-        after = raised | move
-        return sum(own for ops, own in noise.items() if ops <= after) / sum(costs[op] for op in move - raised)
-
-    while noise:
-        raised |= max(noise, key=worth)
-        noise = {ops: own for ops, own in noise.items() if not ops <= raised}
-        order.append([op.name for op in layers if op in raised])
-    return order
-
-
-def _products(layer: Layer) -> int:
-    if layer.kind == "embedding":
-        return 0
-    weights = math.prod(layer.weight.shape)
-    return math.prod(size or 1 for size in layer.op.output.shape) * weights // layer.weight.shape[layer.weight_axis]
-
-
-def _cost(layer: Layer) -> int:
-    """Of time, for the example batch, and of reading the weights."""
-    values = sum(math.prod(size or 1 for size in v.shape) for v in (layer.input, layer.op.output, layer.weight))
-    return _products(layer) + _PRODUCTS_PER_VALUE * values
-
-
 def _count(raised: Raised) -> str:
     return f"{len(raised)} layer{'s' * (len(raised) != 1)}"
 
@@ -235,7 +162,7 @@ def _note(graph: Graph, raised: Raised, before: str, after: str) -> str:
             f"{layer.name} to {name_of(own) if (own := raised[layer.op.name]) else 'float'}" for layer in chosen
         )
     )
-    work = sum(map(_products, chosen)) / max(1, sum(map(_products, layers)))
+    work = sum(map(products, chosen)) / max(1, sum(map(products, layers)))
     added = sum(
         math.prod(layer.weight.shape)
         * ((own.weights.bits if (own := raised[layer.op.name]) else 32) - quantizer.format.bits)

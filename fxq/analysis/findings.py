@@ -33,6 +33,7 @@ class LayerReport:
         accumulated: the error at this layer's output when all are.
         blame: "weights" or "activations", whichever causes more of `alone`.
         input: None where it stays float.
+        drop: by how much the user's metric falls when only this layer is quantized, if there is one.
     """
 
     name: str
@@ -43,6 +44,7 @@ class LayerReport:
     blame: str
     weight: Histogram
     input: Histogram | None
+    drop: float | None = None
 
     @property
     def clipped(self) -> float:

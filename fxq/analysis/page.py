@@ -17,19 +17,15 @@ def render(
     title: str,
     verdict: str,
     layers: list[LayerReport],
-    remedy: dict[str, str],
+    remedy: str,
     stayed_float: dict[str, list[str]],
     fused: list[str],
 ) -> str:
-    overrides = ", ".join(f"{name!r}: {scheme!r}" for name, scheme in remedy.items())
-    advice = (
-        "<p>For more accuracy, keep the worst layers float, or let <code>min_sqnr=</code> choose them:</p>"
-        f"<pre>fxq.quantize(model, batches, overrides={{{escape(overrides)}}})</pre>"
-    )
+    advice = f"<p>For more accuracy, or let <code>min_sqnr=</code> choose:</p><pre>{escape(remedy)}</pre>"
     return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         title=escape(title),
         verdict=escape(verdict),
-        advice=advice if overrides else "",
+        advice=advice if remedy else "",
         chart=_chart(sorted(layers, key=lambda layer: layer.position)),
         rows="\n".join(map(_row, layers)),
         stayed_float=_items(f"{name}: {reason}" for reason, names in stayed_float.items() for name in names),

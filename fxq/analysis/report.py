@@ -29,7 +29,8 @@ class Report:
         layers: worst first.
         stayed_float: for each reason, the layers and tensors that stayed float for it.
         fused: what was folded into which layer.
-        overrides: for `quantize`, to take the worst layers out.
+        overrides: for `quantize`, to take the worst layers out; empty unless that was measured to help.
+        advice: those overrides in a sentence, with their gain and cost.
         output_errors: for each output and each group of its channels. The verdict goes by the worst.
     """
 
@@ -41,6 +42,7 @@ class Report:
     fused: list[str]
     overrides: dict[str, str]
     output_errors: Sequence[OutputError] = ()
+    advice: str = ""
 
     @property
     def verdict(self) -> str:
@@ -68,10 +70,11 @@ class Report:
         lines += [
             f"{layer.name:{width}}{layer.alone.sqnr:9.1f}{layer.accumulated.sqnr:11.1f}"
             f"{layer.accumulated.cosine:10.5f}{layer.clipped:9.3%}  {layer.blame}"
+            + ("" if layer.drop is None else f", metric {-layer.drop:+.4g}")
             for layer in shown
         ]
         lines += [f"... and {len(self.layers) - len(shown)} more"] * (len(self.layers) > len(shown))
-        return "\n".join(lines + [f"For more accuracy: overrides={self.overrides}"] * bool(self.overrides))
+        return "\n".join(lines + [f"For more accuracy: {self.advice}"] * bool(self.advice))
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" style="width:100%;height:720px;border:0"'
@@ -79,7 +82,7 @@ class Report:
 
     def _page(self) -> str:
         title = f"{self.model} for {self.target}"
-        return render(title, self.verdict, self.layers, self.overrides, self.stayed_float, self.fused)
+        return render(title, self.verdict, self.layers, self.advice, self.stayed_float, self.fused)
 
 
 def strict_json(data: Any) -> str:

@@ -1,30 +1,55 @@
 """Telling the user, before they deploy it, that a result is bad or that its figure is in doubt."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from fxq.analysis.layer_errors import layer_sqnrs
-from fxq.errors import warn
+from fxq.analysis.advice import measured_advice
+from fxq.calibration.calibrator import activation_sites
+from fxq.errors import SpeedWarning, warn
 from fxq.execution.feeds import Feed
 from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.padding import may_be_mask
 from fxq.execution.sample import leading, samples_in
 from fxq.ir.graph import Graph
+from fxq.passes.rescue import noise_by_move
+from fxq.quant.costs import expected_costs
 
+_ADVISING_SAMPLES = 16
+_LEAST_TELLING_COST = 1e8  # products, or a millisecond; below that, the runtime's overhead decides
 _MORE_EFFORT = {"fast": "effort='balanced', ", "balanced": "effort='best', "}
 
 
 def warn_if_inaccurate(graph: Graph, sample: list[Feed], errors: Sequence[OutputError], effort: str) -> None:
     if not (error := worst_of(errors)).is_far:
         return
-    worst = layer_sqnrs(graph, leading(sample, 2))[:3]
-    overrides = {name: "float" for name, _ in worst}
+    noise = noise_by_move(graph, sample)
+    shares = Counter[str]()
+    for move, own in noise.items():
+        shares.update({op.module or op.name: own / len(move) / (sum(noise.values()) or 1) for op in move})
+    worst = ", ".join(f"{name} ({share:.0%})" for name, share in shares.most_common(3) if share)
+    advice = measured_advice(graph, leading(sample, _ADVISING_SAMPLES), noise)
     warn(
-        f"The quantized model is far from the float one on calibration samples ({error}). The worst layers are "
-        f"{', '.join(f'{name} ({own:.1f} dB)' for name, own in worst)}. Check the task's own score, and try "
-        f"{_MORE_EFFORT.get(effort, '')}more bits, more typical batches, or overrides={overrides}."
+        f"The quantized model is far from the float one on calibration samples ({error}). "
+        + (f"The worst layers, by their estimated share of the error, are {worst}. " if worst else "")
+        + (f"As measured, {advice}. " if advice else "Keeping a few layers float was not found to help. ")
+        + f"Check the task's own score. What has not been tried: {_MORE_EFFORT.get(effort, '')}more bits, min_sqnr=, "
+        "more typical batches."
         + " If that output does not matter, name those that do with outputs=."
         * (len(graph.outputs) > 1)
     )
+
+
+def warn_if_no_faster(graph: Graph) -> None:
+    """For a model whose activations are quantized, which is done for speed, and a runtime whose costs are known."""
+    if not ((plan := graph.plan) and plan.target._runtime.runs_here and activation_sites(graph)):
+        return
+    planned, in_float = expected_costs(graph, plan)
+    if planned >= in_float > _LEAST_TELLING_COST:
+        graph._notes.append(note := "By a rough estimate, this model will be no faster than in float.")
+        warn(
+            f"{note} Its summary lists what runs in float. Measure it with fxq.verify; for size alone, use 'w8'.",
+            SpeedWarning,
+        )
 
 
 def warn_if_constant(graph: Graph, sample: list[Feed]) -> None:

@@ -32,6 +32,7 @@ from fxq.export.opsets import IR_VERSIONS
 from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.model.quantized import QuantizedModel
+from fxq.model.summary import describe_float_regions
 from fxq.targets.sessions import Session
 
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
@@ -60,6 +61,7 @@ class Verification:
         float_kernels: the same for convolutions and matrix products that ran in float.
         latency_ms: for one batch, or None where the target's own runtime was not at hand.
         output_errors: the file's against float, for each output and each group of its channels.
+        float_regions: what the plan leaves in float, and which of that costs a round trip from integers.
     """
 
     runtime: str
@@ -74,6 +76,7 @@ class Verification:
     megabytes: float
     float_megabytes: float
     output_errors: Sequence[OutputError] = ()
+    float_regions: Sequence[str] = ()
 
     @property
     def is_wrong(self) -> bool:
@@ -122,7 +125,7 @@ class Verification:
                 f"Latency: {self.latency_ms:.2f} ms, float {self.float_latency_ms:.2f} ms",
                 f"On integers: {counted(self.integer_kernels)}; products in float: {counted(self.float_kernels)}",
             ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.float_regions])
 
 
 @exclusively()
@@ -187,6 +190,7 @@ def verify(
             megabytes=megabytes(path),
             float_megabytes=megabytes(plain),
             output_errors=errors,
+            float_regions=describe_float_regions(graph, target._plan_for(graph)),
         )
 
 

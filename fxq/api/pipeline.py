@@ -13,7 +13,7 @@ from fxq._support.progress import showing_progress, track
 from fxq._support.threads import exclusively
 from fxq.analysis.budget import Budget, meet_budget
 from fxq.analysis.capture_check import check_capture
-from fxq.analysis.verdict import warn_if_constant, warn_if_inaccurate
+from fxq.analysis.verdict import warn_if_constant, warn_if_inaccurate, warn_if_no_faster
 from fxq.api.parts import Pipeline, run_on_parts
 from fxq.api.recipe import Recipe
 from fxq.calibration.first_pass import FirstPass
@@ -195,6 +195,7 @@ def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Rec
         errors = meet_budget(graph, sample, budget, recipe.placement, recipe.overrides)
     if not recipe.for_training:  # training is the remedy
         warn_if_inaccurate(graph, sample, errors, recipe.effort)
+        warn_if_no_faster(graph)
     graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample[0], 2)).inputs]
     quantized = QuantizedModel(graph)
     quantized.output_errors = [*errors, *of_capture]

@@ -61,7 +61,7 @@ class Recipe:
 
     def refinements(self) -> list[Step]:
         """Fresh ones, since a pass remembers what it has observed."""
-        effort = steps_of_effort(self.effort, self.ranges, self.steps, for_training=self.for_training)
+        effort = steps_of_effort(self.effort, self.ranges, self.steps, self.placement, self.overrides)
         return effort + requested_steps(self.passes, for_training=self.for_training)
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fxq._support.distributed import failing_together
 from fxq._support.progress import track
 from fxq._support.threads import exclusively
+from fxq.calibration.discarded import useful_range
 from fxq.calibration.ranges import METHODS, weight_range
 from fxq.calibration.statistics import Statistics
 from fxq.errors import FxqError, check_choice, some
@@ -80,7 +81,8 @@ class Calibrator:
             statistics.merge_ranks()
         covered: dict[ActivationQuantizer, list[Statistics]] = {}
         for op in activation_sites(self._graph):
-            covered.setdefault(op.quantizer, []).append(self._statistics[self._keys[op.inputs[0]]])  # type: ignore[arg-type]
+            record = self._statistics[self._keys[op.inputs[0]]].within(*useful_range(op.output))
+            covered.setdefault(op.quantizer, []).append(record)  # type: ignore[arg-type]
         for quantizer, records in covered.items():
             _set_range(quantizer, functools.reduce(operator.add, records), self._ranges)
 
@@ -123,7 +125,12 @@ class Calibrator:
     def _observer(self, variable: Variable) -> Observer:
         statistics = self._statistics[self._keys[variable]]
 
+        floor = useful_range(site.output)[0] if (site := variable.sole_consumer) and site.quantizer else -math.inf
+        # Once channels are rescaled, each has a floor of its own.
+        floors = floor if isinstance(floor, Tensor) and floor.amin() < floor.amax() else None
+
         def observe_range(values: Tensor, feed: Feed) -> None:
+            values = values if floors is None else values.maximum(floors)
             # NaN in the padding of an input would reach real positions through attention.
             statistics.update(feed.without_padding(values) if variable.producer else values)
 
@@ -186,7 +193,7 @@ def fit_weight(layer: Layer, *, clip: bool) -> None:
 def _wants_unbiased_scale(layer: Layer) -> bool:
     quantizer = layer.weight_quantizer
     is_free = quantizer is not None and quantizer.format.granularity == "channel" and not quantizer.format.power_of_two
-    return is_free and layer.kind == "conv" and layer.op._choice._saturates
+    return is_free and layer.kind == "conv" and not layer.is_helper and layer.op._choice._saturates
 
 
 def make_room_for_biases(layers: Iterable[Layer]) -> None:

@@ -43,6 +43,13 @@ class Statistics:
         both._counts = None if self._counts is None or other._counts is None else self._counts + other._counts
         return both
 
+    def within(self, low: Tensor | float, high: Tensor | float) -> "Statistics":
+        """As if the values had been clamped."""
+        clamped = copy.copy(self)
+        clamped.low = self.low.clamp(min=low.amin() if isinstance(low, Tensor) else low).clamp(max=0)
+        clamped.high = self.high.clamp(max=high)
+        return clamped
+
     def merge_ranks(self) -> None:
         if is_merging():
             self.has_values = bool(reduced(torch.tensor(int(self.has_values)), "MAX"))

@@ -19,7 +19,7 @@ from fxq.capture.tracing import binder_for
 from fxq.cli.data import data_files, read_batches
 from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_pass, load_target
 from fxq.cli.overwriting import Inputs
-from fxq.errors import AccuracyWarning, FxqError, NotRunWarning, check_choice, first_line, suggest
+from fxq.errors import AccuracyWarning, FxqError, NotRunWarning, SpeedWarning, check_choice, first_line, suggest
 from fxq.execution.feeds import Feed
 from fxq.execution.sample import feed_from, resized
 from fxq.ir.float32 import with_float_interface
@@ -59,7 +59,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             feed = feed_from(quantized.graph, binder_for(source.model, options["inputs"])(first))
             print(_measured(quantized, arguments.output, feed, exporting))
     for warning in caught:
-        if warning.category in (AccuracyWarning, NotRunWarning):
+        if warning.category in (AccuracyWarning, NotRunWarning, SpeedWarning):
             print(f"fxq: warning: {warning.message}", file=sys.stderr)
 
 

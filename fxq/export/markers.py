@@ -14,7 +14,7 @@ from fxq.errors import FxqError
 from fxq.execution.executor import Values
 from fxq.export.translation import spell
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, layers_of, unquantized
+from fxq.ir.layers import Layer, layer_of, layers_of, unquantized
 from fxq.ir.operators import CLAMPS, CONVOLUTIONS
 from fxq.ir.plan import Plan
 from fxq.ir.views import Operation, Variable, clamp_bounds, passes_scale
@@ -79,6 +79,9 @@ class _Marking:
             return self._values[op.inputs[0]]
         if op.quantizer:
             return self._around(Marker("activation", op.output), op.inputs[0])
+        if op._is_helper and (helper := layer_of(op)) and not helper.weight_quantizer:  # in float, plain is faster
+            gains = self._values[op["weight"]].squeeze(1)
+            return self._values[helper.input] * gains + self._values[op["bias"]].reshape(gains.shape)
         marked: dict[Variable, Tensor] = {}
         for layer in (layer for layer in layers_of(op) if layer.weight_quantizer):
             if layer.kind in ("linear", "embedding"):

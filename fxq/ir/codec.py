@@ -36,7 +36,7 @@ from fxq.numerics.quantizers import (
 # Their names and fields are part of the file format.
 _RECORDS = {cls.__name__: cls for cls in (Signature, Parameters, Input, Tree, TensorType, ScalarType, Format)}
 _SYMBOLS = {str(v): v for v in vars(torch).values() if type(v) in (torch.dtype, torch.layout, torch.memory_format)}
-_META_KEYS = ("type", "module", "source", "fused", "smooths")
+_META_KEYS = ("type", "module", "source", "fused", "smooths", "is_helper")
 
 
 def encode(graph: Owner) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -74,6 +74,10 @@ class Layer:
         return self.kind == "conv" and self.weight.shape[:2] == (self.groups, 1) and self.groups > 1
 
     @property
+    def is_helper(self) -> bool:
+        return self.op._is_helper
+
+    @property
     def reads_pixels(self) -> bool:
         return self.kind == "conv" and self.weight.shape[1] <= 4
 

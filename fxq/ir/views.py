@@ -38,6 +38,7 @@ class Origin(TypedDict, total=False):
     source: str
     fused: tuple[str, ...]  # what was folded into it, for reports
     respelled: bool  # whether a rule made this layer of an operator that hid its weight
+    is_helper: bool  # whether an integer form added it, to scale each channel
     smooths: bool  # whether smoothing put it there
     unfused_norm: str  # the BatchNorm after it that training folds and unfolds
 
@@ -284,6 +285,10 @@ class Operation(_View):
     def _choice(self) -> Choice:
         """Its entry in the plan as last drawn up. A pass reads this, so that its own edits cost no new plan."""
         return (self.graph._plan or {}).get(self.name, Choice())
+
+    @property
+    def _is_helper(self) -> bool:
+        return self._origin.get("is_helper", False)
 
     @property
     def _operator(self) -> Any:

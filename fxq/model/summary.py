@@ -11,6 +11,7 @@ from fxq.ir.layers import Layer, all_layers
 from fxq.ir.plan import Choice, Plan
 from fxq.ir.views import Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+from fxq.quant.costs import float_regions
 from fxq.targets.target import Target
 
 _MOST_ERRORS = 8
@@ -18,7 +19,7 @@ _NOTABLE_SHARE = 0.01
 
 
 def summarize(graph: Graph, plan: Plan[Target], sqnr: float | None, errors: Sequence[OutputError]) -> str:
-    layers = all_layers(graph)
+    layers = [layer for layer in all_layers(graph) if not layer.is_helper]
     quantized = [layer for layer in layers if layer.weight_quantizer]
     sizes = _sizes(graph)
     share = sum(sizes[weight] for weight in {layer.weight for layer in quantized}) / max(1, sum(sizes.values()))
@@ -33,6 +34,7 @@ def summarize(graph: Graph, plan: Plan[Target], sqnr: float | None, errors: Sequ
     if kernels := Counter(own.kernel for own in others if not passes_scale(graph.operations[own.operations[0]])):
         lines.append(f"  between them: {', '.join(f'{count} x {name}' for name, count in kernels.items())}")
     lines += [f"Float ({reason}): {some(names)}" for reason, names in float_parts(graph, plan).items()]
+    lines += describe_float_regions(graph, plan)
     lines.append(f"Inputs: {', '.join(map(str, graph._signature.inputs))}")
     lines += graph._notes
     if sqnr is not None:
@@ -50,7 +52,7 @@ def float_parts(graph: Graph, plan: Plan[Target]) -> dict[str, list[str]]:
     total = sum(sizes.values())
     reasons: dict[str, list[str]] = defaultdict(list)
     for layer in layers:
-        if not layer.weight_quantizer:
+        if not (layer.weight_quantizer or layer.is_helper):
             reasons[str(plan[layer.op].reason)].append(layer.name)
     weights = {layer.weight for layer in layers}
     for variable, size in sizes.items():
@@ -58,6 +60,15 @@ def float_parts(graph: Graph, plan: Plan[Target]) -> dict[str, list[str]]:
         if variable not in weights and is_matrix and size > _NOTABLE_SHARE * total and variable.consumers:
             reasons[f"read by {variable.consumers[0].type}, which has no quantized form"].append(variable.name)
     return dict(reasons)
+
+
+def describe_float_regions(graph: Graph, plan: Plan[Target]) -> list[str]:
+    """A line for each kind of region. A round trip converts integers to float and back."""
+    places: dict[str, list[str]] = defaultdict(list)
+    for operations, is_round_trip in float_regions(graph, plan):
+        kind = f"{'Round trip to float' if is_round_trip else 'In float'} for {some(op.type for op in operations)}"
+        places[kind].append(operations[0].module or operations[0].name)
+    return [f"{kind}, {len(names)} x: at {some(names, 2)}" for kind, names in places.items()]
 
 
 def _sizes(graph: Graph) -> dict[Variable, int]:

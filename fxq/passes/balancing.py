@@ -23,11 +23,11 @@ class Balancing(Pass):
         """The variables to profile, each with its channel axis."""
 
     @abstractmethod
-    def balance(self, graph: Graph, channels: dict[Variable, Channels]) -> bool:
+    def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
         """Returns whether anything changed. `channels` may be read by another pass after."""
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        return self.balance(graph, self._profiler.profile(graph, samples))
+        return self.balance(graph, self._profiler.profile(graph, samples), samples)
 
     def _calibration_observers(self, graph: Graph) -> Observers:
         return self._profiler.observers(graph)
@@ -45,11 +45,11 @@ class Together(Balancing):
     def axes(self, graph: Graph) -> dict[Variable, int]:
         return {variable: axis for part in reversed(self._parts) for variable, axis in part.axes(graph).items()}
 
-    def balance(self, graph: Graph, channels: dict[Variable, Channels]) -> bool:
+    def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
         changed = False
         for part in self._parts:
             graph._adopt(graph.plan)  # as the part before has left it
-            changed |= part.balance(graph, channels)
+            changed |= part.balance(graph, channels, samples)
         return changed
 
     def apply(self, graph: Graph, samples: Samples) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fxq._support.distributed import concatenated
 from fxq._support.progress import track
+from fxq.calibration.discarded import useful_range
 from fxq.execution.executor import Observers
 from fxq.execution.feeds import Feed
 from fxq.execution.frontier import Frontier
@@ -25,7 +26,9 @@ class CorrectBiases(Pass):
     name = "bias correction"
 
     def observers(self, graph: Graph) -> Observers:
-        self._bounds = {layer: _bounds_after(layer) for layer in all_layers(graph) if layer.bias_quantizer}
+        self._bounds = {
+            layer: _bounds_after(layer) for layer in all_layers(graph) if layer.bias_quantizer and not layer.is_helper
+        }
         self._means: dict[Layer, list[Tensor]] = {layer: [] for layer in self._bounds}
         self._moments: dict[Layer, list[Tensor]] = {layer: [] for layer in self._bounds if _may_rescale(layer)}
         return {layer.op.output: functools.partial(self._observe, layer) for layer in self._bounds}
@@ -91,9 +94,11 @@ def _restore_spread(layer: Layer, wanted: list[Tensor], actual: list[Tensor], ou
 
 
 def _bounds_after(layer: Layer) -> tuple[Tensor, Tensor]:
-    """For each channel, those of the clamp that follows. An error in what it cuts off is no error."""
-    op, bounds = layer.op.output.sole_consumer, [-math.inf, math.inf]
-    if op and op.type == "relu":
+    """For each channel, those of the activation that follows. An error in what it cuts off is no error."""
+    op, bounds = layer.op.output.sole_consumer, list[Tensor | float]((-math.inf, math.inf))
+    if op and op.quantizer:
+        bounds = [own.flatten() if isinstance(own, Tensor) else own for own in useful_range(op.output)]
+    elif op and op.type == "relu":
         bounds[0] = 0.0
     elif op and op.type == "clamp" and op["self"] == layer.op.output:
         for index, bound in enumerate((op["min"], op["max"])):

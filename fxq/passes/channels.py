@@ -19,10 +19,11 @@ _WEIGHT_OF_PEAK = 8.0
 
 @dataclass(frozen=True)
 class Channels:
-    """Each channel of a tensor: its extremes in each feed, and its variance. A feed has about `rows` positions."""
+    """Each channel of a tensor: its extremes in each feed, its mean and variance. A feed has `rows` positions."""
 
     lows: Tensor
     highs: Tensor
+    mean: Tensor
     variance: Tensor
     rows: float
 
@@ -33,12 +34,22 @@ class Channels:
     def mapped(self, divisors: Tensor | float = 1.0, shifts: Tensor | float = 0.0) -> "Channels":
         """Those of `(x - shifts) / divisors`."""
         lows, highs = ((ends - shifts) / divisors for ends in (self.lows, self.highs))
-        return Channels(lows, highs, self.variance / divisors**2, self.rows)
+        return Channels(lows, highs, (self.mean - shifts) / divisors, self.variance / divisors**2, self.rows)
+
+    def above(self, floor: Tensor | float) -> "Channels":
+        floor = floor.flatten() if isinstance(floor, Tensor) else floor
+        return Channels(
+            self.lows.clamp(min=floor),
+            self.highs.clamp(min=floor),
+            self.mean.clamp(min=floor),
+            self.variance,
+            self.rows,
+        )
 
     def half(self, which: int) -> "Channels":
         """Of every other feed."""
         feeds = slice(which % len(self.lows), None, 2)
-        return Channels(self.lows[feeds], self.highs[feeds], self.variance, self.rows)
+        return Channels(self.lows[feeds], self.highs[feeds], self.mean, self.variance, self.rows)
 
     def reach(self) -> Tensor:
         """How much of the tensor's range each channel needs, up to 1."""

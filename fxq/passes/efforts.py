@@ -10,18 +10,25 @@ from fxq.passes.clipping import ClipRanges
 from fxq.passes.equalization import Equalize
 from fxq.passes.gptq import Gptq
 from fxq.passes.protocol import Pass
+from fxq.passes.rescue import Rescue
 from fxq.passes.smoothquant import SmoothQuant
 from fxq.passes.trials import Step, Trials
+from fxq.quant.overrides import Overrides
+from fxq.quant.placement import Placement
 
 EFFORTS = ("fast", "balanced", "best")
 
 # Until weights are rounded with care, their error hides what a pass does for activations. Such a pass is judged
 # together with the rounding, unless by itself it loses more than this many dB.
 _CREDIT = 1.5
+_RUINED_DB = 19.0  # after balancing; the later passes add a few
 
 
-def steps_of_effort(effort: str, ranges: str | None, steps: int | None, *, for_training: bool) -> list[Step]:
-    """`for_training` leaves out what rescales one layer's weights for another's sake."""
+def steps_of_effort(
+    effort: str, ranges: str | None, steps: int | None, placement: Placement, overrides: Overrides | None
+) -> list[Step]:
+    """Training leaves out what rescales one layer's weights for another's sake, or changes the quantizers."""
+    for_training = placement.for_training
     balancing = Together([SmoothQuant(fold=False)] if for_training else [Equalize(), SmoothQuant()], ranges)
 
     # The larger error goes first, or it would drown the other pass's effect.
@@ -35,6 +42,12 @@ def steps_of_effort(effort: str, ranges: str | None, steps: int | None, *, for_t
     late_clipping = Step(ClipRanges(), clips_last)
     balanced = [
         Step(balancing, samples=None, credit=_CREDIT, rescales=True),
+        Step(
+            Rescue(placement, overrides),
+            lambda trials: not for_training and _is_ruined(trials),
+            least_gain=1.0,
+            rescales=True,
+        ),
         Step(ClipRanges(), clips_first, credit=_CREDIT),
         Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
         Step(Gptq(sequential=True), lambda trials: trials.is_narrow),
@@ -61,6 +74,11 @@ def requested_steps(passes: Sequence[Pass | str], *, for_training: bool) -> list
         check_choice("pass for training" if for_training else "pass", name, named)
     works = (named[own]() if isinstance(own, str) else own for own in passes)
     return [Step(work, samples=None, rescales=True, is_requested=True) for work in works]
+
+
+def _is_ruined(trials: Trials) -> bool:
+    """At fewer bits, the user has asked for the error."""
+    return trials.latest.sqnr < _RUINED_DB and not trials.is_narrow
 
 
 def _may_prefer_plain_gptq(trials: Trials) -> bool:

@@ -75,7 +75,7 @@ def is_worth_rounding(layer: Layer) -> bool:
     """A weight that is tied to an embedding keeps the table's codes, so that the file holds them once."""
     is_tied = any(op.type == "embedding" for site in layer.weight.consumers for op in site.children)
     format = layer.weight_quantizer.format  # type: ignore[union-attr]
-    return not is_tied and format.bits <= 8 and not format.exponent_bits
+    return not (is_tied or layer.is_helper) and format.bits <= 8 and not format.exponent_bits
 
 
 def _inputs(layer: Layer) -> int:

@@ -50,7 +50,7 @@ class Profiler:
         for (variable, own), rows in zip(summaries.items(), totals, strict=True):
             lows, highs, means, squares = concatenated(torch.stack([figures for figures, _ in own])).unbind(1)
             variance = (squares.mean(0) - means.mean(0).square()).clamp(min=0)
-            found[variable] = Channels(lows, highs, variance, max(1, rows) / len(lows))
+            found[variable] = Channels(lows, highs, means.mean(0), variance, max(1, rows) / len(lows))
         return found
 
     def _observers(self, axes: Mapping[Variable, int]) -> Observers:

@@ -27,6 +27,7 @@ from fxq.passes.channels import (
     scale_inputs,
     scale_outputs,
 )
+from fxq.passes.protocol import Samples
 from fxq.passes.splitting import split_outliers
 from fxq.passes.stretching import stretch, stretchable
 from fxq.quant.placement import quantize_bias
@@ -60,7 +61,7 @@ class SmoothQuant(Balancing):
         axes = {site.output: layers[0].channel_axis for site, layers in sites.items()}
         return axes | {site.output: layer.channel_axis for site, layer in outputs.items()}
 
-    def balance(self, graph: Graph, channels: dict[Variable, Channels]) -> bool:
+    def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
         sites, outputs = _sites(graph, self._fold)
         for site, layer in outputs.items():
             stretch(site, layer, channels[site.output])

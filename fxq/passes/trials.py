@@ -33,6 +33,7 @@ class Step:
         when: whether it is worth trying.
         samples: how many it works from, at 8 bits and below; None for all.
         credit: the dB that it may lose by itself, in the hope that later steps win more.
+        least_gain: the dB that it must win, if it has a price.
         rescales: whether it may change the float values inside the graph, so that only the outputs can judge it.
         serves: a later step, whose observers join this one's run of the float model.
         is_requested: whether the user named it. It then works on tensors of its own, and the summary tells its fate.
@@ -42,6 +43,7 @@ class Step:
     when: Callable[["Trials"], object] = lambda trials: True
     samples: tuple[int, int] | None = (64, 128)
     credit: float = 0.0
+    least_gain: float = 0.0
     rescales: bool = False
     serves: "Step | None" = None
     is_requested: bool = False
@@ -99,10 +101,11 @@ class Trials:
     def rescaled_share(self) -> float:
         """Of the activations' scales, those that passes have changed."""
         old, new = (
-            [site.quantizer.scale for site in activation_sites(graph)]  # type: ignore[union-attr]
-            for graph in (self._start, self.latest.graph)
+            {site.name: site._operator.scale for site in activation_sites(own)}
+            for own in (self._start, self.latest.graph)
         )
-        return float((torch.stack(old) != torch.stack(new)).float().mean()) if old else 1.0  # type: ignore[arg-type]
+        changed = [old[name] != new[name] for name in old if name in new]
+        return float(torch.stack(changed).float().mean()) if changed else 1.0
 
     def attempt(self, step: Step) -> bool:
         """Returns whether the step gave the best graph so far."""
@@ -117,9 +120,9 @@ class Trials:
             return False
         trial = self._measured(graph, (*self.latest.steps, step.work.name))
         _log.debug("%s: %.2f dB, score %.2f", step.work.name, trial.sqnr, trial.score)
-        if trial.score > self.best.score and trial.sqnr > self._floor:
+        if trial.score > self.best.score + step.least_gain and trial.sqnr > self._floor:
             self.best = trial
-        if trial is self.best or trial.score > self.latest.score - step.credit:
+        if trial is self.best or trial.score > self.latest.score + step.least_gain - step.credit:
             self.latest = trial
         return trial is self.best
 
@@ -128,8 +131,9 @@ class Trials:
         return _Candidate(graph, found.sqnr, found.score, found.errors, steps)
 
     def _judge_by_outputs(self) -> None:
-        self._reference = self._of_outputs
-        self.best = self.latest = dataclasses.replace(self.best, score=self.best.sqnr)
+        if self._reference is not self._of_outputs:
+            self._reference = self._of_outputs
+            self.best = self.latest = dataclasses.replace(self.best, score=self.best.sqnr)
 
     def _judge_by_features(self) -> None:
         """By the output of the last wide layer, which is steadier than a few logits."""

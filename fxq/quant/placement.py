@@ -22,6 +22,7 @@ from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, Variable, clamp_bounds, locate, passes_scale, site_of
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, Quantizer, WeightQuantizer
+from fxq.quant.regions import respell_for_integers, stranded_helpers
 from fxq.quant.selection import select_schemes
 from fxq.rewrite.identities import READS_STRIDES
 from fxq.targets.kernels import Kernel, Match, Operands
@@ -40,7 +41,10 @@ class Placement:
     def apply(
         self, graph: Graph, overridden: Mapping[Operation, Scheme | None], why: Mapping[str, str] | None = None
     ) -> None:
-        """Insert quantizers without scales, and write the plan. `why` explains overrides that are not the user's."""
+        """Insert quantizers without scales, and write the plan.
+
+        `why` is for a graph that was placed before, and explains the overrides that are not the user's.
+        """
         if any(op.quantizer for op in graph.operations.values()):
             raise FxqError(f"{graph.name} is already quantized. Start again from the float model.")
         schemes, reasons = select_schemes(graph, self.target, self.scheme, overridden, self.ends)
@@ -51,6 +55,12 @@ class Placement:
                 "around it with submodules=[...]."
             )
         compute_in_float32(graph)
+        # Checkpoints of training hold a scale for each of the model's own operators.
+        if why is None and not self.for_training and respell_for_integers(graph, self.target, schemes, overridden):
+            schemes, reasons = select_schemes(graph, self.target, self.scheme, overridden, self.ends)
+        for layer in stranded_helpers(graph, self.target, schemes, overridden):
+            reasons[layer.op.name] = "it lies outside the integer kernels"
+            del schemes[layer]
         graph.requires_grad_(False)
         prefer_channels_last(graph)
         _Placer(graph, self, schemes, overridden).run()
@@ -145,11 +155,16 @@ class _Placer:
 
     def _quantize_kernel(self, match: Match) -> None:
         own = self._own_format(match)
-        for op, port in match.edges:
-            if not isinstance(op.inputs[port].quantizer, ActivationQuantizer):
-                if own is None:
-                    return
-                op.set_input(port, self._once(op.inputs[port], ActivationQuantizer(own)))
+        grids = {edge: edge[0].inputs[edge[1]].quantizer for edge in match.edges}
+        floats = [edge for edge, grid in grids.items() if not isinstance(grid, ActivationQuantizer)]
+        # Quantizing a gate of one pixel costs next to nothing, and spares the other input a round trip.
+        is_cheap = all((gate := op.inputs[port].producer) and gate._is_helper for op, port in floats)
+        others = (grid.format for grid in grids.values() if isinstance(grid, ActivationQuantizer))
+        format = own or (next(others, None) if is_cheap and self.wanted[match.root.output] else None)
+        for op, port in floats:
+            if format is None:
+                return
+            op.set_input(port, self._once(op.inputs[port], ActivationQuantizer(format)))
         if match.kernel.output == "quantized" and (
             own or any(map(match.kernel._takes, self.wanted[match.root.output]))
         ):

@@ -30,7 +30,7 @@ def select_schemes(
     schemes, reasons = {}, {op.name: "overridden" for op, choice in overridden.items() if choice is None}
     for layer in layers:
         is_table = layer.kind == "embedding"
-        chosen = overridden.get(layer.op, at_edge if is_table or layer.op in edges else scheme)
+        chosen = overridden.get(layer.op, at_edge if is_table or layer.is_helper or layer.op in edges else scheme)
         if chosen is None:
             continue
         if layer.kind not in target.layers:
@@ -53,7 +53,7 @@ def select_schemes(
 
 def _edge_operations(graph: Graph, layers: list[Layer], ends: Ends) -> set[Operation]:
     """The first layer, and each from which no other follows."""
-    weighted = dict.fromkeys(layer.op for layer in layers if layer.kind != "embedding")
+    weighted = dict.fromkeys(layer.op for layer in layers if layer.kind != "embedding" and not layer.is_helper)
     followed: set[Operation] = set()
     for op in reversed(list(graph.operations.values())):
         if op in weighted or op in followed:

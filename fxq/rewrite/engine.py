@@ -110,12 +110,12 @@ def _visit(op: Operation, rules: Sequence[Rule], report: Normalization) -> list[
                 declined.append(Finding(rule.name, op.name, op.module, reason))
             else:
                 report.rewritten.append(Finding(rule.name, op.name, op.module))
-                _apply(rule, op, captures)
+                apply_rule(rule, op, captures)
                 return []
     return declined
 
 
-def _apply(rule: Rule, root: Operation, captures: Captures) -> None:
+def apply_rule(rule: Rule, root: Operation, captures: Captures) -> None:
     graph = root.graph
     touched = [root, *(captured for captured in captures.values() if isinstance(captured, Operation))]
     were_read = [variable for op in touched for variable in op.inputs]

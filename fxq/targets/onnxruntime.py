@@ -16,6 +16,8 @@ from fxq.ir.operators import AVERAGE_POOLS
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import in_blocks
+from fxq.rewrite.pattern import Rule
+from fxq.targets.integer_forms import RULES as INTEGER_FORMS
 from fxq.targets.kernels import Kernel, Match, Operands, Situation, Writer
 from fxq.targets.runtime import RUNTIMES, Runtime
 from fxq.targets.sessions import PlainSession, Session
@@ -131,6 +133,10 @@ class _OnnxRuntime(Runtime):
                     _PatchProduct("integer MatMul of patches", kernel.pattern, output="float", convolution=kernel)
                 )
         return own
+
+    def integer_forms(self, target: Target) -> Sequence[Rule]:
+        has_parts = {"add", "mul", "sigmoid", "leaky_relu", "adaptive_avg_pool2d"} <= set(target.integer_operators)
+        return INTEGER_FORMS if has_parts and "conv" in target.requantizing_layers else ()
 
     def stored_format(self, format: Format) -> Format:
         """On x86, it leaves float whatever shares a signed activation."""

@@ -8,6 +8,7 @@ from fxq.errors import FxqError, first_line
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.formats import Format
+from fxq.rewrite.pattern import Rule
 from fxq.targets.kernels import Kernel
 from fxq.targets.sessions import PlainSession, Session
 
@@ -24,6 +25,10 @@ class Runtime:
     def kernels(self, target: Any, listed: Sequence[Kernel]) -> list[Kernel]:
         """Those that no field of `target` describes. They are tried before the `listed` ones, which do."""
         return []
+
+    def integer_forms(self, target: Any) -> Sequence[Rule]:
+        """Rules that respell an operator without a kernel in others that have one."""
+        return ()
 
     def widest_weights(self, target: Any, layer: Layer) -> int:
         return target.widest_weights

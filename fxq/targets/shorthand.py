@@ -56,7 +56,7 @@ def kernels_of_fields(target: Any) -> list[Kernel]:
         kernels.append(
             _OperatorKernel(
                 names.get(type, f"integer {type}"),
-                Pattern(type, name="op", where=lambda op: not layers_of(op)),
+                Pattern(type, name="op", where=lambda op: not (layers_of(op) or op._is_helper)),
                 bits=target.kernel_bits,
                 check=_check_operator,
                 output_range=target.fixed_ranges.get(type),

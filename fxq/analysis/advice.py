@@ -1,0 +1,49 @@
+"""Overrides that were measured to help."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fxq.execution.executor import Executor
+from fxq.execution.feeds import Feed
+from fxq.execution.reference import Reference
+from fxq.ir.graph import Graph
+from fxq.numerics.quantizers import Quantizer
+from fxq.passes.rescue import ruinous_layers
+from fxq.quant.costs import products
+from fxq.quant.ownership import Move, quantized_layers, quantizers_by_move
+
+_MOST_LAYERS = 5
+_LEAST_GAIN_DB = 1.0
+
+
+@dataclass(frozen=True)
+class Advice:
+    """`gain` is in dB, and `cost` is the share of the model's products that would be float."""
+
+    overrides: dict[str, str]
+    gain: float
+    cost: float
+
+    def __str__(self) -> str:
+        return f"overrides={self.overrides} gains {self.gain:.1f} dB, with {self.cost:.0%} of the products in float"
+
+
+def measured_advice(graph: Graph, feeds: Sequence[Feed], noise: Mapping[Move, float]) -> Advice | None:
+    """The layers that `noise` blames, if switching their quantizers off does lower the error."""
+    layers = quantized_layers(graph)
+    unnamed = [op.name for op in layers if not op.module]
+    move = ruinous_layers(noise, unnamed, lambda own: len(own) <= min(_MOST_LAYERS, len(layers) - 1))
+    move = Move(op for op in layers if op.module in {own.module for own in move})  # an override covers a whole module
+    if not move or len(move) == len(layers):
+        return None
+    gone = {own for other, group in quantizers_by_move(graph).items() if other <= move for own in group}
+    gone |= {layer.bias_quantizer for op in move for layer in layers[op] if layer.bias_quantizer}
+    acting, reference = {own for own in graph.modules() if isinstance(own, Quantizer)}, Reference(graph, feeds)
+    before, after = (reference.error(Executor(graph, quantized=own).run(feeds)).sqnr for own in (acting, acting - gone))
+    work = {op: sum(map(products, own)) for op, own in layers.items()}
+    advice = Advice(
+        {op.module: "float" for op in sorted(move)},
+        after - before,
+        sum(work[op] for op in move) / max(1, sum(work.values())),
+    )
+    return advice if advice.gain >= _LEAST_GAIN_DB else None

@@ -1,0 +1,97 @@
+"""How much of the noise in each channel of a tensor reaches the model's outputs.
+
+A backward pass from a random direction in the outputs estimates that for all tensors at once (Hutchinson, 1989).
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from fxq._support.distributed import reduced
+from fxq._support.precision import full_precision
+from fxq.execution.executor import Executor, release_weights
+from fxq.execution.feeds import Feed
+from fxq.execution.meter import counted_outputs
+from fxq.execution.sample import leading, pieces
+from fxq.ir.graph import Graph
+from fxq.ir.views import Operation
+from fxq.numerics.quantizers import BiasQuantizer
+
+_SAMPLES, _AT_ONCE = 8, 4
+# Rounding errors are alike wherever a channel is flat, and add up there. This share of that sum is taken for real.
+_COHERENT_SHARE = 0.05
+
+
+def noise_gains(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Operation, int]) -> dict[Operation, Tensor]:
+    """For each quantizer, with its channel axis: the outputs' noise share for a unit of noise power in each channel.
+
+    It is zero where no gradient arrives.
+    """
+    gains = {site: torch.zeros(site.output.shape[axis], device=graph.device) for site, axis in axes.items()}
+    dial, random = torch.zeros((), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
+    chosen = leading((piece for feed in feeds for piece in pieces(graph, feed, _AT_ONCE)), _SAMPLES)
+
+    def note(site: Operation, gradient: Tensor) -> None:
+        by_channel = gradient.movedim(axes[site], -1)
+        rows = by_channel.reshape(len(by_channel) if by_channel.dim() > 1 else 1, -1, by_channel.shape[-1])
+        gains[site] += (rows.square().sum((0, 1)) + _COHERENT_SHARE * rows.sum(1).square().sum(0)) / len(chosen)
+
+    def tapped(site: Operation, values: Tensor) -> Tensor:
+        values = values if values.requires_grad else values + dial
+        if values.numel():
+            values.register_hook(functools.partial(note, site))
+        return values
+
+    executor = Executor(graph, stand_ins={site: functools.partial(tapped, site) for site in axes})
+    for feed in chosen if axes else ():
+        _backward(executor, feed, dial, random)
+    return {site: reduced(own).nan_to_num(0, 0, 0) for site, own in gains.items()}
+
+
+def predicted_noise(graph: Graph, feeds: Sequence[Feed]) -> dict[nn.Module, float]:
+    """To first order, the share of noise in the outputs if one quantizer of a weight or an activation acts alone."""
+    sites = [op for op in graph.operations.values() if op.quantizer and not isinstance(op.quantizer, BiasQuantizer)]
+    dials, random = torch.zeros(len(sites), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
+
+    def dialled(site: Operation, dial: Tensor, values: Tensor) -> Tensor:
+        with torch.no_grad():
+            error = site._operator(values) - values
+        return torch.addcmul(values, error, dial)
+
+    with torch.enable_grad():
+        stand_ins = {site: functools.partial(dialled, site, dial) for site, dial in zip(sites, dials, strict=True)}
+    executor, chosen = (
+        Executor(graph, stand_ins=stand_ins),
+        leading((one for feed in feeds for one in pieces(graph, feed, 1)), _SAMPLES),
+    )
+    powers = reduced(torch.stack([_backward(executor, feed, dials, random) for feed in chosen]).square().mean(0))
+    release_weights(sites)
+    found: dict[nn.Module, float] = defaultdict(float)
+    for site, power in zip(sites, powers.nan_to_num(0, 0, 0).tolist(), strict=True):
+        found[site._operator] += power
+    return found
+
+
+def _backward(executor: Executor, feed: Feed, dials: Tensor, random: torch.Generator) -> Tensor:
+    """The gradient of the outputs along a random direction."""
+    graph, feed = executor.graph, feed.to(dials.device)
+    values = executor.advance(executor.start(feed), feed, executor.steps, gradients=True)
+    counted = ((variable, values[variable]) for _, variable, _ in counted_outputs(graph, list(graph.outputs)))
+    outputs = {variable: own for variable, own in counted if own.requires_grad and own.is_floating_point()}
+    directions = [
+        _direction(feed.at(variable).without_padding(own.detach()), random) for variable, own in outputs.items()
+    ]
+    with full_precision(graph.device), suppress(NotImplementedError):  # some operators have no derivative
+        if outputs:
+            return torch.autograd.grad(list(outputs.values()), dials, directions, materialize_grads=True)[0]
+    return torch.zeros_like(dials)
+
+
+def _direction(output: Tensor, random: torch.Generator) -> Tensor:
+    signal = output.nan_to_num(0, 0, 0)
+    signs = torch.randint(2, output.shape, generator=random).to(output).mul_(2).sub_(1)
+    return signs.where(signal != 0, 0) / signal.norm().clamp(min=torch.finfo(torch.float32).tiny)
