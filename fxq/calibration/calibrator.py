@@ -82,6 +82,9 @@ class Calibrator:
         covered: dict[ActivationQuantizer, list[Statistics]] = {}
         for op in activation_sites(self._graph):
             record = self._statistics[self._keys[op.inputs[0]]].within(*useful_range(op.output))
+            # The kernel absorbs an equalized ReLU6 only if the range ends below the bound of every channel.
+            if (clamp := op.inputs[0].producer) and clamp.type == "clamp" and clamp._origin.get("smooths"):
+                record = record.within(-math.inf, clamp["max"].value.amin())
             covered.setdefault(op.quantizer, []).append(record)  # type: ignore[arg-type]
         for quantizer, records in covered.items():
             _set_range(quantizer, functools.reduce(operator.add, records), self._ranges)

@@ -39,7 +39,7 @@ class Origin(TypedDict, total=False):
     fused: tuple[str, ...]  # what was folded into it, for reports
     respelled: bool  # whether a rule made this layer of an operator that hid its weight
     is_helper: bool  # whether an integer form added it, to scale each channel
-    smooths: bool  # whether smoothing put it there
+    smooths: bool  # whether smoothing or equalization put it there
     unfused_norm: str  # the BatchNorm after it that training folds and unfolds
 
 

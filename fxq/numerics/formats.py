@@ -120,7 +120,9 @@ def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: For
     if torch.is_grad_enabled() and (values.requires_grad or scale.requires_grad):
         return _StraightThrough.apply(values, scale, zero_point, format)
     # Shifting the bounds, not the values, saves two passes.
-    ends = format.lowest - zero_point, format.highest - zero_point
+    ends: Any = format.lowest - zero_point, format.highest - zero_point
+    if type(zero_point) is Tensor and zero_point.is_cpu and not zero_point.dim() and not torch.compiler.is_compiling():
+        ends = tuple(map(float, ends))  # numbers are twice as fast as tensors
     return _rounded(values / scale, format).clamp_(*ends).mul_(scale)
 
 

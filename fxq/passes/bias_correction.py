@@ -97,7 +97,10 @@ def _bounds_after(layer: Layer) -> tuple[Tensor, Tensor]:
     """For each channel, those of the activation that follows. An error in what it cuts off is no error."""
     op, bounds = layer.op.output.sole_consumer, list[Tensor | float]((-math.inf, math.inf))
     if op and op.quantizer:
-        bounds = [own.flatten() if isinstance(own, Tensor) else own for own in useful_range(op.output)]
+        low, high = useful_range(op.output)
+        # SiLU and its kin pass so little of a negative value that they count as a ReLU here.
+        is_like_relu = high == math.inf and (isinstance(low, Tensor) or low > -math.inf)
+        bounds = [0.0 if is_like_relu else low, high]
     elif op and op.type == "relu":
         bounds[0] = 0.0
     elif op and op.type == "clamp" and op["self"] == layer.op.output:

@@ -23,6 +23,7 @@ _WEIGHT_OF_PEAK = 4.0  # a clipped peak has neighbours that are clipped too, and
 _LEAST_SPREAD = 0.02  # of a channel's peaks, even if all that were seen are alike
 # A quiet channel may wake up to this share of the usual peak, and to far more in a tensor whose peaks come in bursts.
 _WAKING, _WAKING_IN_BURSTS = 0.001, 3.0
+_LEAST_ACTIVITY = 1e-3  # zeros take no rounding error
 _LEAST_GAIN = 0.01  # of the median channel's, since a few samples may not have reached a channel
 
 
@@ -74,7 +75,7 @@ class _Problem:
                 (
                     *self._ratios[site.output],
                     *constants,
-                    gain,
+                    gain * (own.activity + _LEAST_ACTIVITY),
                     gain * _share_near_peaks(own),
                     own.variance,
                     *_tails(own),
@@ -130,10 +131,10 @@ class _Problem:
         filled = (self._reach / ends[:, self._site]).pow(_SHARPNESS).sum(0)
         fitted = margins.new_full((self.size,), _SMALLEST_DIVISOR**_SHARPNESS).index_add(0, self._channel, filled)
         # A quantizer absorbs a ReLU6 only while no channel's bound lies inside its range.
-        bounds = self._ceiling / ends[1, self._site]
-        divisors = (fitted.pow(1 / _SHARPNESS) * margins.clamp(-_WIDEST_MARGIN, _WIDEST_MARGIN).exp()).scatter_reduce(
-            0, self._channel, bounds, "amin"
-        )
+        # That limit is smooth too, or a channel that met it could not come back.
+        bounded = (ends[1, self._site] / self._ceiling).pow(_SHARPNESS)
+        free = fitted * (_SHARPNESS * margins.clamp(-_WIDEST_MARGIN, _WIDEST_MARGIN)).exp()
+        divisors = free.reciprocal().index_add(0, self._channel, bounded).pow(-1 / _SHARPNESS)
         return torch.cat([divisors.new_ones(1), divisors[1:]])
 
     def _of_entries(self, divisors: Tensor) -> Tensor:
@@ -152,9 +153,8 @@ def _tails(own: Channels) -> tuple[Tensor, Tensor]:
     spread = peaks.std(1, correction=0) * math.sqrt(6) / math.pi
     mode = (mean - 0.577 * spread).clamp(min=0)
     burst = (spread.sum(1, True) / mean.sum(1, True)).nan_to_num(0.0)
-    lively = (
-        (own.variance.sqrt() / own.variance.sqrt().mean()).nan_to_num(0.0).clamp(max=1)
-    )  # a flat channel stays flat
+    # A flat channel stays flat, unless it is a ReLU that holds it so.
+    lively = (own.variance.sqrt() / own.variance.sqrt().mean()).nan_to_num(0.0).clamp(max=1).maximum(1 - own.activity)
     waking = (_WAKING + _WAKING_IN_BURSTS * burst.square() * lively) * (mean + spread).mean(1, keepdim=True)
     return mode, spread + (_LEAST_SPREAD + 0.2 / feeds**2) * mean + waking
 

@@ -25,6 +25,7 @@ class Channels:
     highs: Tensor
     mean: Tensor
     variance: Tensor
+    activity: Tensor  # the share of values that are not zero
     rows: float
 
     @property
@@ -34,22 +35,23 @@ class Channels:
     def mapped(self, divisors: Tensor | float = 1.0, shifts: Tensor | float = 0.0) -> "Channels":
         """Those of `(x - shifts) / divisors`."""
         lows, highs = ((ends - shifts) / divisors for ends in (self.lows, self.highs))
-        return Channels(lows, highs, (self.mean - shifts) / divisors, self.variance / divisors**2, self.rows)
+        return Channels(
+            lows, highs, (self.mean - shifts) / divisors, self.variance / divisors**2, self.activity, self.rows
+        )
 
     def above(self, floor: Tensor | float) -> "Channels":
         floor = floor.flatten() if isinstance(floor, Tensor) else floor
-        return Channels(
-            self.lows.clamp(min=floor),
-            self.highs.clamp(min=floor),
-            self.mean.clamp(min=floor),
-            self.variance,
-            self.rows,
-        )
+        lows, highs, mean = (own.clamp(min=floor) for own in (self.lows, self.highs, self.mean))
+        return Channels(lows, highs, mean, self.variance, self.activity, self.rows)
+
+    def picked(self, indices: Tensor) -> "Channels":
+        figures = self.lows, self.highs, self.mean, self.variance, self.activity
+        return Channels(*(own[..., indices] for own in figures), self.rows)  # type: ignore[call-arg,arg-type]
 
     def half(self, which: int) -> "Channels":
         """Of every other feed."""
         feeds = slice(which % len(self.lows), None, 2)
-        return Channels(self.lows[feeds], self.highs[feeds], self.mean, self.variance, self.rows)
+        return Channels(self.lows[feeds], self.highs[feeds], self.mean, self.variance, self.activity, self.rows)
 
     def reach(self) -> Tensor:
         """How much of the tensor's range each channel needs, up to 1."""

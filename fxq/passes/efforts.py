@@ -21,7 +21,7 @@ EFFORTS = ("fast", "balanced", "best")
 # Until weights are rounded with care, their error hides what a pass does for activations. Such a pass is judged
 # together with the rounding, unless by itself it loses more than this many dB.
 _CREDIT = 1.5
-_RUINED_DB = 19.0  # after balancing; the later passes add a few
+_RUINED_DB = 20.0
 
 
 def steps_of_effort(
@@ -42,16 +42,16 @@ def steps_of_effort(
     late_clipping = Step(ClipRanges(), clips_last)
     balanced = [
         Step(balancing, samples=None, credit=_CREDIT, rescales=True),
+        Step(ClipRanges(), clips_first, credit=_CREDIT),
+        Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
+        Step(Gptq(sequential=True), lambda trials: trials.is_narrow),
+        late_clipping,
         Step(
             Rescue(placement, overrides),
             lambda trials: not for_training and _is_ruined(trials),
             least_gain=1.0,
             rescales=True,
         ),
-        Step(ClipRanges(), clips_first, credit=_CREDIT),
-        Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
-        Step(Gptq(sequential=True), lambda trials: trials.is_narrow),
-        late_clipping,
         Step(CorrectBiases(), _may_have_biased_outputs, samples=(32, 128)),
     ]
     best = [*balanced, Step(AdaRound(steps or DEFAULT_STEPS), samples=None)]

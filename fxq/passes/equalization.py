@@ -71,6 +71,6 @@ def _apply(space: Space, of: Mapping[Variable, Tensor]) -> None:
             bounds = (clamp["max"] / of[clamp.output]).view(-1, *[1] * (-1 - space.axes[clamp.output]))
             graph = clamp.graph
             stretched = graph.add_operation("clamp", [clamp["self"], torch.zeros_like(bounds), bounds], name=clamp.name)
-            stretched._origin.update({"module": clamp.module, "source": clamp.source})
+            stretched._origin.update({"module": clamp.module, "source": clamp.source, "smooths": True})
             graph.replace(clamp.output, stretched.output)
             graph.remove(clamp)

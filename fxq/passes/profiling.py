@@ -20,7 +20,7 @@ from fxq.passes.channels import Channels
 _MOST_ROWS = 256
 _MOST_SLABS = 16
 
-# Each channel's lowest, highest, mean and mean square; and the number of positions.
+# Each channel's lowest, highest, mean, mean square and share of values that are not zero; and the number of positions.
 _Summary = tuple[Tensor, int]
 
 
@@ -48,9 +48,9 @@ class Profiler:
         totals = reduced(torch.tensor([sum(rows for _, rows in own) for own in summaries.values()])).tolist()
         found = {}
         for (variable, own), rows in zip(summaries.items(), totals, strict=True):
-            lows, highs, means, squares = concatenated(torch.stack([figures for figures, _ in own])).unbind(1)
+            lows, highs, means, squares, active = concatenated(torch.stack([figures for figures, _ in own])).unbind(1)
             variance = (squares.mean(0) - means.mean(0).square()).clamp(min=0)
-            found[variable] = Channels(lows, highs, means.mean(0), variance, max(1, rows) / len(lows))
+            found[variable] = Channels(lows, highs, means.mean(0), variance, active.mean(0), max(1, rows) / len(lows))
         return found
 
     def _observers(self, axes: Mapping[Variable, int]) -> Observers:
@@ -73,7 +73,9 @@ def _leads_with_samples(values: Tensor, channel_axis: int, samples: int) -> bool
 
 def _summary(rows: Tensor) -> _Summary:
     if not len(rows):  # all padding, or an expert that no token chose
-        return rows.new_zeros(4, rows.shape[1]), 0
+        return rows.new_zeros(5, rows.shape[1]), 0
     # A tall matrix reduces slowly unless its width suits the CPU's vectors, so slabs of it go first.
     slabs, some = rows.unflatten(0, (math.gcd(len(rows), _MOST_SLABS), -1)), rows[:: len(rows) // _MOST_ROWS | 1]
-    return torch.stack([slabs.amin(0).amin(0), slabs.amax(0).amax(0), some.mean(0), some.square().mean(0)]), len(rows)
+    return torch.stack(
+        [slabs.amin(0).amin(0), slabs.amax(0).amax(0), some.mean(0), some.square().mean(0), some.sign().abs_().mean(0)]
+    ), len(rows)

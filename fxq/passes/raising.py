@@ -9,7 +9,7 @@ from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.ir.views import Operation
-from fxq.numerics.quantizers import BiasQuantizer, GridQuantizer, WeightQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, GridQuantizer, WeightQuantizer
 from fxq.quant.costs import cost_in_float
 from fxq.quant.overrides import Overrides, resolve_overrides
 from fxq.quant.ownership import Move, input_sites, quantized_layers
@@ -28,7 +28,13 @@ class Raiser:
         overridden = resolve_overrides(self.in_float, overrides, placement.target)
         self.in_float._notes = list(graph._notes)
         self._why = {name: str(choice.reason) for name, choice in (graph.plan or {}).items() if choice._is_decided}
-        self.held: Raised = {op.name: own for op, own in overridden.items()} | dict.fromkeys(self._why)
+        float_inputs = {
+            layer.op.name: Scheme(weights.format)
+            for layer in all_layers(graph)
+            if placement.scheme.activations and layer.takes_bias and (weights := layer.weight_quantizer)
+            and not isinstance(layer.input.quantizer, ActivationQuantizer) and not placement.scheme.dynamic
+        }  # fmt: skip
+        self.held: Raised = float_inputs | {op.name: own for op, own in overridden.items()} | dict.fromkeys(self._why)
 
     def raised(self, layers: Raised, why: str) -> Graph:
         """Placed afresh. What refinement found is kept for each quantizer that stays."""

@@ -4,19 +4,25 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from fxq.errors import some
 from fxq.execution.feeds import Feed
 from fxq.execution.gains import predicted_noise
+from fxq.execution.meter import decibels
 from fxq.ir.graph import Graph
+from fxq.ir.views import Operation
 from fxq.passes.protocol import Pass, Samples
 from fxq.passes.raising import Raiser
 from fxq.quant.costs import cost_in_float
 from fxq.quant.overrides import Overrides
 from fxq.quant.ownership import Move, quantized_layers, quantizers_by_move
 from fxq.quant.placement import Placement
+from fxq.targets.schemes import Scheme
 
 _MOST_LAYERS = 3
-_MOST_TIME, _MOST_WEIGHTS = 0.3, 0.05  # of the model's
-_LEAST_SHARE = 0.1  # of the noise, that each layer must remove
+_MOST_TIME = 0.3  # of the model's
+_MOST_WEIGHTS = 0.002  # a layer with a larger share keeps its integer weights, or the file would swell
+_LEAST_GAIN_DB = 0.6  # for each layer
+_NOTABLE_SHARE = 0.025
 
 
 class Rescue(Pass):
@@ -29,15 +35,22 @@ class Rescue(Pass):
         raiser = Raiser(graph, self._placement, self._overrides, samples)
         layers, noise = quantized_layers(graph), noise_by_move(graph, samples)
 
-        def is_affordable(move: Move) -> bool:
-            chosen, every = ([layer for op in ops for layer in layers[op]] for ops in (move, layers))
-            weights = [sum(math.prod(layer.weight.shape) for layer in own) for own in (chosen, every)]
-            is_quick = cost_in_float(chosen) <= _MOST_TIME * cost_in_float(every)
-            return len(move) <= _MOST_LAYERS and is_quick and weights[0] <= _MOST_WEIGHTS * weights[1]
+        costs = {op: cost_in_float(own) for op, own in layers.items()}
+        sizes = {op: sum(math.prod(layer.weight.shape) for layer in own) for op, own in layers.items()}
 
-        if not (move := ruinous_layers(noise, raiser.held, is_affordable)):
+        def is_affordable(move: Move) -> bool:
+            return len(move) <= _MOST_LAYERS and sum(costs[op] for op in move) <= _MOST_TIME * sum(costs.values())
+
+        def scheme(op: Operation) -> Scheme | None:
+            is_small = sizes[op] <= _MOST_WEIGHTS * sum(sizes.values())
+            return None if is_small else Scheme(layers[op][0].weight_quantizer.format)  # type: ignore[union-attr]
+
+        if not (move := sorted(ruinous_layers(noise, raiser.held, is_affordable))):
             return False
-        graph._become(raiser.raised({op.name: None for op in move}, "they caused much of the error, and cost little"))
+        graph._become(raiser.raised({op.name: scheme(op) for op in move}, "they caused much of the error"))
+        share = sum(costs[op] for op in move) / sum(costs.values())
+        names = some(op.module or op.name for op in move)
+        graph._notes.append(f"Computed in float for the sake of accuracy, at {share:.0%} of the work: {names}.")
         return True
 
 
@@ -47,14 +60,17 @@ def noise_by_move(graph: Graph, feeds: Sequence[Feed]) -> dict[Move, float]:
 
 
 def ruinous_layers(noise: Mapping[Move, float], held: Collection[str], is_affordable: Callable[[Move], bool]) -> Move:
-    """Those that remove the most noise, beyond a share that each must earn."""
-    least = _LEAST_SHARE * sum(noise.values())
-    notable = [move for move, own in noise.items() if own > least / 4 and not any(op.name in held for op in move)]
+    """Those that gain the most, beyond what each must earn."""
+    total = sum(noise.values()) or 1.0
+    notable = [
+        move for move, own in noise.items() if own > _NOTABLE_SHARE * total and not any(op.name in held for op in move)
+    ]
     unions = (
         Move().union(*moves) for count in range(_MOST_LAYERS + 1) for moves in itertools.combinations(notable, count)
     )
 
     def profit(raised: Move) -> float:
-        return sum(own for move, own in noise.items() if move <= raised) - least * len(raised)
+        left = 1 - sum(own for move, own in noise.items() if move <= raised) / total
+        return decibels(max(left, _NOTABLE_SHARE)) - _LEAST_GAIN_DB * len(raised)
 
     return max(filter(is_affordable, dict.fromkeys(unions)), key=profit)

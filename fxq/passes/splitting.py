@@ -44,13 +44,7 @@ def split_outliers(
         return None
     sources = torch.cat([torch.arange(width, device=reach.device), parts.indices[:spare] // (spare + 1)])
     _widen(writers, readers, sources, copies=sources.bincount()[sources])
-    widened = Channels(
-        channels.lows[:, sources],
-        channels.highs[:, sources],
-        channels.mean[sources],
-        channels.variance[sources],
-        channels.rows,
-    )
+    widened = channels.picked(sources)
     return widened, (reach[sources] / level).clamp(min=1)
 
 
