@@ -14,6 +14,7 @@ from fxq.calibration.calibrator import calibrate
 from fxq.execution.sample import sample_from
 from fxq.ir.graph import Graph
 from fxq.passes.adaround import DEFAULT_STEPS, AdaRound
+from fxq.passes.balancing import Together
 from fxq.passes.bias_correction import CorrectBiases
 from fxq.passes.equalization import Equalize
 from fxq.passes.gptq import Gptq
@@ -49,7 +50,7 @@ def place(
 def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
     """Cross-layer equalization: even out the channels of activations between layers. The float result stays the same.
 
-    The quantizers that it touches get min-max ranges.
+    The quantizers that it touches get new ranges.
     """
     return _run(Equalize(), graph, batches)
 
@@ -59,9 +60,9 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
 
     The strength is searched for each input. What the producer cannot absorb exactly becomes an operation of its own.
     The outputs of convolutions are balanced too, where a norm or a curved activation reads them, and the loudest hidden
-    units of a feed-forward block are split into copies. The quantizers that it touches get min-max ranges.
+    units of a feed-forward block are split into copies. The quantizers that it touches get new ranges.
     """
-    return _run(SmoothQuant(centre=centre), graph, batches)
+    return _run(Together([Equalize(only_curved=True), SmoothQuant(centre=centre)], None), graph, batches)
 
 
 def round_with_feedback(graph: Graph, batches: Iterable[Any], *, sequential: bool = False) -> bool:

@@ -1,6 +1,5 @@
 """Which layers hurt, and why."""
 
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -81,7 +80,6 @@ def analyze(
     advice = measured_advice(graph, feeds, noise_by_move(graph, feeds))
     total, accumulated, values = _trace(graph, feeds, layers)
     errors = [*Reference(graph, feeds).measure(graph).errors(), *of_capture(quantized)]
-    total = dataclasses.replace(total, sqnr=min(error.worst_db for error in errors))
     reports = [
         LayerReport(
             name=name,

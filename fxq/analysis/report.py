@@ -25,7 +25,7 @@ class Report:
     """The errors of a quantized model. It prints as a table, and shows as a page in a notebook.
 
     Attributes:
-        error: at the model's output. Its `sqnr` is the worst figure of `output_errors`.
+        error: at the model's output. It is the plain one, over all values.
         layers: worst first.
         stayed_float: for each reason, the layers and tensors that stayed float for it.
         fused: what was folded into which layer.

@@ -26,11 +26,11 @@ def warn_if_inaccurate(graph: Graph, sample: list[Feed], errors: Sequence[Output
     shares = Counter[str]()
     for move, own in noise.items():
         shares.update({op.module or op.name: own / len(move) / (sum(noise.values()) or 1) for op in move})
-    worst = ", ".join(f"{name} ({share:.0%})" for name, share in shares.most_common(3) if share)
+    worst = ", ".join(f"{name} ({share:.0%})" for name, share in shares.most_common(3) if share >= 0.01)
     advice = measured_advice(graph, leading(sample, _ADVISING_SAMPLES), noise)
     warn(
         f"The quantized model is far from the float one on calibration samples ({error}). "
-        + (f"The worst layers, by their estimated share of the error, are {worst}. " if worst else "")
+        + (f"The worst layers are {worst}, by their estimated share of the error. " if worst else "")
         + (f"As measured, {advice}. " if advice else "Keeping a few layers float was not found to help. ")
         + f"Check the task's own score. What has not been tried: {_MORE_EFFORT.get(effort, '')}more bits, min_sqnr=, "
         "more typical batches."

@@ -35,8 +35,8 @@ def useful_range(variable: Variable) -> tuple[Bound, Bound]:
             return floor, math.inf
     if len(readers) > 1 or (op := readers[0]).inputs[0] != variable:
         return _ALL
-    if op.type == "sigmoid" and op._choice.requantizes and (site := op.output.sole_consumer):
-        return (-_OF_AN_INTEGER_SIGMOID, _OF_AN_INTEGER_SIGMOID) if site._operator.format.bits <= 8 else _ALL
+    if op.type == "sigmoid" and _has_8_bits(op):
+        return -_OF_AN_INTEGER_SIGMOID, _OF_AN_INTEGER_SIGMOID
     if op.type == "sigmoid" and (factor := op.output.sole_consumer) and factor._is_helper:
         return -_OF_A_GATE, _OF_A_GATE
     if passes_scale(op) and len(op.outputs) == 1:
@@ -72,9 +72,14 @@ def _closing_point(first: Operation, product: Operation) -> Bound | None:
     if last != product or len(functions) != 1 or gate_of(product) is None:
         return None
     shut = -_OF_AN_INTEGER_SIGMOID if functions[0].type == "sigmoid" else 0.0
-    if functions[0].type == "sigmoid" and (not functions[0]._choice.requantizes or way[-2]._operator.format.bits > 8):  # type: ignore[union-attr]
+    if functions[0].type == "sigmoid" and not _has_8_bits(functions[0]):
         return None
     if helper is None or helper.bias is None:
         return shut
     gains = helper.weight.value[:, 0]
     return ((shut - helper.bias.value.view_as(gains)) / gains).where(gains > 0, -math.inf)
+
+
+def _has_8_bits(op: Operation) -> bool:
+    site = op.output.sole_consumer
+    return op._choice.requantizes and site is not None and site.type == "quantize" and site._operator.format.bits <= 8

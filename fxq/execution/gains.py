@@ -6,13 +6,13 @@ A backward pass from a random direction in the outputs estimates that for all te
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
 from fxq._support.distributed import reduced
 from fxq._support.precision import full_precision
+from fxq.errors import FxqError
 from fxq.execution.executor import Executor, release_weights
 from fxq.execution.feeds import Feed
 from fxq.execution.meter import counted_outputs
@@ -77,18 +77,19 @@ def predicted_noise(graph: Graph, feeds: Sequence[Feed]) -> dict[nn.Module, floa
 
 
 def _backward(executor: Executor, feed: Feed, dials: Tensor, random: torch.Generator) -> Tensor:
-    """The gradient of the outputs along a random direction."""
+    """The gradient of the outputs along a random direction. It is zero if an operator has no derivative."""
     graph, feed = executor.graph, feed.to(dials.device)
-    values = executor.advance(executor.start(feed), feed, executor.steps, gradients=True)
-    counted = ((variable, values[variable]) for _, variable, _ in counted_outputs(graph, list(graph.outputs)))
-    outputs = {variable: own for variable, own in counted if own.requires_grad and own.is_floating_point()}
-    directions = [
-        _direction(feed.at(variable).without_padding(own.detach()), random) for variable, own in outputs.items()
-    ]
-    with full_precision(graph.device), suppress(NotImplementedError):  # some operators have no derivative
-        if outputs:
+    try:
+        values = executor.advance(executor.start(feed), feed, executor.steps, gradients=True)
+        counted = ((variable, values[variable]) for _, variable, _ in counted_outputs(graph, list(graph.outputs)))
+        outputs = {variable: own for variable, own in counted if own.requires_grad and own.is_floating_point()}
+        directions = [_direction(feed.at(v).without_padding(own.detach()), random) for v, own in outputs.items()]
+        with full_precision(graph.device):
             return torch.autograd.grad(list(outputs.values()), dials, directions, materialize_grads=True)[0]
-    return torch.zeros_like(dials)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, FxqError):
+        return torch.zeros_like(dials)
 
 
 def _direction(output: Tensor, random: torch.Generator) -> Tensor:

@@ -13,7 +13,7 @@ from fxq.passes.protocol import Pass, Samples
 
 
 class Balancing(Pass):
-    """Leaves min-max ranges on the quantizers that it touches."""
+    """Sets new ranges on the quantizers that it touches."""
 
     def __init__(self) -> None:
         self._profiler = Profiler(self.axes)
@@ -40,7 +40,7 @@ class Together(Balancing):
 
     def __init__(self, parts: Sequence[Balancing], ranges: str | None) -> None:
         super().__init__()
-        self._parts, self._ranges = parts, ranges or "minmax"
+        self._parts, self._ranges = parts, ranges
 
     def axes(self, graph: Graph) -> dict[Variable, int]:
         return {variable: axis for part in reversed(self._parts) for variable, axis in part.axes(graph).items()}
@@ -53,6 +53,6 @@ class Together(Balancing):
         return changed
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        if (changed := super().apply(graph, samples)) and self._ranges != "minmax":
+        if (changed := super().apply(graph, samples)) and self._ranges is not None:
             recalibrate(graph, samples, self._ranges)
         return changed

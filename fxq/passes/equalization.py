@@ -23,14 +23,23 @@ from fxq.passes.spaces import Gate, Space, closed_spaces, gates_of
 
 
 class Equalize(Balancing):
+    """With `only_curved`, it keeps to the channels that pass through the integer form of an activation."""
+
     name = "equalization"
 
+    def __init__(self, *, only_curved: bool = False) -> None:
+        super().__init__()
+        self._only_curved = only_curved
+
     def axes(self, graph: Graph) -> dict[Variable, int]:
-        return {site.output: axis for site, axis in _sites(_usable_spaces(graph), gates_of(graph)).items()}
+        return {
+            site.output: axis
+            for site, axis in _sites(_usable_spaces(graph, self._only_curved), gates_of(graph)).items()
+        }
 
     def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
         """`channels` is kept up to date."""
-        if not (spaces := _usable_spaces(graph)):
+        if not (spaces := _usable_spaces(graph, self._only_curved)):
             return False
         sites = _sites(spaces, gates := gates_of(graph))
         for site in sites:
@@ -54,10 +63,11 @@ def _sites(spaces: list[Space], gates: list[Gate]) -> dict[Operation, int]:
     return inside | {gate.site: 1 - len(gate.result.shape) for gate in gates if gate.site and spaces}
 
 
-def _usable_spaces(graph: Graph) -> list[Space]:
+def _usable_spaces(graph: Graph, only_curved: bool) -> list[Space]:
     free = {site.output for site in free_sites(graph) if is_uniform(site)}
     bound = {site.output for site in activation_sites(graph)} - free
-    return [space for space in closed_spaces(graph) if bound.isdisjoint(space.axes) and not free.isdisjoint(space.axes)]
+    spaces = (own for own in closed_spaces(graph) if bound.isdisjoint(own.axes) and not free.isdisjoint(own.axes))
+    return [space for space in spaces if not only_curved or any(layer.is_helper for layer in space.readers)]
 
 
 def _apply(space: Space, of: Mapping[Variable, Tensor]) -> None:

@@ -146,6 +146,9 @@ class _Flow:
         elif op.type == "add" and is_whole and len(labelled) == 2 and labelled[0].shape == labelled[1].shape:
             for pair in zip(labels := self.labels[first], self.labels[labelled[1]], strict=True):
                 self.channels.join(*pair)
+        elif op.type == "slice" and is_whole and len(op.inputs) == 1:
+            is_along = op["dim"] % len(first.shape) - len(first.shape) == axis
+            labels = self.labels[first][slice(op["start"], op["end"], op["step"]) if is_along else slice(None)]
         elif along and is_whole:
             labels = [label for variable in labelled for label in self.labels[variable]]
         elif is_whole and len(labelled) == 1 and _flattens_pooled(op) and axis == 1 - len(first.shape):

@@ -27,7 +27,7 @@ def folder(prepared, tmp_path, monkeypatch):
 
 def test_analyze_gates_on_the_sqnr(capsys, tmp_path):
     assert main(["analyze", "model.fxq", *DATA, "--json", "-o", "report.html"]) == 0
-    sqnr = json.loads(capsys.readouterr().out)["error"]["sqnr"]
+    sqnr = min(min(own["sqnr"], own["kl_db"]) for own in json.loads(capsys.readouterr().out)["output_errors"])
     assert "stem.0" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert [main(["analyze", "model.fxq", *DATA, "--min-sqnr", str(sqnr + more)]) for more in (-1, 1)] == [0, 3]
 

@@ -105,7 +105,7 @@ def test_smoothing_rescues_quiet_channels_where_equalization_cannot_pass(between
         model[2].weight.data[:, 2:] *= 50
     assert gain(stages.smooth, model, batches) > 6
     check_export(model, fxq.quantize(model, batches), path, batches[0], least_db=30)
-    assert kernels(path)["QLinearConv"] == 2
+    assert "Conv" not in kernels(path)
 
 
 def test_a_wide_first_filter_is_refined_for_the_faster_kernel_and_cannot_saturate(path):
