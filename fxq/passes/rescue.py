@@ -20,7 +20,8 @@ from fxq.targets.schemes import Scheme
 
 _MOST_LAYERS = 3
 _MOST_TIME = 0.3  # of the model's
-_MOST_WEIGHTS = 0.002  # a layer with a larger share keeps its integer weights, or the file would swell
+# A layer with more weights than this number, and this share of all, keeps them as integers, or the file would swell.
+_FEW_WEIGHTS, _SMALL_SHARE = 4096, 0.002
 _LEAST_GAIN_DB = 0.6  # for each layer
 _NOTABLE_SHARE = 0.025
 
@@ -42,7 +43,7 @@ class Rescue(Pass):
             return len(move) <= _MOST_LAYERS and sum(costs[op] for op in move) <= _MOST_TIME * sum(costs.values())
 
         def scheme(op: Operation) -> Scheme | None:
-            is_small = sizes[op] <= _MOST_WEIGHTS * sum(sizes.values())
+            is_small = sizes[op] <= max(_FEW_WEIGHTS, _SMALL_SHARE * sum(sizes.values()))
             return None if is_small else Scheme(layers[op][0].weight_quantizer.format)  # type: ignore[union-attr]
 
         if not (move := sorted(ruinous_layers(noise, raiser.held, is_affordable))):
@@ -50,7 +51,7 @@ class Rescue(Pass):
         graph._become(raiser.raised({op.name: scheme(op) for op in move}, "they caused much of the error"))
         share = sum(costs[op] for op in move) / sum(costs.values())
         names = some(op.module or op.name for op in move)
-        graph._notes.append(f"Computed in float for the sake of accuracy, at {share:.0%} of the work: {names}.")
+        graph._notes.append(f"Taken off the integer kernels for the sake of accuracy, at {share:.0%} of the work: {names}.")
         return True
 
 
