@@ -51,7 +51,7 @@ class Rescue(Pass):
         graph._become(raiser.raised({op.name: scheme(op) for op in move}, "they caused much of the error"))
         share = sum(costs[op] for op in move) / sum(costs.values())
         names = some(op.module or op.name for op in move)
-        graph._notes.append(f"Taken off the integer kernels for the sake of accuracy, at {share:.0%} of the work: {names}.")
+        graph._notes.append(f"Off the integer kernels for the sake of accuracy ({share:.0%} of the work): {names}.")
         return True
 
 
