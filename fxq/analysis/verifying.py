@@ -27,6 +27,7 @@ from fxq.execution.figures import OutputError, excerpt, output_errors, worst_of
 from fxq.execution.meter import ErrorMeter, compared, sqnr_between
 from fxq.execution.sample import feeds_from, pieces, resized, samples_in
 from fxq.export.divergence import Tapped
+from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_file import write_onnx
 from fxq.export.opsets import IR_VERSIONS
 from fxq.ir.float32 import with_float_interface
@@ -157,7 +158,7 @@ def verify(
         graph = with_float_interface(graph, float_type)
     feeds = [resized(graph, feed.inputs, sizes) for feed in feeds]
     session = target._runtime.open(path)
-    reference, simulated, actual = _outputs(graph, session, feeds, path)
+    reference, simulated, actual = _outputs(graph, Dequantizing(session, model, list(graph.outputs)), feeds, path)
     sqnr, predicted = (_sqnr(graph, reference, own, feeds) for own in (actual, simulated))
     agreements = [sqnr_between(graph, *each) for each in zip(simulated, actual, feeds, strict=True)]
     opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))

@@ -1,5 +1,6 @@
 """The pipeline, top to bottom."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -19,7 +20,8 @@ from fxq.api.recipe import Recipe
 from fxq.calibration.first_pass import FirstPass
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
-from fxq.capture.tracing import Model, binder_for, capture
+from fxq.capture.pixels import EXTENSION, Pixels
+from fxq.capture.tracing import Model, binder_for, capture, unwrapped
 from fxq.errors import FxqError, check_choice
 from fxq.execution.executor import Observers
 from fxq.execution.sample import pieces
@@ -61,6 +63,8 @@ def quantize(
     max_drop: float | None = None,
     outputs: Sequence[str] | None = None,
     inputs: Select | None = None,
+    pixels: Sequence[Any] | None = None,
+    integer_outputs: bool = False,
     dynamic_shapes: DynamicShapes = None,
     submodules: Sequence[str | type] | None = None,
     steps: int | None = None,
@@ -86,6 +90,9 @@ def quantize(
         max_drop: raise the precision of the cheapest layers until `metric` is at most this far below the float model's.
         outputs: the names of those that count, for figures, warnings and budgets. By default, all float ones.
         inputs: a function from a batch to the model's arguments.
+        pixels: the mean and standard deviation that the model's images are normalized with, after dividing by 255.
+            The result then takes uint8 frames with the channels last. `batches` may hold either.
+        integer_outputs: whether to quantize the outputs too. The file then gives their codes.
         dynamic_shapes: for each input that it names, the axes that take any size.
         submodules: for a model that cannot be captured whole, the parts to quantize, by path, pattern or type.
             `dynamic_shapes` and `outputs` then use names like `path.input`.
@@ -145,6 +152,11 @@ def _run(
 ) -> QuantizedModel | PartlyQuantizedModel:
     model = model.graph if isinstance(model, QuantizedModel) else model
     bind = binder_for(model, recipe.inputs)
+    if recipe.pixels is not None:
+        if isinstance(model, Graph) or not isinstance(model, nn.Module):
+            raise FxqError("This model is already captured, and its inputs are settled. Give pixels= the nn.Module.")
+        bind.pixels = Pixels.of(recipe.pixels)
+        model = bind.pixels.before(unwrapped(model), bind.float_dtype)
     try:
         with (
             showing_progress(recipe.progress),
@@ -170,6 +182,7 @@ def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Reci
         for name in recipe.outputs or ():
             check_choice("output", name, graph.outputs)
         graph._counted_outputs = tuple(recipe.outputs or ())
+        graph.extensions |= {EXTENSION: list(map(list, dataclasses.astuple(bind.pixels)))} if bind.pixels else {}
         compute_in_float32(graph)
         normalize(graph)
         recipe.placement.apply(graph, resolve_overrides(graph, recipe.overrides, recipe.placement.target))

@@ -13,6 +13,7 @@ from fxq.calibration.ranges import METHODS
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Select
 from fxq.capture.ends import BOTH_ENDS, Ends
+from fxq.capture.pixels import Pixels
 from fxq.errors import FxqError, check_choice, first_line
 from fxq.passes.efforts import EFFORTS, requested_steps, steps_of_effort
 from fxq.passes.protocol import Pass
@@ -37,6 +38,8 @@ class Recipe:
     max_drop: float | None = None
     outputs: Sequence[str] | None = None
     inputs: Select | None = None
+    pixels: Sequence[Any] | None = None
+    integer_outputs: bool = False
     dynamic_shapes: DynamicShapes = None
     submodules: Sequence[str | type] | None = None
     steps: int | None = None
@@ -57,7 +60,7 @@ class Recipe:
     @property
     def placement(self) -> Placement:
         target = target_from(self.target)
-        return Placement(target, target._scheme(self.scheme), self.for_training, self.ends)
+        return Placement(target, target._scheme(self.scheme), self.for_training, self.ends, self.integer_outputs)
 
     def refinements(self) -> list[Step]:
         """Fresh ones, since a pass remembers what it has observed."""
@@ -78,6 +81,7 @@ class Recipe:
         ):
             raise FxqError(f"outputs is a list of names, such as ['logits'], not {self.outputs!r}.")
         self._check_budget()
+        self._check_interface()
         try:
             torch.zeros(1, device=self.device).item()  # the meta device has no values
         except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -93,3 +97,12 @@ class Recipe:
             raise FxqError("metric, a function from a model to a score where higher is better, goes with max_drop.")
         if self.metric is not None and self.submodules is not None:
             raise FxqError("A metric scores a whole model. With submodules, use min_sqnr, which holds for each part.")
+
+    def _check_interface(self) -> None:
+        if self.pixels is not None:
+            Pixels.of(self.pixels)
+        if (self.pixels is not None or self.integer_outputs) and (self.submodules is not None or self.for_training):
+            raise FxqError("pixels and integer_outputs are for `quantize` of a whole model. Leave them out here.")
+        scheme = self.placement.scheme
+        if self.integer_outputs and (not scheme.activations or scheme.dynamic or scheme.activations.exponent_bits):
+            raise FxqError("integer_outputs needs a scheme with calibrated integer activations, such as 'w8a8'.")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxq.capture.pixels import Pixels
 from fxq.capture.tensors import check_dense, check_has_values, is_empty, tensors_in
 from fxq.errors import FxqError
 from fxq.ir.signature import Parameters
@@ -68,6 +69,7 @@ class Binder:
     takes_list: bool = False  # the first parameter is a list of tensors, as in torchvision's detectors
     notes: dict[str, None] = field(default_factory=dict)
     takes_sparse: bool = False  # the arguments go to the user's own code, not to a graph
+    pixels: Pixels | None = None
 
     @staticmethod
     def for_model(model: nn.Module, select: Select | None) -> "Binder":
@@ -85,7 +87,7 @@ class Binder:
         if is_empty(arguments):
             name, tensor = next(tensors_in(arguments))
             raise FxqError(f"A batch is empty: {name!r} has the shape {list(tensor.shape)}. Leave such batches out.")
-        return arguments
+        return self.pixels.as_frames(arguments) if self.pixels else arguments
 
     def labels(self, batch: Any) -> dict[str, Any]:
         """Those that `__call__` drops from a mapping, if the model takes them."""

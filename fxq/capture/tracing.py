@@ -22,6 +22,7 @@ from fxq.capture.convert import Converter, finish, is_user_file
 from fxq.capture.exporting import export, in_mode, quiet_tracing
 from fxq.capture.mutation import make_pure
 from fxq.capture.packed import unpacking_sequences
+from fxq.capture.pixels import EXTENSION, Pixels
 from fxq.errors import FxqError, first_line
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
@@ -55,7 +56,8 @@ def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_s
 def binder_for(model: Model, select: Select | None) -> Binder:
     if isinstance(model, Graph):
         floats = (described.dtype for described in model._signature.inputs if described.dtype.is_floating_point)
-        return Binder(model._signature.parameters, select, next(floats, torch.float32))
+        pixels = Pixels.of(model.extensions[EXTENSION]) if EXTENSION in model.extensions else None
+        return Binder(model._signature.parameters, select, next(floats, torch.float32), pixels=pixels)
     if isinstance(model, ExportedProgram):
         return Binder(_program_call(model)[0], select)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):

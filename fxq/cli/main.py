@@ -146,6 +146,14 @@ def _quantize_arguments(add: Add) -> None:
     )
     add("--metric", metavar="FILE.py:FUNCTION", help="a function from a model to a score, where higher is better")
     add("--max-drop", type=_number, metavar="X", help="raise the cheapest layers until --metric drops by at most X")
+    add(
+        "--pixels",
+        type=_numbers,
+        nargs=2,
+        metavar=("MEAN", "STD"),
+        help="take uint8 frames, channels last, in place of images normalized so; such as 0.5,0.5,0.5 0.25",
+    )
+    add("--integer-outputs", action="store_true", help="give codes, whose scales stand in the file's metadata")
     add("--format", help="qdq, encodings or ncnn (default: what the target reads)")
     add("--opset", type=int, choices=range(13, 22), default=21, metavar="N", help="13 to 21 (default: %(default)s)")
     add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="fix an axis in the file, as batch=1")
@@ -160,6 +168,10 @@ def _number(text: str) -> float:
         if math.isfinite(number := float(text)):
             return number
     raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 27.5")
+
+
+def _numbers(text: str) -> list[float]:
+    return list(map(_number, text.split(",")))
 
 
 def _size(text: str) -> tuple[str, int]:

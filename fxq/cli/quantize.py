@@ -56,7 +56,9 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             if is_published(arguments.model):
                 quantized.graph.extensions["fxq.preprocessing"] = arguments.model
             _write(quantized, arguments.output, arguments.save, exporting)
-            feed = feed_from(quantized.graph, binder_for(source.model, options["inputs"])(first))
+            bind = binder_for(source.model, options["inputs"])
+            bind.pixels = binder_for(quantized.graph, None).pixels
+            feed = feed_from(quantized.graph, bind(first))
             print(_measured(quantized, arguments.output, feed, exporting))
     for warning in caught:
         if warning.category in (AccuracyWarning, NotRunWarning, SpeedWarning):
@@ -77,6 +79,8 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     return options | {
         "submodules": list(map(_override_key, arguments.submodule)) or None,
         "outputs": arguments.counted_output,
+        "pixels": arguments.pixels,
+        "integer_outputs": arguments.integer_outputs,
     }
 
 

@@ -18,6 +18,7 @@ from fxq.execution.executor import Executor, release_weights, watching_randomnes
 from fxq.execution.feeds import Feed
 from fxq.execution.meter import ErrorMeter, thinned
 from fxq.export.divergence import BREAKS_TIES, Tapped
+from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_model import build_model
 from fxq.export.probes import first_probes, second_probes
 from fxq.ir.graph import Graph
@@ -46,7 +47,7 @@ class FileCheck:
         if not has_runtime:
             return "install the 'onnxruntime' extra for that"
         try:
-            session = self._open(path)
+            session = Dequantizing(self._open(path), model, list(self._graph.outputs))
         except Exception as error:  # a runtime's errors share no base class
             if self._target._runtime.may_lack(error, {node.domain for node in model.graph.all_nodes()}):
                 return f"ONNX Runtime cannot stand in for its target ({first_line(error)})"
@@ -119,6 +120,7 @@ class FileCheck:
     def _first_wrong_operator(self, feed: Feed, last: Operation | None) -> Operation | None:
         """From another export, in which every value on the way to `last` is an output."""
         fork = self._graph._fork()
+        fork._has_integer_outputs = False
         for op in (*last.upstream(), last) if last else ():
             for own in fork.operations[op.name].outputs if not op.quantizer else ():
                 if own.is_tensor and not (own.is_constant or own.is_output or own.dtype.is_complex):

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from fxq.calibration.calibrator import activation_sites
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
+from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_model import save_model
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
@@ -58,7 +59,7 @@ class Tapped:
         save_model(model, path := Path(self._folder.name, "tapped.onnx"))
         while len(model.graph.outputs) > count:
             model.graph.remove(model.graph.outputs.pop().producer(), safe=True)  # type: ignore[arg-type]
-        self._session = open(path)
+        self._session = Dequantizing(open(path), model, list(graph.outputs))
 
     def __enter__(self) -> "Tapped":
         return self

@@ -57,6 +57,8 @@ class Lowering(NodeWriter):
         dtype = _container(stored, packed=False)
         scale = self._store("scale", quantizer.scale)
         zero_point = self._store("zero_point", quantizer.zero_point - format.lowest + stored.lowest, dtype)
+        if values.dtype == ir.DataType.UINT8:  # an image's bytes are their own codes
+            return self._dequantize(values, scale, zero_point)
         # A runtime may delete a ReLU before a float format, and merge two grids in a row into a third.
         if format.exponent_bits or (
             (source := values.producer()) and source.op_type == "DequantizeLinear" and source.inputs[1] is not scale

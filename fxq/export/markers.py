@@ -19,6 +19,7 @@ from fxq.ir.operators import CLAMPS, CONVOLUTIONS
 from fxq.ir.plan import Plan
 from fxq.ir.views import Operation, Variable, clamp_bounds, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, WeightQuantizer
+from fxq.quant.bytes import BYTE_RANGE, bytes_behind
 from fxq.targets.kernels import Kernel
 from fxq.targets.runtime import Runtime
 from fxq.targets.target import Target
@@ -78,7 +79,9 @@ class _Marking:
         if op in self._absorbed or (isinstance(op.quantizer, DynamicQuantizer) and op.quantizer.format.block):
             return self._values[op.inputs[0]]
         if op.quantizer:
-            return self._around(Marker("activation", op.output), op.inputs[0])
+            may_be_codes = self._has_qdq and getattr(op.quantizer, "fixed", None) == BYTE_RANGE
+            codes = bytes_behind(op.inputs[0]) if may_be_codes else None
+            return self._around(Marker("activation", op.output), codes or op.inputs[0])
         if op._is_helper and (helper := layer_of(op)) and not helper.weight_quantizer:  # in float, plain is faster
             gains = self._values[op["weight"]].squeeze(1)
             return self._values[helper.input] * gains + self._values[op["bias"]].reshape(gains.shape)

@@ -37,6 +37,8 @@ def write_onnx(
     writable(path)
     _check_format(graph, file_format, Path(path))
     opsets.check_opset(graph, opset, has_qdq=file_format == "qdq")
+    if float_type is not None and graph._has_integer_outputs:
+        raise FxqError("This model has integer outputs. Leave out float_type.")
     graph = graph if float_type is None else with_float_interface(graph, float_type)
     signature = _with_sizes(graph._signature, sizes or {}, fix_all=target.static_graph)
     if signature != graph._signature:

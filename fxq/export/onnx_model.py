@@ -11,6 +11,7 @@ from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
 
 from fxq._version import VERSION
 from fxq.export import opsets
+from fxq.export.integer_outputs import give_codes
 from fxq.export.lowering import Lowering
 from fxq.export.markers import MarkedGraph
 from fxq.export.side_files import FloatLowering
@@ -33,6 +34,8 @@ def build_model(graph: Graph, target: Target, file_format: str, opset: int) -> t
     lowering.run(marked.markers())
     if has_qdq:
         target._runtime.polish(model.graph)
+    if has_qdq and graph._has_integer_outputs:
+        give_codes(model, graph)
     if opset < opsets.LOWEST_TRANSLATED:
         opsets.downgrade(model, opset)
     passes.RemoveUnusedNodesPass()(model)

@@ -48,6 +48,7 @@ def encode(graph: Owner) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "module_types": graph._module_types,
         "notes": graph._notes,
         "counted_outputs": graph._counted_outputs,
+        "has_integer_outputs": graph._has_integer_outputs,
         "nodes": _encode_nodes(graph.module),
     }
     if (plan := graph.plan) is not None:
@@ -66,6 +67,7 @@ def decode(
     graph._module_types = dict(description["module_types"])
     graph._notes = list(description["notes"])
     graph._counted_outputs = tuple(description.get("counted_outputs", ()))
+    graph._has_integer_outputs = bool(description.get("has_integer_outputs"))
     if len(graph.outputs) != len(signature.result.leaf_paths()) or len(graph.inputs) != len(signature.inputs):
         raise FxqError("its inputs and outputs do not match its signature")
     graph._compiled()

@@ -51,6 +51,7 @@ class Graph(nn.Module):
         self._notes: list[str] = []  # what the user should know of how the graph was made
         self._plan: Plan[Any] | None = None
         self._counted_outputs: tuple[str, ...] = ()  # those that the user wants error measured on; by default, all
+        self._has_integer_outputs = False  # whether a file gives the codes of the float ones
         self._sample: Any = None  # a little real input to check exports on. It is the user's data, and is never saved
         self._padding: Any = None  # what the executor has found out about the masks among the inputs
         self._changed()
@@ -261,6 +262,10 @@ class Graph(nn.Module):
     def _rewire(self, calls: Mapping[fx.Node, wiring.Call]) -> None:
         self._changed()
         wiring.rewire(calls)
+
+    def _replace_output(self, old: Variable, new: Variable) -> None:
+        results = tuple(self._unwrap([new if own == old else own for own in self.outputs.values()]))
+        self._rewire({self.module.graph.output_node(): ((results,), {})})
 
     def _erase_unused(self, views: Iterable[_View]) -> None:
         """Erase those that nothing reads, and all that only they read."""

@@ -22,6 +22,7 @@ from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, Variable, clamp_bounds, locate, passes_scale, site_of
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, Quantizer, WeightQuantizer
+from fxq.quant.bytes import BYTE_RANGE, bytes_behind, fold_normalization
 from fxq.quant.regions import respell_for_integers, stranded_helpers
 from fxq.quant.selection import select_schemes
 from fxq.rewrite.identities import READS_STRIDES
@@ -37,6 +38,7 @@ class Placement:
     scheme: Scheme
     for_training: bool = False
     ends: Ends = BOTH_ENDS
+    integer_outputs: bool = False
 
     def apply(
         self, graph: Graph, overridden: Mapping[Operation, Scheme | None], why: Mapping[str, str] | None = None
@@ -55,9 +57,11 @@ class Placement:
                 "around it with submodules=[...]."
             )
         compute_in_float32(graph)
-        # Checkpoints of training hold a scale for each of the model's own operators.
-        if why is None and not self.for_training and respell_for_integers(graph, self.target, schemes, overridden):
-            schemes, reasons = select_schemes(graph, self.target, self.scheme, overridden, self.ends)
+        if why is None and not self.for_training:  # checkpoints hold a scale for each of the model's own operators
+            for layer in (layer for layer, scheme in schemes.items() if _takes_bytes(scheme)):
+                fold_normalization(layer)
+            if respell_for_integers(graph, self.target, schemes, overridden):
+                schemes, reasons = select_schemes(graph, self.target, self.scheme, overridden, self.ends)
         for layer in stranded_helpers(graph, self.target, schemes, overridden):
             reasons[layer.op.name] = "it lies outside the integer kernels"
             del schemes[layer]
@@ -74,6 +78,7 @@ def without_quantizers(graph: Graph) -> Graph:
     """The float reference. It shares its tensors with `graph`."""
     plain = graph._fork()
     plain._adopt(None)
+    plain._has_integer_outputs = False
     for op in list(plain.operations.values()):
         if op.quantizer:
             plain.remove(op)
@@ -101,7 +106,9 @@ class _Placer:
         self.shared: dict[tuple[object, ...], Variable] = {}
 
     def run(self) -> None:
-        operations = list(self.graph.operations.values())
+        operations, format = list(self.graph.operations.values()), self._output_format()
+        for output in self._float_outputs() if format else ():
+            self.wanted[output].add(format)
         for op in reversed(operations):
             self._choose_kernel(op)
             self._note_demand(op)
@@ -110,6 +117,10 @@ class _Placer:
                 self._quantize_layer(layer)
             if (match := self.matches.get(op)) and match.root == op:
                 self._quantize_kernel(match)
+        for output in self._float_outputs() if format else ():
+            if not isinstance(output.quantizer, ActivationQuantizer):
+                self.graph._replace_output(output, self._once(output, ActivationQuantizer(format)))
+        self.graph._has_integer_outputs = format is not None
 
     def operands(self, layer: Layer) -> Operands | None:
         if (scheme := self.schemes.get(layer)) is None:
@@ -121,6 +132,16 @@ class _Placer:
 
     def wants_integers(self, op: Operation) -> bool:
         return bool(self.wanted[op.output]) or self.placement.for_training  # checkpoints hold a scale for it
+
+    def _output_format(self) -> Format | None:
+        format = self.placement.scheme.activations if self.placement.integer_outputs else None
+        return format and dataclasses.replace(format, bits=max(8, format.bits))
+
+    def _float_outputs(self) -> list[Variable]:
+        floats = [own for own in self.graph.outputs.values() if own.is_tensor and own.dtype.is_floating_point]
+        if other := next((own.dtype for own in floats if own.dtype != torch.float32), None):
+            raise FxqError(f"Integer outputs stand for float32, not {other}. Convert the model with .float() first.")
+        return list(dict.fromkeys(floats))
 
     def _choose_kernel(self, op: Operation) -> None:
         for _, found in candidates(op, self.kernels, self):
@@ -224,7 +245,8 @@ class _Placer:
         if format := self._static_format(layer):
             source = layer.input.quantizer
             if not isinstance(source, ActivationQuantizer) or source.format != format:
-                self._quantize_input(layer, ActivationQuantizer(format))
+                is_exact = _takes_bytes(scheme) and bytes_behind(layer.input)
+                self._quantize_input(layer, ActivationQuantizer(format, BYTE_RANGE if is_exact else None))
         elif dynamic := operands and operands.activations:
             op.set_input(layer.input_port, self._once(layer.input, DynamicQuantizer(dynamic)))
 
@@ -249,6 +271,10 @@ def quantize_bias(layer: Layer, bias: Variable, bits: int | None) -> None:
     sources = (layer.input.quantizer, layer.weight_quantizer) if bits else None
     quantizer: Quantizer = BiasQuantizer(layer.channels, sources, bits or 32)  # type: ignore[arg-type]
     layer.op.set_input("bias", layer.op.graph._quantize(bias, quantizer))
+
+
+def _takes_bytes(scheme: Scheme) -> bool:
+    return scheme.activations == Format(8) and not scheme.dynamic
 
 
 def _widened(format: Format, kernel: Kernel) -> Format:

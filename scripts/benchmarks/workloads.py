@@ -77,10 +77,10 @@ def _images(data: Path, model: nn.Module, mean: Sequence[float], std: Sequence[f
     return Workload(model.eval(), calibration, evaluation, "top-1 %", _accuracy(labels))
 
 
-def _timm(name: str, data: Path) -> Workload:
+def _timm(name: str, data: Path, count: int = 872) -> Workload:
     import timm
 
-    return _images(data, timm.create_model(name, pretrained=True), *IMAGENET)
+    return _images(data, timm.create_model(name, pretrained=True), *IMAGENET, count)
 
 
 def _efficientnet_lite0(data: Path) -> Workload:
@@ -175,6 +175,10 @@ WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "resnet18": partial(_timm, "resnet18.a1_in1k"),
     "resnet50": partial(_timm, "resnet50.a1_in1k"),
     "efficientnet_lite0": _efficientnet_lite0,
+    "efficientnet_b0": partial(_timm, "efficientnet_b0.ra_in1k"),
+    "mobilenetv3_small": partial(_timm, "mobilenetv3_small_100.lamb_in1k"),
+    "densenet121": partial(_timm, "densenet121.ra_in1k", count=256),
+    "convnext_tiny": partial(_timm, "convnext_tiny.fb_in1k", count=256),
     "vit_base": _vit,
     "distilbert_sst2": _distilbert,
     "minilm_sts": _minilm,
