@@ -120,6 +120,8 @@ class Executor:
         if isinstance(function, Quantizer):
             if not (self.quantized if isinstance(self.quantized, bool) else function in self.quantized):
                 return op._results(args[0])
+        elif op._is_helper and op.type != "mul" and op not in self.stand_ins:
+            function = _scale_and_shift
         elif in_place:
             function = _IN_PLACE.get(function, function)
         # A quantized run keeps the simulation's kernels, since another order of summation would move some codes.
@@ -191,6 +193,11 @@ def _may_overwrite_input(op: Operation) -> bool:
         return False
     is_alike = (source.shape, source.dtype) == (op.output.shape, op.output.dtype)
     return is_alike and producer.type in _NEVER_ALIAS and source.sole_consumer is not None
+
+
+def _scale_and_shift(input: Tensor, weight: Tensor, bias: Tensor, *_: object) -> Tensor:
+    """A helper, which as a convolution would take several times as long."""
+    return torch.addcmul(bias.view_as(weight[:, 0]), input, weight[:, 0])
 
 
 def _is_faster_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:

@@ -26,6 +26,7 @@ from fxq.targets.sessions import Session
 
 # Sums in another order move a few values across a rounding boundary. A wrong kernel or scale moves many.
 _MOST_MOVED_SHARE = 0.1
+_TIE = 0.501  # of a step
 _SAME_DB = 40.0
 # ONNX leaves open, or PyTorch does, which of several equal values these pick.
 BREAKS_TIES = frozenset({"argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "mode", "sort", "topk"})
@@ -80,6 +81,10 @@ class Tapped:
             acts = not op.quantizer or self._acting is True
             result, replaced = op._operator(*args, **kwargs) if acts else args[0], []
             for variable, simulated in op._results(result).items():
+                if variable in steps and simulated.shape == actual[variable].shape:
+                    # One grid may lie halfway between the points of the next, as after a hard sigmoid.
+                    is_as_near = (actual[variable] - args[0]).abs() <= _TIE * steps[variable]
+                    simulated = actual[variable].where(is_as_near, simulated)
                 if variable in actual and variable.is_tensor:
                     if _differs(variable, simulated, actual[variable], feed.at(variable), steps):
                         parted.append(variable)

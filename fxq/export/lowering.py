@@ -126,6 +126,14 @@ class Lowering(NodeWriter):
         zero_point = self._store("zero_point", torch.zeros_like(scale), ir.DataType.INT32, name)
         return self._dequantize(codes, self._store("scale", scale, name=name), zero_point, axis=0)
 
+    def _conv(self, marker: Marker, values: ir.Value) -> ir.Value:
+        layer = marker.layer
+        assert layer is not None
+        taps, strides, pads, dilations = map(list, zip(*layer.windows, strict=True))
+        stored = [self._weight(marker), *([self._bias(marker)] if layer.bias else [])]
+        attrs: dict[str, Any] = {"kernel_shape": taps, "strides": strides, "pads": pads * 2, "dilations": dilations}
+        return self.node("Conv", values, *stored, **attrs, group=layer.groups)
+
     def _linear(self, marker: Marker, values: ir.Value) -> ir.Value:
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None

@@ -29,7 +29,7 @@ DOMAIN = "fxq"
 
 @dataclass(frozen=True)
 class Marker:
-    kind: Literal["activation", "weight", "bias", "linear", "embedding", "barrier", "kernel"]
+    kind: Literal["activation", "weight", "bias", "conv", "linear", "embedding", "barrier", "kernel"]
     variable: Variable  # that the marker yields
     layer: Layer | None = None
     grid: Variable | None = None  # whose quantizer an activation borrows
@@ -91,6 +91,8 @@ class _Marking:
                 return self._whole_layer(layer)
             if self._has_qdq and (kernel := kernel_of(op, self._plan)) and kernel._unfolds:
                 return self._patch_product(layer)
+            if _is_plain_convolution(layer):
+                return self._convolution(layer)
             marked |= self._stored_inputs(layer)
         for guarded in (variable for variable in self._runtime.guarded_inputs(op) if variable.quantizer):
             marked[guarded] = self._around(Marker("barrier", guarded), guarded)
@@ -120,6 +122,15 @@ class _Marking:
         if layer.kind == "embedding":
             return self._mark(Marker("embedding", layer.op.output, layer), [values], (*values.shape, layer.channels))
         return self._product(layer, values)
+
+    def _convolution(self, layer: Layer) -> Tensor:
+        """One marker, where its weight, its bias and the operator would be three to trace."""
+        values = self._values[layer.input]
+        sizes = [
+            (size + 2 * margin - spacing * (taps - 1) - 1) // step + 1
+            for size, (taps, step, margin, spacing) in zip(values.shape[2:], layer.windows, strict=True)
+        ]
+        return self._mark(Marker("conv", layer.op.output, layer), [values], (values.shape[0], layer.channels, *sizes))
 
     def _patch_product(self, layer: Layer) -> Tensor:
         patches = _patches(self._values[layer.input], layer.weight.shape[2:])
@@ -154,6 +165,14 @@ def _is_absorbed(op: Operation) -> bool:
     scale, zero_point, format = float(quantizer.scale), float(quantizer.zero_point), quantizer.format
     covers_range = low / scale + zero_point < format.lowest + 0.5 and high / scale + zero_point > format.highest - 0.5
     return covers_range and op.output.shape == op.inputs[0].shape
+
+
+def _is_plain_convolution(layer: Layer) -> bool:
+    if layer.kind != "conv" or isinstance(layer.op["padding"], str):
+        return False
+    if (source := layer.input.producer) and _is_conv_padding(source):  # onnxscript merges the two
+        return False
+    return len(layer.input.shape) == len(layer.weight.shape) and bool(layer.bias_quantizer or not layer.bias)
 
 
 def _is_conv_padding(op: Operation) -> bool:

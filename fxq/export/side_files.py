@@ -118,6 +118,11 @@ class FloatLowering(Lowering):
             self._grids[stored] = _Grid(quantizer.bits, True, quantizer.scale, torch.zeros_like(quantizer.scale))
         return stored
 
+    def _conv(self, marker: Marker, values: ir.Value) -> ir.Value:
+        result = super()._conv(marker, values)
+        self._layers[result.producer()] = marker.layer  # type: ignore[index,assignment]
+        return result
+
     def _linear(self, marker: Marker, values: ir.Value) -> ir.Value:
         layer = marker.layer
         assert layer is not None

@@ -90,6 +90,13 @@ class Layer:
         return max(kernel) > 1 and kernel in (stride, stride * len(kernel))
 
     @property
+    def windows(self) -> list[tuple[int, int, int, int]]:
+        """For each axis that a convolution slides along: its taps, stride, padding and dilation."""
+        kernel = self.weight.shape[2:]
+        settings = (self.op[name] for name in ("stride", "padding", "dilation"))
+        return list(zip(kernel, *(own * (len(kernel) // len(own)) for own in settings), strict=True))
+
+    @property
     def channel_axis(self) -> int:
         """Of the input and the output, from the end, since a convolution may come without a batch axis."""
         return 1 - len(self.weight.shape) if self.kind in ("conv", "conv_transpose") else -1

@@ -90,7 +90,8 @@ def rewire(calls: Mapping[fx.Node, Call], retyped: Mapping[fx.Node, Type] | None
         for node, call in calls.items():
             _hoist(nodes_in(call), before=node)
             node.args, node.kwargs = call[0], dict(call[1])
-        types, constants = _propagate(calls, dict(retyped or {}))
+        changed = [node for node, call in calls.items() if _as_inferred(call) != _as_inferred(previous[node])]
+        types, constants = _propagate(changed, dict(retyped or {}))
     except FxqError:
         for node, call in previous.items():
             _hoist(nodes_in(call), before=node)
@@ -127,6 +128,11 @@ def reachable(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]]
         found |= fresh
         waiting += fresh
     return found
+
+
+def _as_inferred(call: Call) -> str:
+    """All that inference sees of a call. As text, since 1, 1.0 and True are equal but give other types."""
+    return repr(fx.map_arg(call, lambda node: (node.meta["type"] or node.name, node.meta["constant"])))
 
 
 def _hoist(inputs: list[fx.Node], before: fx.Node) -> None:

@@ -71,10 +71,7 @@ class Covariance:
         return rows if len(rows) <= self._rows_per_feed else rows[self._pick(len(rows), rows.device)]
 
     def _patches(self, layer: Layer, values: Tensor) -> Tensor:
-        kernel = layer.weight.shape[2:]
-        stride, padding, dilation = (
-            _for_each(layer.op[name], len(kernel)) for name in ("stride", "padding", "dilation")
-        )
+        kernel, stride, padding, dilation = zip(*layer.windows, strict=True)
         images = (values if values.dim() == len(kernel) + 2 else values.unsqueeze(0)).movedim(1, -1)
         sizes = images.shape[1:-1]
         counts = [
@@ -95,7 +92,3 @@ class Covariance:
         for place, size in zip(inside, sizes, strict=True):
             pixel = pixel * size + place
         return F.embedding(pixel, images.flatten(0, -2)).masked_fill_(is_padding[..., None], 0).mT
-
-
-def _for_each(values: list[int], axes: int) -> list[int]:
-    return values * (axes // len(values))

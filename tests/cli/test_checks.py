@@ -27,7 +27,8 @@ def folder(prepared, tmp_path, monkeypatch):
 
 def test_analyze_gates_on_the_sqnr(capsys, tmp_path):
     assert main(["analyze", "model.fxq", *DATA, "--json", "-o", "report.html"]) == 0
-    sqnr = min(min(own["sqnr"], own["kl_db"]) for own in json.loads(capsys.readouterr().out)["output_errors"])
+    errors = json.loads(capsys.readouterr().out)["output_errors"]
+    sqnr = min(own[key] for own in errors for key in ("sqnr", "kl_db") if own[key] is not None)
     assert "stem.0" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert [main(["analyze", "model.fxq", *DATA, "--min-sqnr", str(sqnr + more)]) for more in (-1, 1)] == [0, 3]
 

@@ -120,3 +120,15 @@ def test_a_loaded_transformer_is_checked_on_made_up_tokens(path):
     fxq.quantize(small_bert(), [tokens(9) for _ in range(4)]).save(saved := path.with_suffix(".fxq"))
     fxq.load(saved).export(path)
     assert path.exists()
+
+
+def test_a_grid_that_lies_on_the_ties_of_the_next_is_no_fault(path):
+    def forward(m, x):
+        x = m.first(x)
+        return m.last(x * nn.functional.hardsigmoid(m.gate(x.mean((2, 3), keepdim=True))))
+
+    model = Lambda(forward, first=nn.Conv2d(3, 64, 1), gate=nn.Conv2d(64, 64, 1), last=nn.Conv2d(64, 8, 1))
+    model.gate.weight.data *= 10
+    batches = images()
+    fxq.quantize(model, batches, effort="fast").export(path)
+    assert sqnr(model(batches[0]), run(path, batches[0])) > 25
