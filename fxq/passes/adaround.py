@@ -7,6 +7,7 @@ All the while, half of the activations skip their quantizer at random (Wei et al
 
 import copy
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from fxq.calibration.calibrator import make_room_for_biases
 from fxq.execution.blocks import Block, blocks_of
 from fxq.execution.executor import Values
 from fxq.execution.frontier import Frontier
+from fxq.execution.meter import decibels
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Variable
@@ -33,7 +35,9 @@ DEFAULT_STEPS = 250
 # Twice as far as Adam can go in all its steps: for codes, and for the logarithms of scales.
 _ROUNDING_RATE, _ACTIVATION_RATE, _WEIGHT_RATE = 3.0, 1.0, 0.1
 _SHARE_FOR_CODES = 0.7
-_CHECKED_FEEDS = 8
+_CHECKED_SHARE, _MOST_CHECKED = 1 / 6, 8  # of the feeds, kept from learning
+# After so many blocks in a row that gained less than this, the rest are not worth their time.
+_PATIENCE, _LEAST_GAIN_DB = 3, 0.1
 _PULL = 6.0
 
 
@@ -46,16 +50,20 @@ class AdaRound(Pass):
     def apply(self, graph: Graph, samples: Samples) -> bool:
         reference, quantized = (Frontier(graph, samples, quantized=acts) for acts in (False, True))
         settled: set[nn.Module | None] = {None}
+        gains: list[float] = []
         for block in track([block for block in blocks_of(graph) if block.steps], "Learning rounding"):
             reference.run_through(block.steps[-1])
             layers = {layer.weight_quantizer: layer for layer in block.layers if layer.weight_quantizer not in settled}
             settled.update(layers)
             if (learned := list(filter(is_worth_rounding, layers.values()))) and block.outputs:
                 with full_precision(graph.device), torch.enable_grad():
-                    _reconstruct(block, learned, quantized, reference.values, self._steps)
+                    gains.append(_reconstruct(block, learned, quantized, reference.values, self._steps))
                 make_room_for_biases(all_layers(graph))
+                logging.getLogger("fxq").debug("AdaRound, to %s: %+.2f dB", learned[-1].name, gains[-1])
+                if len(gains) >= _PATIENCE and max(gains[-_PATIENCE:]) < _LEAST_GAIN_DB:
+                    break
             quantized.run_through(block.steps[-1])
-        return len(settled) > 1
+        return any(gain > 0 for gain in gains)
 
 
 class _SoftWeight:
@@ -98,13 +106,13 @@ class _SoftWeight:
 
 class _SoftActivation:
     def __init__(self, quantizer: ActivationQuantizer, random: torch.Generator) -> None:
-        self.quantizer, self._random = quantizer, random
+        self.quantizer, self._random, self.drops = quantizer, random, True
         self.log_gain = torch.zeros_like(quantizer.scale, requires_grad=True)
 
     def __call__(self, values: Tensor) -> Tensor:
         quantizer = self.quantizer
         rounded = fake_quantize(values, self._scale(), quantizer.zero_point, quantizer.format)
-        if quantizer.format.bits >= 8:
+        if quantizer.format.bits >= 8 or not self.drops:
             return rounded
         # One draw serves the whole batch: drawing costs more than quantizing.
         dropped = torch.empty_like(values[:1]).bernoulli_(0.5, generator=self._random)
@@ -122,14 +130,16 @@ class _SoftActivation:
         )
 
 
-def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: list[Values], steps: int) -> None:
+def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: list[Values], steps: int) -> float:
+    """Returns the dB gained on feeds that were not learned from. If there are none to gain, nothing changes."""
     executor = copy.copy(start.executor)
     random = torch.Generator(executor.graph.device).manual_seed(0)
     weights = [_SoftWeight(layer) for layer in layers]
     used = dict.fromkeys(op.quantizer for op in block.steps)
     activations = [_SoftActivation(own, random) for own in used if isinstance(own, ActivationQuantizer)]
     learners: list[_SoftWeight | _SoftActivation] = [*weights, *activations]
-    feeds = itertools.cycle(range(len(wanted)))
+    spared = min(int(len(wanted) * _CHECKED_SHARE), _MOST_CHECKED)
+    feeds = itertools.cycle(range(spared, len(wanted)))
 
     def loss(feed: int, acting: Iterable[_SoftWeight | _SoftActivation]) -> Tensor:
         softened: dict[object, Any] = {soft.quantizer: soft for soft in acting}
@@ -139,13 +149,18 @@ def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: lis
         return _loss(block.outputs, values, wanted[feed])
 
     @torch.no_grad()
-    def error_of_codes() -> Tensor:
-        return reduced(torch.stack([loss(feed, weights) for feed in range(min(len(wanted), _CHECKED_FEEDS))]).sum())
+    def error() -> Tensor:
+        for soft in activations:
+            soft.drops = False
+        losses = [loss(feed, learners) for feed in range(spared or len(wanted))]
+        for soft in activations:
+            soft.drops = True
+        return reduced(torch.stack(losses).sum())
 
     def next_loss() -> Tensor:
         return loss(next(feeds), learners)
 
-    before = error_of_codes()
+    before = error()
     for soft in weights:
         soft.loosen()
     code_steps = round(steps * _SHARE_FOR_CODES)
@@ -154,7 +169,7 @@ def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: lis
             soft.pull_to_grid(_PULL * progress / code_steps)
     for soft in weights:
         soft.moves = soft.moves.detach().round()
-    if error_of_codes() >= before:  # GPTQ is hard to beat in few steps
+    if error() >= before:  # GPTQ is hard to beat in few steps
         for soft in weights:
             soft.moves.zero_()
     rates = {soft.log_gain: _ACTIVATION_RATE for soft in activations} | {
@@ -162,9 +177,11 @@ def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: lis
     }
     for _ in _descend(next_loss, rates, steps - code_steps):
         pass
+    gain = decibels(float(error() / before))
     with torch.no_grad():
-        for learner in learners:
+        for learner in learners if gain > 0 else ():
             learner.commit()
+    return gain
 
 
 def _descend(loss: Callable[[], Tensor], rates: Mapping[Tensor, float], steps: int) -> Iterator[float]:

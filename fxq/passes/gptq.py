@@ -39,6 +39,7 @@ _FEWEST_FOR_FEEDBACK_ALONE = 64
 # into independent blocks. At 8 bits, weights cause only part of the error, and get less.
 _PRODUCTS_TO_FACTOR, _PRODUCTS_TO_FACTOR_AT_8_BITS = 1 << 37, 1 << 29
 _ROWS, _ROWS_AT_8_BITS = 32768, 6144
+_VALUES_GATHERED_AT_8_BITS = 1 << 24  # for each layer; a wide depthwise one would take longer than the model's run
 _PRODUCTS_TO_TRY_SCALES = 1 << 34  # for each layer
 _BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one stretch of the run
 
@@ -92,6 +93,8 @@ def _widest(layer: Layer) -> int:
 
 def _empty_covariance(layer: Layer, feeds: int) -> Covariance:
     rows = min(_ROWS if _is_narrow(layer) else _ROWS_AT_8_BITS, _PLENTY_FOR_AN_INPUT * _inputs(layer))
+    if layer.is_depthwise and not _is_narrow(layer):
+        rows = min(rows, _VALUES_GATHERED_AT_8_BITS // (layer.groups * _inputs(layer)))
     return Covariance(layer, _widest(layer), math.ceil(rows / feeds))
 
 
