@@ -1,46 +1,34 @@
 """Roughly what a graph costs to run, in the time of one product in float."""
 
-import math
 from collections.abc import Iterable
 
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, layers_of, unquantized
+from fxq.ir.layers import Layer, unquantized
 from fxq.ir.plan import Plan
-from fxq.ir.views import Operation, Variable, passes_scale
+from fxq.ir.views import Operation, passes_scale
 from fxq.targets.target import Target
-
-# From ONNX Runtime's profiles on x86 without VNNI, where integers gain the least.
-_INTEGER_PRODUCT = 0.55
-_FLOAT_VALUE, _INTEGER_VALUE = 24, 12  # for an operator to write one
-_CONVERSION = 28  # of one value between float and integers, which in a CNN also changes its layout
-
-
-def products(layer: Layer) -> int:
-    """For the example batch."""
-    if layer.kind == "embedding":
-        return 0
-    return _size(layer.op.output) * math.prod(layer.weight.shape) // layer.weight.shape[layer.weight_axis]
+from fxq.targets.work import CONVERSION, FLOAT_VALUE, USUAL_COST, products, size, work_in_float
 
 
 def cost_in_float(layers: Iterable[Layer]) -> int:
     """Of time, and of reading the weights."""
-    return sum(products(own) + _FLOAT_VALUE * sum(map(_size, (own.input, own.op.output, own.weight))) for own in layers)
+    return sum(products(own) + FLOAT_VALUE * sum(map(size, (own.input, own.op.output, own.weight))) for own in layers)
 
 
 def expected_costs(graph: Graph, plan: Plan[Target]) -> tuple[float, float]:
     """Of the graph as planned, and of its model in float."""
     planned = in_float = 0.0
+    costs = {kernel.name: kernel.cost for kernel in plan.target._kernels}
     for op in graph.operations.values():
         if op.quantizer:
             sides = op.inputs[0].producer, *op.output.consumers
             converts = [not (own and not own.quantizer and plan[own].requantizes) for own in sides[:1]]
             converts += [any(own and not own.quantizer and not plan[own].kernel for own in sides[1:])]
-            planned += 0 if op.inputs[0].is_constant else _CONVERSION * _size(op.output) * sum(converts)
+            planned += 0 if op.inputs[0].is_constant else CONVERSION * size(op.output) * sum(converts)
         elif _computes(op):
-            work, is_integer = sum(map(products, layers_of(op))), plan[op].kernel is not None
-            values = 0 if op.type in plan.target.fused_activations else _size(op.output)
-            planned += _INTEGER_PRODUCT * work + _INTEGER_VALUE * values if is_integer else work + _FLOAT_VALUE * values
-            in_float += 0 if op._is_helper or op._origin.get("smooths") else work + _FLOAT_VALUE * values
+            kernel, work = plan[op].kernel, work_in_float(op)
+            planned += costs.get(kernel, USUAL_COST) * work if kernel else work
+            in_float += 0 if op._is_helper or op._origin.get("smooths") else work
     return planned, in_float
 
 
@@ -72,7 +60,3 @@ def _holds_floats(op: Operation) -> bool:
 
 def _computes(op: Operation) -> bool:
     return _holds_floats(op) and (not passes_scale(op) or op.type.startswith("max_pool"))
-
-
-def _size(variable: Variable) -> int:
-    return math.prod(size or 1 for size in variable.shape)

@@ -13,6 +13,7 @@ from fxq.ir.layers import Layer, layers_of
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.formats import Format
 from fxq.rewrite.pattern import Pattern
+from fxq.targets.work import CONVERSION, USUAL_COST, size, work_in_float
 
 
 class Writer(Protocol):
@@ -62,6 +63,8 @@ class Kernel:
         shares_scale: whether its inputs and output must have one scale.
         quantizes_inputs: whether it is worth quantizers of its own, as a kernel with a weight always is. Otherwise it
             runs only where its inputs are quantized anyway, and where a later kernel wants its quantized output.
+        cost: roughly its time over that of its operators in float. It is left out where even a round trip to float
+            would be faster.
         write: `write(writer, op, *inputs)` returns the ONNX value that stands for the output of `op`, the pattern's
             root, from the values of the inputs that are not constant. By default the operators go out as they are.
 
@@ -78,6 +81,7 @@ class Kernel:
     output_range: tuple[float, float] | None = None
     shares_scale: bool = False
     quantizes_inputs: bool = False
+    cost: float = USUAL_COST
     write: Callable[..., Any] | None = None
 
     # What only the built-in kernels vary.
@@ -89,6 +93,8 @@ class Kernel:
             raise FxqError("A Kernel takes a name and a Pattern, such as Kernel('table', Pattern('tanh')).")
         Format(8 if self.bits is None else self.bits)
         check_choice("kind of output", self.output, ("quantized", "float"))
+        if not (isinstance(self.cost, int | float) and self.cost >= 0):
+            raise FxqError(f"The cost of {self.name!r} is its time over float's, such as 0.5, not {self.cost!r}.")
         if (self.output_range or self.shares_scale) and self.output == "float":
             raise FxqError(f"The kernel {self.name!r} writes floats, which have no grid. Drop one of the two.")
         if self.output_range is not None:
@@ -115,7 +121,12 @@ class Kernel:
                 return "it needs calibrated scales"
             if reason := self._declines(operands):
                 return reason
-        return None
+        return "a round trip to float is faster" if self.cost > 1 and self._is_slower_than_float(match) else None
+
+    def _is_slower_than_float(self, match: Match) -> bool:
+        read = [*(op.inputs[port] for op, port in match.edges), *(layer.input for layer in match.layers)]
+        trip = CONVERSION * sum(map(size, [*read, match.root.output]))
+        return (self.cost - 1) * sum(map(work_in_float, match.operations)) > trip
 
     def _declines(self, operands: Operands) -> str | None:
         weights, activations, _ = operands

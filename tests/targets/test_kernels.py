@@ -37,6 +37,13 @@ def test_the_plan_names_the_kernels_that_the_runtime_runs(path):
         assert planned.count(name) == kernels(path)[name] == count
 
 
+@pytest.mark.parametrize(("cost", "expected"), [(2.0, "table"), (5.0, "float: table declines: a round trip")])
+def test_a_slow_kernel_is_used_only_while_it_beats_a_round_trip(cost, expected):
+    target = with_kernels(fxq.Kernel("table", fxq.Pattern("tanh"), cost=cost))
+    quantized = fxq.quantize(between_convolutions(torch.tanh), images(), target=target, effort="fast")
+    assert repr(choice_for(quantized, "tanh")).startswith(expected)
+
+
 def test_the_plan_says_why_an_operation_is_float_and_is_saved(path):
     model = between_convolutions(lambda x: (x * 2).tanh())
     quantized = fxq.quantize(model, images(), overrides={"b": "float"}, target="openvino")

@@ -1,0 +1,30 @@
+"""Roughly what operations take, in the time of one product in float.
+
+The figures are from ONNX Runtime's profiles on x86 without VNNI, where integers gain the least.
+"""
+
+import math
+
+from fxq.ir.layers import Layer, layers_of
+from fxq.ir.operators import CLAMPS
+from fxq.ir.views import Operation, Variable
+
+USUAL_COST = 0.55  # of an integer kernel, over float's
+FLOAT_VALUE = 24  # for an operator to write one
+CONVERSION = 28  # of one value between float and integers, which in a CNN also changes its layout
+
+
+def size(variable: Variable) -> int:
+    """For the example batch, as is all here."""
+    return math.prod(own or 1 for own in variable.shape)
+
+
+def products(layer: Layer) -> int:
+    if layer.kind == "embedding":
+        return 0
+    return size(layer.op.output) * size(layer.weight) // layer.weight.shape[layer.weight_axis]
+
+
+def work_in_float(op: Operation) -> int:
+    """A clamp is free, since the kernel before it applies it."""
+    return sum(map(products, layers_of(op))) + (0 if op.type in CLAMPS else FLOAT_VALUE * size(op.output))
