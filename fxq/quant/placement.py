@@ -107,8 +107,8 @@ class _Placer:
 
     def run(self) -> None:
         operations, format = list(self.graph.operations.values()), self._output_format()
-        for output in self._float_outputs() if format else ():
-            self.wanted[output].add(format)
+        if format:
+            self.wanted |= {output: {format} for output in self._float_outputs()}
         for op in reversed(operations):
             self._choose_kernel(op)
             self._note_demand(op)
@@ -117,10 +117,8 @@ class _Placer:
                 self._quantize_layer(layer)
             if (match := self.matches.get(op)) and match.root == op:
                 self._quantize_kernel(match)
-        for output in self._float_outputs() if format else ():
-            if not isinstance(output.quantizer, ActivationQuantizer):
-                self.graph._replace_output(output, self._once(output, ActivationQuantizer(format)))
-        self.graph._has_integer_outputs = format is not None
+        if format:
+            self._quantize_outputs(format)
 
     def operands(self, layer: Layer) -> Operands | None:
         if (scheme := self.schemes.get(layer)) is None:
@@ -142,6 +140,12 @@ class _Placer:
         if other := next((own.dtype for own in floats if own.dtype != torch.float32), None):
             raise FxqError(f"Integer outputs stand for float32, not {other}. Convert the model with .float() first.")
         return list(dict.fromkeys(floats))
+
+    def _quantize_outputs(self, format: Format) -> None:
+        for output in self._float_outputs():
+            if not isinstance(output.quantizer, ActivationQuantizer):
+                self.graph._replace_output(output, self._once(output, ActivationQuantizer(format)))
+        self.graph._has_integer_outputs = True
 
     def _choose_kernel(self, op: Operation) -> None:
         for _, found in candidates(op, self.kernels, self):
