@@ -169,7 +169,7 @@ def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: lis
             soft.pull_to_grid(_PULL * progress / code_steps)
     for soft in weights:
         soft.moves = soft.moves.detach().round()
-    if error() >= before:  # GPTQ is hard to beat in few steps
+    if (with_codes := error()) >= before:  # GPTQ is hard to beat in few steps
         for soft in weights:
             soft.moves.zero_()
     rates = {soft.log_gain: _ACTIVATION_RATE for soft in activations} | {
@@ -177,8 +177,10 @@ def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: lis
     }
     for _ in _descend(next_loss, rates, steps - code_steps):
         pass
-    gain = decibels(float(error() / before))
     with torch.no_grad():
+        for log_gain in rates if error() >= with_codes.minimum(before) else ():
+            log_gain.zero_()
+        gain = decibels(float(error() / before))
         for learner in learners if gain > 0 else ():
             learner.commit()
     return gain

@@ -141,7 +141,9 @@ def test_bias_correction_removes_the_error_of_the_mean():
 
 
 def test_learned_rounding_helps_at_four_bits():
-    assert gain(stages.learn_rounding, SmallResNet(), images(16), narrow(4, 4), steps=100) > 2
+    # One model's ten pooled outputs are too few to tell: its gain ranges from 0.5 to 7 dB with the seed.
+    gains = [gain(stages.learn_rounding, SmallResNet(), images(16), narrow(4, 4), steps=100) for _ in range(3)]
+    assert min(gains) > 0 and sum(gains) / 3 > 2
 
 
 def test_more_effort_is_more_accurate():
