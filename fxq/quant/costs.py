@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, unquantized
+from fxq.ir.layers import Layer, layer_of, unquantized
 from fxq.ir.plan import Plan
 from fxq.ir.views import Operation, passes_scale
 from fxq.targets.target import Target
 from fxq.targets.work import CONVERSION, FLOAT_VALUE, USUAL_COST, products, size, work_in_float
+
+_COST_ON_PIXELS = 1.5  # a convolution of three channels leaves an integer kernel's vectors nearly empty
 
 
 def cost_in_float(layers: Iterable[Layer]) -> int:
@@ -18,17 +20,19 @@ def cost_in_float(layers: Iterable[Layer]) -> int:
 def expected_costs(graph: Graph, plan: Plan[Target]) -> tuple[float, float]:
     """Of the graph as planned, and of its model in float."""
     planned = in_float = 0.0
-    costs = {kernel.name: kernel.cost for kernel in plan.target._kernels}
+    costs: dict[str | None, float] = {kernel.name: kernel.cost for kernel in plan.target._kernels}
     for op in graph.operations.values():
-        if op.quantizer:
-            sides = op.inputs[0].producer, *op.output.consumers
-            converts = [not (own and not own.quantizer and plan[own].requantizes) for own in sides[:1]]
-            converts += [any(own and not own.quantizer and not plan[own].kernel for own in sides[1:])]
-            planned += 0 if op.inputs[0].is_constant else CONVERSION * size(op.output) * sum(converts)
-        elif _computes(op):
-            kernel, work = plan[op].kernel, work_in_float(op)
-            planned += costs.get(kernel, USUAL_COST) * work if kernel else work
-            in_float += 0 if op._is_helper or op._origin.get("smooths") else work
+        if op.quantizer and not op.inputs[0].is_constant:
+            is_fused = (writer := op.inputs[0].producer) and not writer.quantizer and plan[writer].requantizes
+            float_readers = sum(not (own.quantizer or plan[own].kernel) for own in op.output.consumers)
+            planned += CONVERSION * size(op.output) * (float_readers + (not is_fused))
+        elif not op.quantizer and _computes(op):
+            kernel, work, layer = plan[op].kernel, work_in_float(op), layer_of(op)
+            cost = (
+                _COST_ON_PIXELS if layer and layer.reads_pixels and layer.groups == 1 else costs.get(kernel, USUAL_COST)
+            )
+            planned += cost * work if kernel else work
+            in_float += 0 if _is_free_in_float(op) else work
     return planned, in_float
 
 
@@ -47,6 +51,14 @@ def float_regions(graph: Graph, plan: Plan[Target]) -> list[tuple[list[Operation
         for own in {id(own): own for own in regions.values()}.values()
         if any(map(_computes, own))
     ]
+
+
+def _is_free_in_float(op: Operation) -> bool:
+    """What fxq added, and the product that SiLU or hard-swish was split into."""
+    if op._is_helper or op._origin.get("smooths"):
+        return True
+    gates = (unquantized(own).producer for own in op.inputs if op.type == "mul")
+    return any(own and own.type in ("sigmoid", "clamp") for own in gates)
 
 
 def _is_round_trip(region: list[Operation]) -> bool:
