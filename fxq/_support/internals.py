@@ -152,8 +152,11 @@ def nodes_at_fault(error: BaseException) -> list[fx.Node]:
 
 @contextmanager
 def _counting_windows_without_branch() -> Iterator[None]:
-    """With `ceil_mode`, PyTorch asks whether the last window starts in the padding, and keeps the example's answer."""
-    original = _meta_registrations.pooling_output_shape_pad_lr
+    """With `ceil_mode`, PyTorch asks whether the last window starts in the padding, and keeps the example's answer.
+
+    PyTorch 2.11 also asks of every pool whether its stride divides the length.
+    """
+    original, divide = _meta_registrations.pooling_output_shape_pad_lr, _meta_registrations.div_rtn
 
     def count(length: int, taps: int, before: int, after: int, stride: int, gap: int, ceil_mode: bool) -> int:
         span = (taps - 1) * gap + 1
@@ -161,11 +164,11 @@ def _counting_windows_without_branch() -> Iterator[None]:
             after, ceil_mode = end_padding(span, stride, before), False
         return original(length, taps, before, after, stride, gap, ceil_mode)
 
-    _meta_registrations.pooling_output_shape_pad_lr = count
+    _meta_registrations.pooling_output_shape_pad_lr, _meta_registrations.div_rtn = count, lambda x, y: x // y
     try:
         yield
     finally:
-        _meta_registrations.pooling_output_shape_pad_lr = original
+        _meta_registrations.pooling_output_shape_pad_lr, _meta_registrations.div_rtn = original, divide
 
 
 @contextmanager

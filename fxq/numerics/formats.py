@@ -145,7 +145,8 @@ class _StraightThrough(torch.autograd.Function):
         steps = codes.sub_(zero_point)
         ctx.save_for_backward(inside, exact.mul_(inside).sub_(steps))
         ctx.scale_shape = scale.shape
-        return steps.mul_(scale)
+        # Compiled by PyTorch 2.11, a result that was written in place gets no gradient.
+        return steps * scale if torch.compiler.is_compiling() else steps.mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

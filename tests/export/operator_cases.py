@@ -133,7 +133,7 @@ ELEMENTWISE = [
     lambda special: (special.isnan(), special.isinf(), special.isfinite(), special.isposinf(), special.isneginf()),
     lambda special: (torch.maximum(special, special.T), torch.minimum(special, special.T)),
     lambda special: (torch.fmax(special, special.T), torch.fmin(special, special.T)),
-    lambda special: torch.isclose(special, special.T, equal_nan=True),
+    lambda special: torch.isclose(*torch.broadcast_tensors(special, special.T), equal_nan=True),
 ]
 
 ROUNDING = [

@@ -138,6 +138,8 @@ def matrices(module):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_weight_becomes_a_layer_and_results_stay_at_other_sizes(name):
+    if name == "experts one for all" and torch.__version__ < (2, 12):
+        pytest.skip("PyTorch 2.11 cannot export an index that has no axes, so fxq refuses the model")
     model, inputs = CASES[name]()
     graph = fxq.trace(model, [inputs(4)])
     fxq.normalize(graph)

@@ -127,3 +127,9 @@ def _remainder(dividend: Any, divisor: Any) -> Tensor | None:
 @corrects("softmax.int log_softmax.int", passes_operator=True)
 def _softmax_of_integers(operator: Any, values: Tensor, axis: int, dtype: torch.dtype | None) -> Tensor | None:
     return again(operator, values.to(dtype), axis, None) if dtype and not values.is_floating_point() else None
+
+
+@corrects("where.Scalar where.ScalarOther where.ScalarSelf")
+def _where(condition: Tensor, left: Any, right: Any) -> Tensor:
+    """PyTorch 2.11 fails to promote the types of these."""
+    return torch.where(condition, *promoted(left, right))
