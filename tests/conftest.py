@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -27,3 +28,7 @@ def seeded():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.onnx"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every imported library

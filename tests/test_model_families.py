@@ -32,8 +32,14 @@ def test_padding_does_not_shape_the_ranges():
     assert sqnr(dict(first.state_dict()), dict(second.state_dict())) > 100
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w4"])
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("gpt2", "w8a8"),
+        ("llama", "w4"),
+        *(pytest.param(*own, marks=pytest.mark.exhaustive) for own in (("gpt2", "w4"), ("llama", "w8a8"))),
+    ],
+)
 def test_language_models_with_tied_embeddings(family, scheme, path):
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 96}
     config = transformers.AutoConfig.for_model(family, vocab_size=100, tie_word_embeddings=True, **sizes)

@@ -34,7 +34,15 @@ def test_a_right_file_is_measured_in_the_runtime(case, path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"scheme": "w4"}, {"scheme": "w8a8-dynamic"}, {"target": "qnn"}, {"scheme": "fp8"}]
+    "options",
+    [
+        {},
+        {"scheme": "w4"},
+        *(
+            pytest.param(own, marks=pytest.mark.exhaustive)
+            for own in ({"scheme": "w8a8-dynamic"}, {"target": "qnn"}, {"scheme": "fp8"})
+        ),
+    ],
 )
 def test_a_right_transformer_is_not_called_wrong(options, path):
     quantized = fxq.quantize(small_bert(), batches := [tokens(9) for _ in range(4)], **options)

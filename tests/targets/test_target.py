@@ -105,7 +105,7 @@ def test_sizes_fix_axes_in_the_file(path):
     assert onnx.load(path).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1
 
 
-@pytest.mark.parametrize("opset", [13, 17, 19])
+@pytest.mark.parametrize("opset", [13, *(pytest.param(own, marks=pytest.mark.exhaustive) for own in (17, 19))])
 def test_older_opsets_compute_the_same(opset, path):
     for model, batches in ((SmallResNet(), images()), (small_bert(), [tuple(tokens(8).values()) for _ in range(4)])):
         quantized = fxq.quantize(model, batches, effort="fast")
