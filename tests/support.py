@@ -145,3 +145,17 @@ def small_bert(head="BertModel", **settings):
 def tokens(length, size=4):
     mask = (torch.arange(length) < torch.randint(2, length + 1, (size, 1))).long()
     return {"input_ids": torch.randint(1, 100, (size, length)) * mask, "attention_mask": mask}
+
+
+def tiny_decoder(family, **settings):
+    import transformers
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
+    sizes |= {"vocab_size": 100, "max_position_embeddings": 128, "initializer_range": 0.08}
+    sizes |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 16} if family not in ("gpt2", "gpt_neox", "opt") else {}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | settings))
+    with torch.no_grad():
+        for vector in (own for own in model.parameters() if own.dim() == 1):  # or a forgotten one would go unseen
+            vector.add_(0.2 * torch.randn_like(vector))
+    return model.eval()

@@ -43,6 +43,11 @@ def reduced(tensor: Tensor, how: Literal["SUM", "MIN", "MAX"] = "SUM") -> Tensor
     return merged.to(tensor.device)
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that FSDP2 has sharded, for which every rank must ask."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def gathered(item: T) -> list[T]:
     """Every rank's `item`, by rank. Tensors in it should be on the CPU."""
     if not is_merging():

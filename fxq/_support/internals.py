@@ -1,14 +1,17 @@
 """All that fxq uses of PyTorch's private interface. `tests/test_internals.py` holds each assumption made here."""
 
 import logging
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, _meta_registrations, fx, nn
+import torch.utils.checkpoint
+from torch import Tensor, _guards, _meta_registrations, fx, nn
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import _patches
@@ -30,6 +33,9 @@ __all__ = [
 
 NormWithStatistics = nn.modules.batchnorm._NormBase
 fft_of_reals, fft_of_complex = torch.ops.aten._fft_r2c, torch.ops.aten._fft_c2c
+int_mm, int8_weight_mm = torch._int_mm, torch._weight_int8pack_mm
+pack_int4_on_cpu, int4_mm_on_cpu = torch._convert_weight_to_int4pack_for_cpu, torch._weight_int4pack_mm_for_cpu
+pack_int4_on_cuda, int4_mm_on_cuda = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 
 
@@ -79,6 +85,36 @@ def writes_to(tensor: Tensor) -> int:
 def is_container(cls: type) -> bool:
     """Whether PyTorch knows how to take its instances apart."""
     return cls in SUPPORTED_NODES
+
+
+def function_modes() -> list[Any]:
+    """The active ones, innermost last."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def callers() -> Iterator[tuple[str, int | None]]:
+    """Files and lines from the caller outward. While `torch.compile` traces, those of the code that it reads."""
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and _guards.TracingContext.try_get():
+        return ((own.filename, own.lineno) for own in reversed(_guards.TracingContext.extract_stack()))
+    return ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
+
+
+def recomputation(frame: FrameType) -> tuple[object, str] | None:
+    """If `frame` is running a checkpointed function: the object and attribute that hold what the backward pass runs."""
+    if frame.f_code.co_filename != torch.utils.checkpoint.__file__:
+        return None
+    if (steps := frame.f_locals.get("gen")) is not None:
+        return (own, "recompute_fn") if (own := steps.gi_frame.f_locals.get("new_frame")) else None
+    return (frame.f_locals["ctx"], "run_function") if frame.f_code.co_name == "forward" else None
+
+
+def is_in_backward() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for own in kinds for hook in own.values()]
 
 
 def uncompiled(model: nn.Module) -> nn.Module | None:

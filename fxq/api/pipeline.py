@@ -1,6 +1,7 @@
 """The pipeline, top to bottom."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -18,9 +19,12 @@ from fxq.analysis.verdict import warn_if_constant, warn_if_inaccurate, warn_if_n
 from fxq.api.parts import Pipeline, run_on_parts
 from fxq.api.recipe import Recipe
 from fxq.calibration.first_pass import FirstPass
+from fxq.capture.adapters import merged
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
 from fxq.capture.pixels import EXTENSION, Pixels
+from fxq.capture.skeleton import Skeleton
+from fxq.capture.targets import read_only_in_training
 from fxq.capture.tracing import Model, binder_for, capture, unwrapped
 from fxq.errors import FxqError, check_choice
 from fxq.execution.executor import Observers
@@ -28,7 +32,7 @@ from fxq.execution.sample import pieces
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.model.quantized import PartlyQuantizedModel, QuantizedModel
-from fxq.model.trainable import NORM_MODES, TrainableModel
+from fxq.model.trainable import TrainableModel
 from fxq.passes.protocol import Pass
 from fxq.passes.smoothquant import complete_smoothing
 from fxq.passes.trials import Step, refine
@@ -37,9 +41,9 @@ from fxq.quant.placement import without_quantizers
 from fxq.rewrite.engine import normalize
 from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
+from fxq.training.norms import NORM_MODES
+from fxq.training.preparing import Preparation
 from fxq.training.quantizers import SCALE_MODES
-from fxq.training.transplant import Transplant
-from fxq.training.variants import Variant, build_variants, user_paths
 
 
 @overload
@@ -122,7 +126,7 @@ def prepare_qat(
 ) -> TrainableModel | PartlyQuantizedModel:
     """Quantize `model`, which is left untouched, into a module that trains. It is returned in train mode.
 
-    If the batches hold `labels` and the model takes them, the result takes them too.
+    Its `model` is a copy of the user's own, whose Python runs as it did. Only the path of `eval()` is captured.
 
     Args:
         scales: "learned" with the weights, "averaged" over recent batches, or "frozen".
@@ -140,7 +144,7 @@ def prepare_qat(
     check_choice("batch_norm mode", batch_norm, NORM_MODES)
 
     def pipeline(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> TrainableModel:
-        return _prepare(model, batches, bind, recipe, updates_norms=batch_norm == "updated").configure(scales=scales)
+        return _prepare(model, batches, bind, recipe)._start(scales=scales, batch_norm=batch_norm)
 
     return _run(pipeline, model, batches, recipe).train()  # type: ignore[return-value]
 
@@ -151,6 +155,8 @@ def _run(
     pipeline: Pipeline, model: Model, batches: Iterable[Any], recipe: Recipe
 ) -> QuantizedModel | PartlyQuantizedModel:
     model = model.graph if isinstance(model, QuantizedModel) else model
+    if isinstance(model, nn.Module) and not recipe.for_training:
+        model = merged(unwrapped(model))
     bind = binder_for(model, recipe.inputs)
     if recipe.pixels is not None:
         if isinstance(model, Graph) or not isinstance(model, nn.Module):
@@ -173,12 +179,19 @@ def _run(
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
     steps = recipe.refinements()
-    return _refined(model, _calibrated(model, batches, bind, recipe, steps), steps, recipe)
+    calibrated = _calibrated(functools.partial(capture, model), batches, bind, recipe, steps)
+    skeleton = None if bind.pixels else Skeleton.of(model, calibrated.graph, calibrated.graph)
+    quantized = _refined(model, calibrated, steps, recipe)
+    quantized._skeleton = skeleton
+    return quantized
 
 
-def _calibrated(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, steps: list[Step]) -> FirstPass:
+def _calibrated(
+    captured: Callable[..., Graph], batches: Iterator[Any], bind: Binder, recipe: Recipe, steps: list[Step]
+) -> FirstPass:
     def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
-        graph = capture(model, arguments, recipe.dynamic_shapes, varying).to(recipe.device)
+        graph = captured(arguments, recipe.dynamic_shapes, varying).to(recipe.device)
+        graph._signature = dataclasses.replace(graph._signature, parameters=bind.parameters)
         for name in recipe.outputs or ():
             check_choice("output", name, graph.outputs)
         graph._counted_outputs = tuple(recipe.outputs or ())
@@ -216,30 +229,14 @@ def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Rec
     return quantized
 
 
-def _prepare(
-    model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe, *, updates_norms: bool
-) -> TrainableModel:
-    first, steps = list(itertools.islice(batches, 1)), recipe.refinements()
-    labels = next(filter(None, gathered(bind.labels(first[0]) if first else {})), {})
-    calibrated = _calibrated(model, itertools.chain(first, batches), bind, recipe, steps)
+def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> TrainableModel:
+    preparation, steps, first = Preparation(model), recipe.refinements(), list(itertools.islice(batches, 1))
+    with failing_together():
+        unread = read_only_in_training(preparation.model, bind.parameters, bind(first[0])) if first else ()
+    bind.parameters = dataclasses.replace(bind.parameters, unread=next(filter(None, gathered(unread)), ()))
+    calibrated = _calibrated(preparation.capture, itertools.chain(first, batches), bind, recipe, steps)
     teacher = without_quantizers(calibrated.graph)
-    start = _refined(model, calibrated, steps, recipe).graph
+    start = _refined(preparation.model, calibrated, steps, recipe).graph
     if steps:
         complete_smoothing(start)
-    transplant = Transplant(start)
-
-    def captured(training: bool, labelled: bool) -> Graph:
-        arguments = bind.parameters.bind((), {**calibrated.example, **(labels if labelled else {})})
-        graph = capture(model, arguments, recipe.dynamic_shapes, calibrated.varying, training=training, gradients=True)
-        return graph.to(teacher.device)
-
-    variants = build_variants(transplant, captured, labelled=bool(labels), updates_norms=updates_norms)
-    trainable = TrainableModel(variants, transplant, user_paths(model), teacher, recipe.placement.target)
-    deployed = variants[Variant()]
-    deployed._counted_outputs, deployed._sample, deployed._padding = (
-        start._counted_outputs,
-        start._sample,
-        start._padding,
-    )
-    trainable._averages_ranks = recipe.distributed
-    return trainable
+    return TrainableModel(preparation, start, teacher, distributed=recipe.distributed)

@@ -89,15 +89,6 @@ class Binder:
             raise FxqError(f"A batch is empty: {name!r} has the shape {list(tensor.shape)}. Leave such batches out.")
         return self.pixels.as_frames(arguments) if self.pixels else arguments
 
-    def labels(self, batch: Any) -> dict[str, Any]:
-        """Those that `__call__` drops from a mapping, if the model takes them."""
-        declared = (*self.parameters.positional, *self.parameters.keyword_only)
-        if self.select or not isinstance(batch, Mapping):
-            return {}
-        return {
-            key: self._as_tensors(batch[key]) for key in LABEL_KEYS if key in declared and batch.get(key) is not None
-        }
-
     def _bind(self, batch: Any) -> dict[str, Any]:
         if isinstance(batch, Call):
             return self._unlabelled(batch)

@@ -12,10 +12,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fxq._support.internals import OpOverload
+from fxq.capture.calls import LABEL
 from fxq.capture.tensors import check_dense
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
-from fxq.ir.types import TensorType, type_of
+from fxq.ir.types import type_of
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 _FXQ_FOLDER = str(Path(__file__).parents[1])
@@ -101,9 +102,7 @@ class Converter:
                 values[node] = storage.get(source, node.target)
             elif name in _REGIONS:
                 self.has_autocast |= name == "wrap_with_autocast" and bool(args[2])
-                results = self._copy(args[_REGIONS[name]], into, args[_REGIONS[name] + 1 :])
-                stops_gradients = name == "wrap_with_set_grad_enabled" and not args[0] and torch.is_grad_enabled()
-                values[node] = fx.map_arg(results, _detached) if stops_gradients else results
+                values[node] = self._copy(args[_REGIONS[name]], into, args[_REGIONS[name] + 1 :])
             elif node.target is operator.getitem and not isinstance(args[0], fx.Node):
                 values[node] = args[0][args[1]]
             elif node.op == "call_function" and not name.startswith(("_assert", "sym_constrain")):
@@ -127,6 +126,8 @@ class Converter:
             name = f"{module}_{operators.type_name(target).strip('_')}".lstrip("_").replace(".", "_")
         node = into.graph.create_node("call_function", target, args, dict(kwargs), name)
         node.meta.update(type=type_of(source.meta.get("val")), module=module, source=lines[-1] if lines else "")
+        if (call := source.meta.get("custom", {}).get(LABEL)) is not None:
+            node.meta["call"] = call
         return node
 
     def _body(self, into: fx.GraphModule, source: fx.GraphModule) -> fx.Node:
@@ -149,14 +150,6 @@ def finish(module: fx.GraphModule) -> None:
             if node.op == "call_function":
                 node.meta["constant"] = wiring.is_constant(node.target, (node.args, node.kwargs))
                 wiring.unpack(node)
-
-
-def _detached(node: fx.Node) -> fx.Node:
-    if not isinstance(node.meta["type"], TensorType):
-        return node
-    detach = node.graph.create_node("call_function", torch.ops.aten.detach.default, (node,), {}, f"{node.name}_detach")
-    detach.meta.update(node.meta)
-    return detach
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:

@@ -21,7 +21,7 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
 
 @contextmanager
-def quiet_tracing(*, gradients: bool = False) -> Iterator[None]:
+def quiet_tracing() -> Iterator[None]:
     """The setting in which PyTorch keeps axes dynamic, less its warnings and its dumps of failed graphs."""
     with (
         exclusively(),
@@ -29,7 +29,7 @@ def quiet_tracing(*, gradients: bool = False) -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
         redirect_stderr(io.StringIO()),
         torch.inference_mode(False),
-        torch.set_grad_enabled(gradients),
+        torch.no_grad(),
         without_autocast(),
         internals.keeping_axes_dynamic(),
     ):

@@ -1,6 +1,5 @@
 """Recording the calls of submodules, for models that cannot be captured whole."""
 
-import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from fxq._support.internals import tree_map_only
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Binder, Call
+from fxq.capture.copying import copy_of
 from fxq.capture.ends import Ends, finding_ends
 from fxq.capture.exporting import in_mode
 from fxq.capture.recording import record
@@ -57,12 +57,4 @@ def shapes_of_part(dynamic_shapes: DynamicShapes, path: str, paths: Sequence[str
 
 def with_parts_replaced(model: nn.Module, parts: Mapping[str, nn.Module]) -> nn.Module:
     """A copy of `model`, in eval mode."""
-    replacements: dict[int, Any] = {id(model.get_submodule(path)): part for path, part in parts.items()}
-    # Weight norm leaves computed tensors on its modules, which deepcopy refuses.
-    computed = (
-        t for module in model.modules() for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf
-    )
-    try:
-        return copy.deepcopy(model, replacements | {id(tensor): tensor.detach().clone() for tensor in computed}).eval()
-    except Exception as error:
-        raise FxqError(f"The model cannot be copied: {first_line(error)}. Quantize each part by itself.") from error
+    return copy_of(model, {id(model.get_submodule(path)): part for path, part in parts.items()}).eval()

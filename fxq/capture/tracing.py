@@ -68,26 +68,18 @@ def binder_for(model: Model, select: Select | None) -> Binder:
 
 
 @exclusively()
-def capture(
-    model: Model,
-    arguments: Mapping[str, Any],
-    dynamic_shapes: DynamicShapes,
-    varying: Axes,
-    *,
-    training: bool = False,
-    gradients: bool = False,
-) -> Graph:
-    """`varying` are axes whose size differs between batches. With `gradients`, a `no_grad` region ends in `detach`."""
+def capture(model: Model, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes) -> Graph:
+    """`varying` are axes whose size differs between batches."""
     if isinstance(model, Graph | ExportedProgram) and dynamic_shapes is not None:
         raise FxqError("This model is already captured, and its axes are settled. Give dynamic_shapes where it was.")
     if isinstance(model, Graph):
         model._check_has_values()
         return model.copy()
-    with quiet_tracing(gradients=gradients):
+    with quiet_tracing():
         if isinstance(model, ExportedProgram):
             parameters, given, result = _program_call(model)
             return _to_graph(model, parameters, Tree.of(given, "An argument"), result, {}, None)
-        with in_mode(model := unwrapped(model), training=training):
+        with in_mode(model := unwrapped(model)):
             return _capture_module(model, arguments, dynamic_shapes, varying)
 
 

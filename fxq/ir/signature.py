@@ -31,6 +31,7 @@ class Parameters:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     more_positional: str | None = None  # the name of `*args`
     more_keywords: bool = False
+    unread: tuple[str, ...] = ()  # those that only training reads. Whatever is given, they are None
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument by name, in the order of the parameters."""
@@ -41,7 +42,7 @@ class Parameters:
             raise FxqError(f"forward{self} cannot take {len(args)} positional arguments.")
         if unknown := [key for key in kwargs if key in given or not (key in declared or self.more_keywords)]:
             raise FxqError(f"forward{self} cannot take {', '.join(map(repr, unknown))}.")
-        given |= kwargs
+        given |= {**kwargs, **dict.fromkeys(self.unread)}
         if missing := [name for name in declared if name not in given and name not in self.defaults]:
             raise FxqError(f"forward{self} needs {', '.join(map(repr, missing))}.")
         return {name: given[name] for name in (*declared, *given) if name in given}

@@ -40,7 +40,7 @@ class Origin(TypedDict, total=False):
     respelled: bool  # whether a rule made this layer of an operator that hid its weight
     is_helper: bool  # whether an integer form added it, to scale each channel
     smooths: bool  # whether smoothing or equalization put it there
-    unfused_norm: str  # the BatchNorm after it that training folds and unfolds
+    call: int  # which of the user's torch calls made it, if those were recorded
 
 
 class _View:
@@ -117,6 +117,14 @@ class Variable(_View):
     @property
     def _is_read(self) -> bool:
         return bool(self._node.users)
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        """Its own, then those of the variables that rules have replaced by it, which lay further downstream."""
+        return self._node.name, *self._node.meta.get("replaces", ())
+
+    def _succeed(self, old: Variable) -> None:
+        self._node.meta["replaces"] = tuple(dict.fromkeys((*self._names, *old._names)))[1:]
 
     @property
     def value(self) -> Any:

@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxq._support.files import PathLike
+from fxq.capture.copying import copy_of
+from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, some
 from fxq.execution.figures import OutputError
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
+from fxq.model.converting import convert, refuse_save_pretrained
 from fxq.model.summary import summarize
 from fxq.numerics.quantizers import GridQuantizer
 from fxq.targets import DEFAULT_TARGET, target_from
@@ -33,6 +36,7 @@ class QuantizedModel(nn.Module):
     """
 
     output_errors: Sequence[OutputError] = ()
+    _skeleton: Skeleton | None = None
 
     def __init__(self, graph: Graph, *, target: str | Target | None = None) -> None:
         super().__init__()
@@ -103,13 +107,43 @@ class QuantizedModel(nn.Module):
         Raises:
             FxqError: if the file cannot be written, or the graph holds an operator that is not registered.
         """
-        description, tensors = codec.encode(self.graph)
+        archive.write(path, *self._as_saved(*self._snapshot()))
+
+    def convert(self) -> nn.Module:
+        """A model for inference in PyTorch, which holds integer weights and runs integer kernels.
+
+        A transformers model comes back as an instance of its class. The result has a `summary()` of its kernels, and a
+        `save(path)` for `fxq.load`.
+
+        Raises:
+            FxqError: if the model is on the meta device, or its class cannot be found.
+        """
+        graph, skeleton = self._snapshot()
+        return convert(graph, skeleton, *self._as_saved(graph, skeleton))
+
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
+        """A program that `torch.export` makes has a `graph` of its own, so there this one goes by another name."""
+        start = f"{prefix}." if prefix else ""
+        for path, module in super().named_modules(memo, prefix, remove_duplicate):
+            is_hidden = torch.compiler.is_exporting() and f"{path}.".startswith(f"{start}graph.")
+            yield f"{start}_{path.removeprefix(start)}" if is_hidden else path, module
+
+    @property
+    def _graph(self) -> Graph:
+        return self.graph
+
+    def _snapshot(self) -> tuple[Graph, Skeleton | None]:
+        return self.graph, self._skeleton
+
+    def _as_saved(self, graph: Graph, skeleton: Skeleton | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        description, tensors = codec.encode(graph)
         quantized = {
             "target": self._target._as_data(),
             "sqnr": self.sqnr,
             "output_errors": list(map(dataclasses.asdict, self.output_errors)),
+            "skeleton": skeleton and skeleton.as_data(),
         }
-        archive.write(path, {"graph": description, "quantized": quantized}, tensors)
+        return {"graph": description, "quantized": quantized}, tensors | dict(skeleton.tensors if skeleton else {})
 
     def __repr__(self) -> str:
         return self.summary()
@@ -127,6 +161,7 @@ class PartlyQuantizedModel(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        refuse_save_pretrained(model, "Save each of its `parts`, or its `state_dict()`")
         self.eval()
 
     @property
@@ -137,6 +172,10 @@ class PartlyQuantizedModel(nn.Module):
     def summary(self) -> str:
         silent = [f"Float (calibration never called them): {some(self._never_called)}"] * bool(self._never_called)
         return "\n\n".join([*(f"{path}: {part.summary()}" for path, part in self.parts.items()), *silent])
+
+    def convert(self) -> nn.Module:
+        """A copy of the model in which each part is converted."""
+        return copy_of(self.model, {id(part): part.convert() for part in self.parts.values()}).eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)

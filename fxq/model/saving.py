@@ -1,23 +1,30 @@
 """Reading saved graphs and models."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from fxq._support.files import PathLike
 from fxq._support.threads import exclusively
+from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, first_line
 from fxq.execution.figures import OutputError
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
+from fxq.model.converting import Source, rebuilt
 from fxq.model.quantized import QuantizedModel
 from fxq.targets.target import Target
 
 
 @exclusively()
-def load(path: PathLike) -> Graph | QuantizedModel:
-    """Read what `Graph.save` or `QuantizedModel.save` wrote, onto the CPU. No code in the file is run or imported.
+def load(path: PathLike) -> Any:
+    """Read what `save` wrote, onto the CPU. No code in the file is run or imported.
 
     Returns:
-        What was saved: a graph or a model.
+        What was saved: a `Graph`, a `QuantizedModel` or a converted model.
 
     Raises:
         FxqError: if the file is missing, damaged or newer than this fxq, or needs an operator that is not registered.
@@ -25,16 +32,29 @@ def load(path: PathLike) -> Graph | QuantizedModel:
     text, tensors = archive.read(path)
     try:
         document = json.loads(text)
-        plan = document["graph"].get("plan")
-        graph = codec.decode(document["graph"], tensors, Graph, plan and Target._from_data(plan["target"]))
-        if "quantized" not in document:
-            return graph
-        model = QuantizedModel(graph, target=Target._from_data(document["quantized"]["target"]))
-        model.output_errors = [OutputError(**fields) for fields in document["quantized"].get("output_errors", ())]
-        model.sqnr = None if (sqnr := document["quantized"]["sqnr"]) is None else float(sqnr)
+        if "converted" not in document:
+            return _decoded(document, tensors)
+        source = Source(**document["converted"])
+        hollow = {
+            name: torch.ones((), dtype=getattr(torch, dtype)).expand(shape)
+            for name, (shape, dtype) in source.types.items()
+        }
+        return rebuilt(source, *_decoded(json.loads(source.document), hollow)._snapshot(), tensors)  # type: ignore[operator,call-arg]
     except Exception as error:  # whatever a malformed description trips over
         cause = str(error).rstrip(".") if isinstance(error, FxqError) else first_line(error)
         raise FxqError(
             f"Cannot load {path}: {cause}. Register the operators that it needs, or save it again."
         ) from error
+
+
+def _decoded(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Graph | QuantizedModel:
+    plan = document["graph"].get("plan")
+    graph = codec.decode(document["graph"], tensors, Graph, plan and Target._from_data(plan["target"]))
+    if (quantized := document.get("quantized")) is None:
+        return graph
+    model = QuantizedModel(graph, target=Target._from_data(quantized["target"]))
+    model.output_errors = [OutputError(**fields) for fields in quantized.get("output_errors", ())]
+    model.sqnr = None if (sqnr := quantized["sqnr"]) is None else float(sqnr)
+    if skeleton := quantized.get("skeleton"):
+        model._skeleton = Skeleton(**skeleton, tensors={name: own for name, own in tensors.items() if "/" in name})
     return model

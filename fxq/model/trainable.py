@@ -2,86 +2,70 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fxq._support.distributed import has_peers
-from fxq.capture.batches import LABEL_KEYS
-from fxq.errors import FxqError, check_choice
+from fxq._support.distributed import has_peers, whole
+from fxq._support.internals import tree_map_only
+from fxq.capture.adapters import run_merged
+from fxq.capture.skeleton import Skeleton
+from fxq.capture.tracing import device_of
+from fxq.errors import check_choice
 from fxq.ir import storage
 from fxq.ir.graph import Graph
-from fxq.ir.views import Owner
 from fxq.model.quantized import QuantizedModel
 from fxq.quant.overrides import lies_within, matching_modules
-from fxq.targets.target import Target
-from fxq.training.baking import bake
-from fxq.training.checkpoints import EarlierLayout, quantizer_name
-from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation, TrainableBias, TrainableWeight
-from fxq.training.transplant import Transplant
-from fxq.training.variants import Variant
+from fxq.training.baking import Deployment
+from fxq.training.captured import Captured
+from fxq.training.checkpoints import EarlierLayout, complete_model, default_centres
+from fxq.training.norms import NORM_MODES, is_frozen, norms_of, set_frozen
+from fxq.training.preparing import Preparation
+from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation
+from fxq.training.twins import Twins
 
-NORM_MODES = ("frozen", "updated")
+# What the transformers Trainer asks of a model.
+_FORWARDED = ("config", "gradient_checkpointing_disable", "gradient_checkpointing_enable")
 
 
 class TrainableModel(QuantizedModel):
     """An ordinary module that trains with quantization in its forward pass. Get one from `fxq.prepare_qat`.
 
     Attributes:
-        model: holds the parameters and buffers of the user's model, under their own paths.
+        model: a copy of the user's model, of its own class, whose calls meet the quantizers.
         quantizers: holds the scales, whose parameters are all named `log_gain`.
     """
 
-    def __init__(
-        self,
-        variants: Mapping[Variant, Graph],
-        transplant: Transplant,
-        paths: Mapping[str, str],
-        teacher: Graph,
-        target: Target,
-    ) -> None:
+    def __init__(self, preparation: Preparation, calibrated: Graph, teacher: Graph, *, distributed: bool) -> None:
         nn.Module.__init__(self)  # the base's would register a graph, and with it each parameter a second time
-        self.model, self.quantizers = nn.Module(), nn.Module()
-        self.sqnr = None
-        self._target, self._variants, self._teacher = target, dict(variants), [teacher.requires_grad_(False)]
-        self._updates_norms, self._averages_ranks = any(variant.updates_norms for variant in variants), False
-        self._owners = transplant.owners
-        self._links: list[tuple[Owner, str, str]] = [
-            (graph, variable.name, f"model.{paths[variable.name]}")
-            for graph in variants.values()
-            for variable in graph.variables.values()
-            if variable.is_parameter and variable.name in paths
-        ]
-        order = {f"model.{path}": index for index, path in enumerate(paths)}
-        for graph, name, path in sorted(self._links, key=lambda link: order[link[2]]):
-            storage.put(self, path, storage.get(graph.module, name))
-        for twin, owners in transplant.owners.items():
-            role = {TrainableWeight: "weight", TrainableBias: "bias"}.get(type(twin), "activation")
-            name = quantizer_name(next(iter(owners), ""), role)
+        twins, frozen = Twins(calibrated), preparation.frozen_layers()
+        self._deployment = Deployment(preparation.unfolded, calibrated, twins, preparation.paths)
+        self.model, self.quantizers = preparation.grafted(calibrated, twins), nn.Module()
+        for name, twin in twins.named():
             storage.put(self.quantizers, storage.free_path(self.quantizers, name), twin)
-        twin_paths = {twin: path for path, twin in self.named_modules()}
-        for vector, twin, name in transplant.smoothings:
-            if not vector._is_removed:
-                storage.put(twin, name, vector.value)
-                self._links.append((vector.graph, vector.name, f"{twin_paths[twin]}.{name}"))
-        self._link()
-        self.register_load_state_dict_pre_hook(EarlierLayout(transplant))
-        self.register_load_state_dict_pre_hook(_default_centres)
-        self.register_load_state_dict_post_hook(_relink)
+        assert calibrated.plan is not None
+        self.sqnr, self._target, self._teacher = None, calibrated.plan.target, [teacher.requires_grad_(False)]
+        self._owners = twins.owners
+        self._frozen = [twin for twin, owners in twins.owners.items() if owners and frozen.issuperset(owners)]
+        self._float_type = _float_type(teacher)
+        self.model.register_forward_pre_hook(_adopt_adapters)
+        self.model.register_forward_hook(_Averaging(self.quantizers, distributed))
+        self.register_state_dict_post_hook(_without_tied)
+        for hook in (EarlierLayout(calibrated, twins), default_centres, _with_tied):
+            self.register_load_state_dict_pre_hook(hook)
+        self.register_load_state_dict_pre_hook(functools.partial(complete_model, {*self._deployment.paths.values()}))
         self.forward = functools.partial(TrainableModel.forward, self)  # type: ignore[method-assign]
-        # Without `**kwargs`, or the transformers Trainer would pass arguments that were not captured.
+        # Without `**kwargs`, or the transformers Trainer would take the model to scale its loss by itself.
         parameters = dataclasses.replace(teacher._signature.parameters, more_keywords=False)
         self.forward.__signature__ = parameters.as_python()  # type: ignore[attr-defined]
 
     @property
     def graph(self) -> Graph:  # type: ignore[override]
         """A snapshot of the model as it would be deployed now."""
-        baked = bake(self._variants[Variant()])
-        baked._adopt(self._target._plan(baked))
-        return baked
+        return self._baked()[0]
 
     @property
     def teacher(self) -> Graph:
@@ -102,7 +86,7 @@ class TrainableModel(QuantizedModel):
             modules: a path pattern or a type, as in `overrides`. A layer owns the quantizers of its weight and input.
             enabled: whether to quantize at all. What is switched off exports as float.
             scales: "learned", "averaged" (observers follow a moving average) or "frozen".
-            batch_norm: "frozen" or "updated", for the whole model.
+            batch_norm: "frozen" or "updated".
 
         Returns:
             This model.
@@ -115,9 +99,9 @@ class TrainableModel(QuantizedModel):
             check_choice("kind of scales", scales, SCALE_MODES)
         if batch_norm is not None:
             check_choice("batch_norm mode", batch_norm, NORM_MODES)
-            if modules != "*" or (batch_norm == "updated" and not any(key.updates_norms for key in self._variants)):
-                raise FxqError("batch_norm is set for the whole model, after prepare_qat(..., batch_norm='updated').")
-            self._updates_norms = batch_norm == "updated"
+            for path, norm in self._norms().items():
+                if modules == "*" or lies_within(path, matched):
+                    set_frozen(norm, batch_norm == "frozen")
         for twin, owners in self._owners.items():
             if isinstance(twin, Switchable) and (modules == "*" or any(lies_within(path, matched) for path in owners)):
                 twin.enabled = twin.enabled if enabled is None else bool(enabled)
@@ -127,56 +111,111 @@ class TrainableModel(QuantizedModel):
     def forward(self, *args: Any, labels: Any = None, **kwargs: Any) -> Any:
         # The parameter is spelled out because the transformers Trainer looks for it on the class.
         kwargs = kwargs if labels is None else {**kwargs, "labels": labels}
-        has_labels = Variant(labelled=True) in self._variants and any(kwargs.get(key) is not None for key in LABEL_KEYS)
-        result = self._variants[Variant(self.training, has_labels, self.training and self._updates_norms)](
-            *args, **kwargs
-        )
-        if self.training:
-            self._follow_spans()
-        return result
+        if self._float_type is None:
+            return self.model(*args, **kwargs)
+        given, returned = self._float_type
+        args, kwargs = _cast((args, kwargs), given, torch.float32)
+        return _cast(self.model(*args, **kwargs), torch.float32, returned)
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(self._updates_norms)
+        """Whether each norm updates. The first entry only keeps the tensor from being empty."""
+        return torch.tensor([True, *(not is_frozen(norm) for norm in self._norms().values())])
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._updates_norms = bool(state)
+        norms = self._norms().values()
+        updates = state.tolist()[1:] if state.dim() else [bool(state)] * len(norms)  # once, one entry stood for all
+        for norm, own in zip(norms, updates, strict=False):
+            set_frozen(norm, not own)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name) if name in _FORWARDED else super().__getattr__(name)
 
     def __repr__(self) -> str:
         return f"TrainableModel({self.teacher.name} for {self.target})"
 
-    def _follow_spans(self) -> None:
-        """Once a step, and alike on every rank."""
-        observers = [q for q in self.quantizers.children() if isinstance(q, TrainableActivation) and q.seen is not None]
+    def _start(self, *, scales: str, batch_norm: str) -> Self:
+        """What the user has frozen stays so."""
+        held = [norm for norm in self._norms().values() if self.model.training and not norm.training]
+        self.configure(scales=scales, batch_norm=batch_norm)
+        for norm in held:
+            set_frozen(norm, True)
+        for twin in self._frozen:
+            if isinstance(twin, Switchable):
+                twin.set_mode("frozen")
+        return self
+
+    def _norms(self) -> dict[str, nn.Module]:
+        return {"": self.model} if isinstance(self.model, Captured) else norms_of(self.model)
+
+    def _baked(self) -> tuple[Graph, Graph]:
+        baked, in_float = self._deployment.bake(self.model, device_of(self.quantizers))
+        baked._adopt(self._target._plan(baked))
+        return baked, in_float
+
+    def _snapshot(self) -> tuple[Graph, Skeleton | None]:
+        baked, in_float = self._baked()
+        is_sharded = any(whole(own) is not own for own in self.quantizers.parameters())
+        return baked, None if is_sharded else Skeleton.of(self.model, baked, in_float)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.teacher._apply(fn)
+        return super()._apply(fn, recurse)
+
+
+class _Averaging:
+    """A hook that lets averaged scales follow their spans: once a step, and alike on every rank."""
+
+    def __init__(self, quantizers: nn.Module, across_ranks: bool) -> None:
+        self._observers = [own for own in quantizers.children() if isinstance(own, TrainableActivation)]
+        self._across_ranks = across_ranks
+
+    def __call__(self, *_: object) -> None:
+        observers = [own for own in self._observers if own.training and own.enabled and own.mode == "averaged"]
         if not observers:
             return
-        spans = torch.stack([observer.seen for observer in observers])  # type: ignore[misc]
-        if self._averages_ranks and has_peers():
+        # A step may not reach every layer, and on another rank it may.
+        spans = torch.stack([torch.zeros_like(own.span) if own.seen is None else own.seen for own in observers])
+        if self._across_ranks and has_peers():
             dist.all_reduce(spans, dist.ReduceOp.MAX)
         for observer, span in zip(observers, spans.unbind(), strict=True):
             observer.follow(span)
             observer.seen = None
 
-    def _link(self) -> None:
-        """Every variant computes with this module's own tensors."""
-        for graph, name, path in self._links:
-            storage.put(graph.module, name, storage.get(self, path))
-        for graph in self._variants.values():
-            graph._compiled()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for graph in (self.teacher, *self._variants.values()):
-            graph._apply(fn)
-        super()._apply(fn, recurse)
-        self._link()
-        return self
+def _adopt_adapters(model: nn.Module, _: object) -> None:
+    """They may be added at any time."""
+    if not torch.compiler.is_compiling():
+        run_merged(model)
 
 
-def _default_centres(model: TrainableModel, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """A checkpoint that has smoothing factors but no centres was trained about zero."""
-    for path, twin in model.named_modules():
-        if hasattr(twin, "centre") and (factors := state.get(f"{prefix}{path}.smoothing")) is not None:
-            state.setdefault(f"{prefix}{path}.centre", torch.zeros_like(factors))
+def _float_type(graph: Graph) -> tuple[torch.dtype, torch.dtype] | None:
+    """That of the model's inputs and of its outputs, unless both are float32."""
+    ends = (
+        next((own.dtype for own in side.values() if own.is_tensor and own.dtype.is_floating_point), torch.float32)
+        for side in (graph.inputs, graph.outputs)
+    )
+    given, returned = ends
+    return None if given == returned == torch.float32 else (given, returned)
 
 
-def _relink(model: TrainableModel, _: object) -> None:
-    model._link()
+def _cast(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, values)
+
+
+def _tied(model: nn.Module) -> dict[str, str]:
+    """For each further path of a tensor, its first."""
+    first: dict[int, str] = {}
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {path: first[id(own)] for path, own in named if first.setdefault(id(own), path) != path}
+
+
+def _without_tied(model: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    """safetensors refuses to write a tensor twice."""
+    for path in _tied(model):
+        state.pop(prefix + path, None)
+
+
+def _with_tied(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    for path, first in _tied(model).items():
+        if prefix + first in state:
+            state.setdefault(prefix + path, state[prefix + first])

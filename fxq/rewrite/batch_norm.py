@@ -4,8 +4,6 @@ from fxq.ir.views import Operation, Variable
 from fxq.rewrite.folding import LAYER, as_layer, note_fusion, scaled_weight, why_not_foldable
 from fxq.rewrite.pattern import Pattern, Rule, call
 
-_TINY_GAIN = 1e-12
-
 
 def _why_not_affine(norm: Operation) -> str | None:
     if norm["training"]:
@@ -13,7 +11,7 @@ def _why_not_affine(norm: Operation) -> str | None:
     return None if all(variable.is_constant for variable in norm.inputs[1:]) else "its values are not constant"
 
 
-def _gain_and_shift(norm: Operation, bias: Variable | None = None) -> tuple[Variable, Variable]:
+def gain_and_shift(norm: Operation, bias: Variable | None = None) -> tuple[Variable, Variable]:
     gain = call("rsqrt", call("add", norm["running_var"], norm["eps"]))
     gain = call("mul", gain, norm["weight"]) if norm["weight"] else gain
     shift = call("mul", call("sub", bias, norm["running_mean"]) if bias else call("neg", norm["running_mean"]), gain)
@@ -32,40 +30,27 @@ def _check_fusion(norm: Operation, producer: Operation) -> str | None:
 
 def _fuse(norm: Operation, producer: Operation) -> Variable:
     layer = as_layer(producer)
-    gain, shift = _gain_and_shift(norm, layer.bias)
+    gain, shift = gain_and_shift(norm, layer.bias)
     producer._set_arguments({"weight": scaled_weight(layer, gain), "bias": shift})
     note_fusion(producer, norm)
     return producer.output
 
 
-def _fuse_and_undo(norm: Operation, producer: Operation) -> None:
-    """The weight is folded, to be quantized as it will be deployed. The norm stays, and sees what it did before."""
-    layer, gain = as_layer(producer), _gain_and_shift(norm)[0]
-    gain = call("where", call("eq", gain, 0), _TINY_GAIN, gain)
-    along_channels = [-1] + [1] * (len(norm.output.shape) - 2)
-    bias = layer.bias
-    producer._set_arguments({"weight": scaled_weight(layer, gain), "bias": None})
-    unfolded = call("div", producer.output, call("reshape", gain, along_channels))
-    norm.set_input("input", call("add", unfolded, call("reshape", bias, along_channels)) if bias else unfolded)
-    producer._origin["unfused_norm"] = norm.name
-
-
 def _scale_and_shift(norm: Operation) -> Variable:
     along_channels = [-1] + [1] * (len(norm.output.shape) - 2)
-    gain, shift = (call("reshape", vector, along_channels) for vector in _gain_and_shift(norm))
+    gain, shift = (call("reshape", vector, along_channels) for vector in gain_and_shift(norm))
     return call("add", call("mul", norm["input"], gain), shift)
 
 
 def _depthwise_convolution(norm: Operation) -> Variable:
     if not 1 <= (spatial := len(norm.output.shape) - 2) <= 3:
         return _scale_and_shift(norm)
-    gain, shift = _gain_and_shift(norm)
+    gain, shift = gain_and_shift(norm)
     weight = call("reshape", gain, [-1, 1] + [1] * spatial)
     return call(f"conv{spatial}d", norm["input"], weight, shift, groups=gain.shape[0])
 
 
 FUSION = Rule("batch_norm_fusion", Pattern("batch_norm", LAYER, name="norm"), _fuse, _check_fusion)
-FUSION_UNDONE = Rule(FUSION.name, FUSION.pattern, _fuse_and_undo, _check_fusion)
 _NORM = Pattern("batch_norm", name="norm")
 AS_SCALE_AND_SHIFT = Rule("batch_norm_lowering", _NORM, _scale_and_shift, _why_not_affine)
 AS_CONVOLUTION = Rule("batch_norm_lowering", _NORM, _depthwise_convolution, _why_not_affine)

@@ -78,10 +78,9 @@ def normalize(
     return report
 
 
-def normalize_for_training(graph: Graph, fusion: Rule = batch_norm.FUSION) -> None:
-    """Folds stay operations on the user's own parameters, and `detach` stays too."""
-    rules = [identities.UNUSED, identities.KEEPING_GRADIENTS, *_RESPELLINGS, *channel_constants.RULES, fusion]
-    _run(graph, rules, Normalization())
+def respell(graph: Graph) -> None:
+    """The part of `normalize` that folds nothing. Each of the user's calls still has operations that compute it."""
+    _run(graph, [identities.KEEPING_DROPOUT, *_RESPELLINGS], Normalization())
 
 
 @exclusively()
@@ -125,6 +124,7 @@ def apply_rule(rule: Rule, root: Operation, captures: Captures) -> None:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             raise FxqError(f"Rule {rule.name!r} offers {new!r} in place of {old!r}. A rewrite must keep types.")
         graph.replace(old, new)
+        new._succeed(old)
         _inherit_origin(new.producer, root)
     graph._erase_unused([*were_read, *([root] if replacements else [])])
 
@@ -133,5 +133,7 @@ def _inherit_origin(op: Operation | None, root: Operation) -> None:
     """For the operations that a rewrite added."""
     if op and "module" not in op._origin:
         op._origin.update({"module": root.module, "source": root.source})
+        if "call" in root._origin:
+            op._origin["call"] = root._origin["call"]
         for parent in op.parents:
             _inherit_origin(parent, root)

@@ -32,12 +32,12 @@ def note_fusion(producer: Operation, absorbed: Operation) -> None:
     producer._origin["fused"] = (*producer._origin.get("fused", ()), text)
 
 
-def scaled_weight(layer: Layer, gains: Variable) -> Variable:
-    """The weight with each output channel times its gain."""
-    shape = layer.weight.shape
+def scaled_weight(layer: Layer, gains: Variable, weight: Variable | None = None) -> Variable:
+    """The layer's weight, or one of its shape, with each output channel times its gain."""
+    weight, shape = weight or layer.weight, layer.weight.shape
     if layer.kind != "conv_transpose":
-        return call("mul", layer.weight, call("reshape", gains, [-1] + [1] * (len(shape) - 1)))
+        return call("mul", weight, call("reshape", gains, [-1] + [1] * (len(shape) - 1)))
     # Here the weight is (inputs, outputs of one group, ...), and the groups follow each other along the inputs.
-    by_group = call("reshape", layer.weight, [layer.groups, -1, *shape[1:]])
+    by_group = call("reshape", weight, [layer.groups, -1, *shape[1:]])
     gains = call("reshape", gains, [layer.groups, 1, -1] + [1] * (len(shape) - 2))
     return call("reshape", call("mul", by_group, gains), list(shape))

@@ -1,6 +1,6 @@
 """Operations that do nothing, or whose result nothing reads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from fxq._support.internals import may_return_view
 from fxq.ir.views import Operation, Variable
@@ -10,13 +10,13 @@ from fxq.rewrite.pattern import Pattern, Rule
 READS_STRIDES = frozenset({"as_strided", "as_strided_scatter", "view", "view_as", "view_as_complex"})
 
 _ALWAYS = ("alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy")
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _TO_THE_END = 2**63 - 1
 
 # Shapes are only those of the example, so these go by attributes alone.
 _DOES_NOTHING: dict[str, Callable[[Operation], bool]] = {
     **dict.fromkeys((*_ALWAYS, "to"), lambda op: True),
-    **dict.fromkeys(_DROPOUTS, lambda op: not op["train"] or op["p"] == 0),
+    **dict.fromkeys(DROPOUTS, lambda op: not op["train"] or op["p"] == 0),
     **dict.fromkeys(("add", "sub"), lambda op: op["other"] == 0),
     **dict.fromkeys(("mul", "div"), lambda op: op["other"] == 1 and not op.attrs.get("rounding_mode")),
     "cat": lambda op: len(op.inputs) == 1,
@@ -49,10 +49,15 @@ def _is_unused(op: Operation) -> bool:
     return not any(variable._is_read for variable in op.outputs)
 
 
-def _identities(types: Iterable[str]) -> Rule:
-    return Rule("identities", Pattern(types, name="op", where=_is_identity), _input, _layout_matters)
+def _may_drop(op: Operation) -> bool:
+    """When it trains. On a weight, the call that reads the weight is given the result."""
+    return op.type in DROPOUTS and not op.inputs[0].is_constant
+
+
+def _identities(where: Callable[[Operation], bool]) -> Rule:
+    return Rule("identities", Pattern(_DOES_NOTHING, name="op", where=where), _input, _layout_matters)
 
 
 UNUSED = Rule("unused", Pattern(None, name="op", where=_is_unused), lambda op: op.graph.remove(op))
-KEEPING_GRADIENTS = _identities(_DOES_NOTHING.keys() - {"detach"})
-RULES = UNUSED, _identities(_DOES_NOTHING)
+KEEPING_DROPOUT = _identities(lambda op: _is_identity(op) and not _may_drop(op))
+RULES = UNUSED, _identities(_is_identity)

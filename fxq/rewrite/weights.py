@@ -23,7 +23,7 @@ def is_learned(variable: Variable) -> bool:
 
 
 def add_layer(original: Operation, type: str, first: Variable, *inputs: Any, **attrs: Any) -> Variable:
-    """The output of a new layer. It stands where `original` does, since training knows layers again by their order."""
+    """The output of a new layer. It stands where `original` does, since checkpoints number quantizers in order."""
     layer = original.graph.add_operation(type, [first, *inputs], **attrs)
     layer._origin["respelled"] = True
     layer._move_before(original)

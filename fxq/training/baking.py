@@ -1,67 +1,118 @@
-"""From a graph in training to one that exports."""
+"""From a model in training to a graph that exports."""
 
 import copy
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from fxq._support.distributed import whole
 from fxq._support.threads import exclusively
+from fxq.capture.adapters import tensor_at
+from fxq.errors import FxqError
+from fxq.ir import storage
 from fxq.ir.graph import Graph
-from fxq.ir.views import Operation
+from fxq.ir.layers import all_layers, layer_of, unquantized
+from fxq.ir.views import Variable, locate
+from fxq.passes.smoothquant import smoothing_steps
+from fxq.quant.ownership import input_sites
 from fxq.quant.placement import prefer_channels_last
 from fxq.rewrite.engine import normalize
-from fxq.training.quantizers import TrainableBias, TrainableWeight
+from fxq.training.quantizers import TrainableBias, TrainableWeight, Twin
+from fxq.training.twins import VECTOR_NAMES, Twins
 
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
-
-
-@exclusively()
-@torch.no_grad()
-def bake(graph: Graph) -> Graph:
-    """A copy with plain quantizers, and with every fold computed."""
-    shared = {id(op.quantizer): op.quantizer for op in graph.operations.values() if op.quantizer}
-    tensors = (variable.value for variable in graph.variables.values() if variable.is_parameter)
-    baked = copy.deepcopy(graph, shared | {id(tensor): _frozen(tensor) for tensor in tensors})
-    plain: dict[nn.Module, Operation] = {}
-    sites = [op for op in baked.operations.values() if op.quantizer]
-    for site in sorted(sites, key=lambda site: isinstance(site.quantizer, TrainableBias)):  # they need the others
-        _bake_site(site, plain)
-    for op in list(baked.operations.values()):
-        if op._origin.get("smooths") and op.type in _NEUTRAL and op["other"].value.eq(_NEUTRAL[op.type]).all():
-            baked.remove(op)
-    normalize(baked)
-    for site in list(baked.operations.values()):
-        if site.quantizer:
-            _merge_with_twin(site)
-    prefer_channels_last(baked)
-    return baked.requires_grad_(False).eval()
+_NEUTRAL = {"sub": 0, "mul": 1}
 
 
-def _frozen(tensor: Tensor) -> Tensor:
-    clone = tensor.detach().clone()
-    return nn.Parameter(clone, requires_grad=False) if isinstance(tensor, nn.Parameter) else clone
+class Deployment:
+    """The calibrated graph, and the float one that it was normalized from, both without the model's values."""
+
+    def __init__(self, unfolded: Graph, calibrated: Graph, twins: Twins, paths: Mapping[str, str]) -> None:
+        self._unfolded, self._calibrated = unfolded._fork(), calibrated._fork()
+        self.paths = {own.name: paths[own.name] for own in _parameters(unfolded) if own.name in paths}
+        self._twins = {op.name: twins.of[op.quantizer] for op in calibrated.operations.values() if op.quantizer}
+        for name in self.paths:
+            _hollow(self._unfolded, name)
+        for layer in all_layers(self._calibrated):
+            if layer.weight_quantizer:
+                _hollow(self._calibrated, layer.weight.name)
+                _hollow(self._calibrated, f"{layer.op.inputs[layer.weight_port]._node.target}.code_offsets")
+
+    @exclusively()
+    @torch.no_grad()
+    def bake(self, model: nn.Module, device: torch.device) -> tuple[Graph, Graph]:
+        """The quantized graph with the model's present values, and the float one that it has them from."""
+        current, graph, twins = _moved(self._unfolded, device), _moved(self._calibrated, device), self._whole_twins()
+        for name, path in self.paths.items():
+            variable = current.variables[name]
+            variable.value = whole(tensor_at(model, path)).to(variable.dtype)
+        normalize(current)
+        _take_constants(graph, current)
+        _smooth(graph, twins)
+        _take_quantizers(graph, twins)
+        prefer_channels_last(graph)
+        return graph.requires_grad_(False).eval(), current
+
+    def _whole_twins(self) -> dict[str, Twin]:
+        """Every rank of a sharded model holds only a part of each gain."""
+        gains = {id(own): whole(own) for twin in self._twins.values() for own in twin.parameters()}
+        buffers = {id(own): own for twin in self._twins.values() for own in twin.buffers()}
+        return copy.deepcopy(self._twins, buffers | {key: nn.Parameter(own.detach()) for key, own in gains.items()})
 
 
-def _bake_site(site: Operation, plain: dict[nn.Module, Operation]) -> None:
-    graph, twin, source = site.graph, site.quantizer, site.inputs[0]
-    assert twin is not None
-    if not twin.enabled:
-        graph.remove(site)
-    elif isinstance(twin, TrainableBias):
-        sources = tuple(plain[own].quantizer for own in twin.sources if own is not None and own in plain)
-        graph.replace(site.output, graph._quantize(source, twin.baked(sources if len(sources) == 2 else None)))  # type: ignore[arg-type]
-        graph.remove(site)
-    elif twin in plain:
-        graph._share(site, plain[twin])
-    else:
-        plain[twin] = site
-        arguments = [source.value] if isinstance(twin, TrainableWeight) else []
-        graph._set_quantizer(site, twin.baked(*arguments))  # type: ignore[operator]
+def _parameters(graph: Graph) -> list[Variable]:
+    return [variable for variable in graph.variables.values() if variable.is_parameter]
 
 
-def _merge_with_twin(site: Operation) -> None:
-    """A weight that several layers read is quantized once."""
-    first = next(op for op in site.inputs[0].consumers if op.quantizer is site.quantizer)
-    if first != site:
-        site.graph.replace(site.output, first.output)
-        site.graph.remove(site)
+def _hollow(graph: Graph, path: str) -> None:
+    """Keep the type of a tensor, and free its memory."""
+    tensor = storage.get(graph.module, path)
+    empty = tensor.new_zeros(()).expand(tensor.shape)
+    storage.put(
+        graph.module, path, nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+    )
+
+
+def _moved(graph: Graph, device: torch.device) -> Graph:
+    return graph._fork() if graph.device == device else graph.copy().to(device)
+
+
+def _take_constants(graph: Graph, current: Graph) -> None:
+    for op in graph.operations.values():
+        if not (op.quantizer or op._origin.get("smooths")) and any(unquantized(own).is_parameter for own in op.inputs):
+            other = current.operations.get(op.name)
+            if other is None or [own.shape for own in other.inputs] != [own.shape for own in op.inputs]:
+                raise FxqError(f"{locate(op)} no longer folds as it did. Check its parameters for NaN and infinity.")
+            for own, theirs in zip(map(unquantized, op.inputs), other.inputs, strict=True):
+                if own.is_parameter:
+                    own.value = theirs.value
+
+
+def _smooth(graph: Graph, twins: Mapping[str, Twin]) -> None:
+    for site in input_sites(graph):
+        steps = smoothing_steps(site)
+        for type, step in steps.items():
+            step["other"].value = vector = getattr(twins[site.name], VECTOR_NAMES[type])
+            for layer in filter(None, map(layer_of, site.children)):
+                if type == "mul":
+                    layer.weight.value = layer.weight.value / vector
+                elif layer.bias:
+                    layer.bias.value = layer.bias.value + layer.weight.value @ vector
+        for type, step in steps.items():
+            if step["other"].value.eq(_NEUTRAL[type]).all():
+                graph.remove(step)
+
+
+def _take_quantizers(graph: Graph, twins: Mapping[str, Twin]) -> None:
+    plain: dict[object, Any] = {}
+    sites = [op for op in graph.operations.values() if op.quantizer]
+    for site in sorted(sites, key=lambda site: isinstance(twins[site.name], TrainableBias)):  # they need the others
+        if not (twin := twins[site.name]).enabled:
+            graph.remove(site)
+        elif twin not in plain:
+            if isinstance(twin, TrainableBias):
+                plain[twin] = twin.baked(tuple(map(plain.get, twin.sources)) if twin.sources[0] in plain else None)  # type: ignore[arg-type]
+            else:
+                plain[twin] = twin.baked(site.inputs[0].value) if isinstance(twin, TrainableWeight) else twin.baked()
+            graph._set_quantizer(site, plain[twin])

@@ -1,6 +1,7 @@
-"""Loading a checkpoint from before fxq found the weights of cells, bags, einsum and the like.
+"""Loading the checkpoints of earlier releases.
 
-Quantizers are named after their modules and numbered in order, so those of the new layers also rename older ones.
+Before fxq found the weights of cells, bags, einsum and the like, there were fewer quantizers. They are named after
+their modules and numbered in order, so those of the new layers also rename older ones.
 """
 
 import itertools
@@ -11,12 +12,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from fxq.ir import storage
+from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layer_of
 from fxq.ir.views import Operation
 from fxq.quant.fixed_matrices import FIXED_MATRIX
+from fxq.quant.ownership import input_sites
 from fxq.training.quantizers import Switchable, TrainableWeight
-from fxq.training.transplant import Transplant
+from fxq.training.twins import Twins, quantizer_name
 
 State = dict[str, Tensor]
 
@@ -25,22 +27,17 @@ _EDGE_BITS = 8
 _ONE_BIT_FINER = 0.6  # about half the scale
 
 
-def quantizer_name(owner: str, role: str) -> str:
-    """Before it is numbered."""
-    return storage.free_path(nn.Module(), f"{owner}_{role}".replace(".", "_").lstrip("_"))
-
-
 class EarlierLayout:
     """A `load_state_dict` pre-hook. What such a checkpoint trained in float is switched off."""
 
-    def __init__(self, transplant: Transplant) -> None:
-        layers = [layer for layer in all_layers(transplant._graph) if not layer.is_respelled]
+    def __init__(self, graph: Graph, twins: Twins) -> None:
+        layers = [layer for layer in all_layers(graph) if not layer.is_respelled]
         # By name: the twins that may have had it, in order, each with how doubtful that is.
         self._candidates: dict[str, dict[nn.Module, int]] = {}
         self._seen: set[nn.Module] = set()
         readers: dict[nn.Module | None, Layer] = {layer.input.quantizer: layer for layer in reversed(layers)}
-        for site in transplant._sites():
-            twin, producer = transplant.twins[site.quantizer], site.inputs[0].producer  # type: ignore[index]
+        for site in input_sites(graph):
+            twin, producer = twins.of[site.quantizer], site.inputs[0].producer
             if reader := readers.get(site.quantizer):
                 self._add(twin, reader.op.module, "activation")
             else:
@@ -50,7 +47,7 @@ class EarlierLayout:
             own = {"activation": layer.input.quantizer, "weight": layer.weight_quantizer, "bias": layer.bias_quantizer}
             for role, quantizer in own.items():
                 if quantizer:
-                    self._add(twin := transplant.twins[quantizer], layer.op.module, role)
+                    self._add(twin := twins.of[quantizer], layer.op.module, role)
                     self._together.setdefault(layer.input.quantizer or layer.op.name, set()).add(twin)
         # Beside the new weights, a table may have become too small to be worth quantizing.
         tables = (layer for layer in layers if layer.kind == "embedding" and not layer.weight_quantizer)
@@ -108,6 +105,29 @@ class EarlierLayout:
         return has_new and bool(older) and in_checkpoint == {sources.get(twin) for twin in older}
 
 
+def default_centres(model: nn.Module, state: State, prefix: str, *_: object) -> None:
+    """A checkpoint that has smoothing factors but no centres was trained about zero."""
+    for name, twin in model.get_submodule("quantizers").named_children():
+        if hasattr(twin, "centre") and (factors := state.get(f"{prefix}quantizers.{name}.smoothing")) is not None:
+            state.setdefault(f"{prefix}quantizers.{name}.centre", torch.zeros_like(factors))
+
+
+def complete_model(deployed: Collection[str], model: nn.Module, state: State, prefix: str, *_: object) -> None:
+    """One that held the captured tensors had those that are not saved by their modules, and none that nothing read."""
+    marker = state.get(f"{prefix}_extra_state")
+    if marker is None or marker.dim():
+        return
+    own, prefix = model.get_submodule("model"), f"{prefix}model."
+    current = own.state_dict(keep_vars=True)
+    for path, buffer in own.named_buffers():
+        if path not in current and prefix + path in state:
+            buffer.copy_(state.pop(prefix + path))
+    first: dict[int, str] = {}
+    for path, tensor in current.items():
+        if first.setdefault(id(tensor), path) == path and path not in deployed:
+            state.setdefault(prefix + path, tensor)
+
+
 def _doubt(site: Operation) -> int:
     """For a quantizer that no older layer reads. It was there if a kernel ended in it, as convolutions mostly do."""
     producer = site.inputs[0].producer
@@ -133,7 +153,7 @@ def _by_quantizer(state: State, prefix: str) -> dict[str, State]:
 
 def _fits(twin: nn.Module, saved: State) -> bool:
     own = twin.state_dict()
-    if any(key not in own or own[key].shape != value.shape for key, value in saved.items()):
+    if any(key not in own or own[key].squeeze().shape != value.squeeze().shape for key, value in saved.items()):
         return False
     # A layer that is no longer the first or last has lost its extra bits, and would clip at the old scale.
     is_narrow = "base" in saved and twin.format.bits < _EDGE_BITS  # type: ignore[union-attr, operator]

@@ -1,10 +1,13 @@
 """Quantizers that train. Each starts as a calibrated one, and bakes back into one."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fxq._support.distributed import whole
+from fxq._support.internals import is_in_backward
 from fxq.numerics.formats import SMALLEST_SCALE, allowed_scale, fake_quantize, quantize
 from fxq.numerics.pairs import limit_pairs
 from fxq.numerics.quantizers import (
@@ -64,14 +67,15 @@ class _Scaled(Switchable):
     def __init__(self, start: GridQuantizer, base: Tensor) -> None:
         super().__init__()
         self.format = start.format
-        self.log_gain = nn.Parameter(torch.zeros_like(base))
+        self.log_gain = nn.Parameter(torch.zeros_like(torch.atleast_1d(base)))  # FSDP2 cannot shard a scalar
         self.register_buffer("base", base.clone())
         self.register_buffer("zero_point", start.zero_point.clone())
 
     @torch.no_grad()
     def set_mode(self, mode: str) -> None:
         if mode != self.mode:
-            self.base.copy_(self._gained())
+            if self.mode == "learned":
+                self.base.mul_((whole(self.log_gain).view_as(self.base) * _PACE).exp())
             self.log_gain.zero_()
             self.mode = mode
 
@@ -79,12 +83,20 @@ class _Scaled(Switchable):
         if self.mode != "learned":
             return self.base + self._idle()
         # The gradient is divided by the pace that the value is multiplied by, so that SGD takes its usual steps.
-        slow = self.log_gain / _PACE
-        return self.base * (self.log_gain.detach() * _PACE + (slow - slow.detach())).exp()
+        log_gain = self.log_gain.float().view_as(self.base)
+        slow = log_gain / _PACE
+        return self.base * (log_gain.detach() * _PACE + (slow - slow.detach())).exp()
 
     def _idle(self) -> Tensor:
         """Zero. DistributedDataParallel wants a gradient for every parameter."""
         return self.log_gain.sum() * 0
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        """Earlier checkpoints have scalar gains. So does their optimizer's state, which the parameter must fit."""
+        saved = state.get(f"{prefix}log_gain")
+        if saved is not None and not self.base.dim() and saved.numel() == 1 and saved.shape != self.log_gain.shape:
+            self.log_gain.data, self.log_gain.grad = self.log_gain.data.view(saved.shape), None
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 class TrainableActivation(_Scaled):
@@ -113,7 +125,7 @@ class TrainableActivation(_Scaled):
         if not self.enabled:
             return values + self._idle()
         values = values.float()
-        if self.training and self.mode == "averaged" and values.numel():
+        if self.training and self.mode == "averaged" and values.numel() and not is_in_backward():
             low, high = values.detach().amin().clamp(max=0), values.detach().amax().clamp(min=0)
             self.seen = high - low if self.seen is None else torch.maximum(self.seen, high - low)
         return fake_quantize(values, self.scale, self.zero_point, self.format)
@@ -150,7 +162,7 @@ class TrainableWeight(_Scaled):
         # A scale far above its weights is there for the bias's sake, or because they are all zero.
         is_raised = start.scale * start.format.highest > 4.1 * peaks
         super().__init__(start, torch.where(is_raised, 1 / start.format.highest, start.scale / peaks))
-        self.axis, self.paired, self.is_channels_last = start.axis, start.paired, not weight.is_contiguous()
+        self.axis, self.paired = start.axis, start.paired
         self.register_buffer("offsets", ((start(weight) - weight) * (start.code_offsets != 0)).contiguous())
         self.register_buffer("peaks", peaks)
         self.register_buffer("floor", start.scale.where(is_raised, SMALLEST_SCALE))
@@ -170,7 +182,7 @@ class TrainableWeight(_Scaled):
         if self.paired and not self.training:  # it changes few codes, so training spares itself the time
             codes = quantize((weight + self.offsets).detach(), scale.detach(), zero_point, self.format)
             rounded = limit_pairs(codes) * scale.detach() + (rounded - rounded.detach())
-        return rounded.contiguous(memory_format=torch.channels_last) if self.is_channels_last else rounded
+        return rounded
 
     def baked(self, weight: Tensor) -> WeightQuantizer:
         quantizer = WeightQuantizer(self.format, weight.shape, self.axis, self.paired)
@@ -216,6 +228,9 @@ class TrainableBias(Quantizer):
         quantizer = BiasQuantizer(len(self.correction), sources, self.bits)
         quantizer.correction = self.correction.clone()
         return quantizer
+
+
+Twin = TrainableActivation | TrainableBias | TrainableDynamic | TrainableWeight
 
 
 def _peaks(weight: Tensor, block: int | None, shape: torch.Size) -> Tensor:

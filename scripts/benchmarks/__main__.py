@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import comparison, distillation, models, plot, scaling, training
+from benchmarks import comparison, distillation, models, plot, pytorch, scaling, training
 from benchmarks.workloads import WORKLOADS
 
 
@@ -28,6 +28,10 @@ def main() -> None:
     add("picture", type=Path, help="the file to write, such as plot.svg")
     command(models.other_models, needs_data=True)("names", nargs="*", metavar="MODEL", help=", ".join(models.MODELS))
     command(distillation.fine_tuning, needs_data=True)("--steps", type=int, default=240)
+    add = command(pytorch.in_pytorch, needs_data=True)
+    add("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
+    add("--compiled", action="store_true", help="also under torch.compile")
+    command(pytorch.tokens_in_pytorch, needs_data=False)
     for run in (training.digits, training.training_step, scaling.normalization, scaling.more_data, scaling.simulation):
         command(run, needs_data=False)
     arguments = vars(parser.parse_args())

@@ -6,6 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import fxq
 from tests.support import SmallResNet, images, sqnr
@@ -40,8 +44,29 @@ def work(rank, folder):
         parallel = nn.parallel.DistributedDataParallel(trainable)
         step(parallel, batches[rank::2][:3])
         found[f"trained {index}"] = dict(trainable.named_parameters()) | trainable.quantizers.state_dict()
+    found["sharded"] = train_sharded(model, batches, rank, folder)
     torch.save(found, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
+
+
+def train_sharded(model, batches, rank, folder):
+    """Two steps, a checkpoint, and a third step in another model."""
+
+    def sharded():
+        trainable = fxq.prepare_qat(model, batches[rank::2], effort="fast")
+        fully_shard(trainable.model.block, mesh=(mesh := init_device_mesh("cpu", (2,))))
+        return fully_shard(trainable, mesh=mesh)
+
+    step(first := sharded(), batches[rank::2][:2])
+    checkpoint.save(get_model_state_dict(first), checkpoint_id=f"{folder}/sharded")
+    checkpoint.load(state := get_model_state_dict(second := sharded()), checkpoint_id=f"{folder}/sharded")
+    set_model_state_dict(second, state)
+    step(second, batches[rank::2][2:3])
+    return {
+        "head": second.model.head.weight.full_tensor(),
+        "deployed": second.graph(batches[0]),
+        "eval": second.eval()(batches[0]),
+    }
 
 
 def step(model, batches):
@@ -74,3 +99,5 @@ def test_ranks_with_unequal_shards_calibrate_and_train_as_one(ranks):
         weight - model.head.weight for weight in (alone.model.head.weight, ranks[0]["trained 0"]["model.head.weight"])
     ]
     assert sqnr(*moved) > 40
+    sharded = ranks[0]["sharded"]
+    assert sqnr(moved[0], sharded["head"] - model.head.weight) > 40 and sqnr(sharded["eval"], sharded["deployed"]) > 50

@@ -1,0 +1,148 @@
+"""All of a transformers model that its graph does not hold, from which it can be built again."""
+
+import copy
+import dataclasses
+import itertools
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq._support.extras import require
+from fxq.errors import FxqError
+from fxq.ir import storage
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers
+
+# Any other name may fetch code from a hub.
+_ATTENTIONS = ("sdpa", "eager")
+_PLAIN_LAYERS = ("Linear", "Conv1D", "Conv1d", "Conv2d", "Conv3d")
+
+
+def is_transformers_model(model: object) -> bool:
+    modelling = sys.modules.get("transformers.modeling_utils")
+    return modelling is not None and isinstance(model, modelling.PreTrainedModel)
+
+
+def is_plain_layer(module: nn.Module) -> bool:
+    """Whether it computes one product with its own weight, and nothing else."""
+    makers = (cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    return (
+        (maker := next(makers)).__name__ in _PLAIN_LAYERS
+        and maker.__module__.startswith(("torch.", "transformers."))
+        and getattr(module, "padding_mode", "zeros") == "zeros"
+    )
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """The graph's own tensors complete it.
+
+    Attributes:
+        name: of the class, as "module:name".
+        tensors: "own/PATH" is one that the graph lacks, or holds transformed, as "start/PATH" before any pass.
+            "gain/OPERATION" and "shift/OPERATION" are what was folded into a layer.
+    """
+
+    name: str
+    config: dict[str, Any]
+    generation: dict[str, Any] | None
+    attention: str
+    dtype: str
+    tensors: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    cls: type | None = None
+
+    @staticmethod
+    @torch.no_grad()
+    def of(model: Any, placed: Graph, graph: Graph) -> "Skeleton | None":
+        """`graph` is the model's, normalized and with no value changed since. `placed` tells what is quantized."""
+        if not is_transformers_model(model):
+            return None
+        tensors, spared = dict[str, Tensor](), set[int]()
+        quantized = {layer.op.name for layer in all_layers(placed) if layer.weight_quantizer}
+        for layer in all_layers(graph):
+            if not layer.is_helper and is_plain_layer(module := model.get_submodule(layer.op.module)):
+                tensors |= _folded(layer, module) if layer.op._origin.get("fused") else {}
+                spared.update(map(id, module.parameters() if layer.op.name in quantized else ()))
+        for path, own in itertools.chain(model.named_parameters(), model.named_buffers()):
+            held = held_by(graph, path)
+            if id(own) in spared or (held is not None and held.shape == own.shape and held.equal(own.to(held))):
+                continue
+            tensors[f"own/{path}"] = own.detach().to("cpu", copy=True)
+            tensors |= (
+                {f"start/{path}": held.to("cpu", copy=True)} if held is not None and held.shape == own.shape else {}
+            )
+        cls, generation = type(model), getattr(model, "generation_config", None)
+        return Skeleton(
+            f"{cls.__module__}:{cls.__qualname__}",
+            json.loads(model.config.to_json_string(use_diff=False)) | {"_name_or_path": model.name_or_path},
+            generation and json.loads(generation.to_json_string()),
+            model.config._attn_implementation,
+            str(model.dtype).removeprefix("torch."),
+            tensors,
+            cls,
+        )
+
+    def as_data(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("name", "config", "generation", "attention", "dtype")}
+
+    def hollow_model(self, **settings: Any) -> Any:
+        """On the meta device."""
+        transformers, cls = require("transformers", "transformers"), self.cls or self._class()
+        config = cls.config_class.from_dict(_without_code(copy.deepcopy(self.config)))  # type: ignore[attr-defined]
+        attention = self.attention if self.attention in _ATTENTIONS else None
+        with torch.device("meta"):
+            model = cls._from_config(config, dtype=torch.float32, **{"attn_implementation": attention} | settings)  # type: ignore[attr-defined]
+        if self.generation is not None:
+            model.generation_config = transformers.GenerationConfig.from_dict(dict(self.generation))
+        return model.eval()
+
+    def tensor(self, graph: Graph, path: str) -> Tensor | None:
+        """As the model's code must see it, with what passes have done to it."""
+        held, own = held_by(graph, path), self.tensors.get(f"own/{path}")
+        if own is None or held is None or (start := self.tensors.get(f"start/{path}")) is None:
+            return held if own is None else own.to(graph.device)
+        return own.to(held.device) + (held - start.to(held.device)) if own.is_floating_point() else own.to(held.device)
+
+    def _class(self) -> type:
+        """One of transformers' own, or one that the program has imported already. Importing another would run code."""
+        module, _, name = self.name.partition(":")
+        transformers = require("transformers", "transformers")
+        home = transformers if module.startswith("transformers.") else sys.modules.get(module)
+        if not (isinstance(cls := getattr(home, name, None), type) and issubclass(cls, transformers.PreTrainedModel)):
+            raise FxqError(f"The model's class is {name} of {module}. Import that first.")
+        return cls
+
+
+def held_by(graph: Graph, path: str) -> Tensor | None:
+    variable = graph.variables.get(storage.free_path(nn.Module(), path))
+    return variable.value.detach() if variable and variable.is_parameter else None
+
+
+def _without_code(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: _without_code(own)
+        for key, own in config.items()
+        if "_implementation" not in str(key) and key != "auto_map"
+    }
+
+
+def _folded(layer: Layer, module: Any) -> dict[str, Tensor]:
+    """A layer in the graph gives `gain * output + shift`, of the module's output."""
+    weight = module.weight.T if type(module).__name__ == "Conv1D" else module.weight
+    if weight.shape != layer.weight.shape:
+        return {}
+    old, new = (own.flatten(1).to("cpu", torch.float64) for own in (weight, layer.weight.value))
+    gain = ((old * new).sum(1) / old.square().sum(1)).nan_to_num(1.0).float()
+    before, after = (
+        own.to("cpu", torch.float32) if own is not None else 0 * gain
+        for own in (module.bias, layer.bias.value if layer.bias else None)
+    )
+    shift = after - gain * before
+    return {f"gain/{layer.op.name}": gain, f"shift/{layer.op.name}": shift} if (gain != 1).any() or shift.any() else {}

@@ -1,0 +1,1 @@
+"""Running on integer weights and kernels in PyTorch itself."""

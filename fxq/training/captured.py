@@ -1,0 +1,33 @@
+"""A model that came as a graph or a program has no Python of its own. This stands in for it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.ir import storage
+from fxq.training.formulas import Formula
+from fxq.training.unfolded import Unfolded
+
+
+class Captured(nn.Module):
+    """Holds the graph's tensors under the user's paths. Its own mode is that of all its BatchNorms."""
+
+    def __init__(self, unfolded: Unfolded, paths: Mapping[str, str]) -> None:
+        super().__init__()
+        graph = unfolded.graph
+        for name, path in paths.items():
+            if name in graph.variables:
+                storage.put(self, path, graph.variables[name].value)
+        homes = unfolded.homes | {name: (self, path) for name, path in paths.items()}
+        ends = list(graph.inputs.values()), list(graph.outputs.values())
+        self._formula = Formula(*ends, homes.get, {torch.ops.aten.batch_norm.default: self._batch_norm})
+        self._signature = graph._signature
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        signature = self._signature
+        return signature.result.build(iter(self._formula(signature.flatten(signature.parameters.bind(args, kwargs)))))
+
+    def _batch_norm(self, *args: Any) -> Tensor:
+        return torch.batch_norm(*args[:5], args[5] or self.training, *args[6:])  # type: ignore[call-arg]

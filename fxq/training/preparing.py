@@ -1,0 +1,83 @@
+"""From the user's model to a copy of it that trains with a calibrated graph's quantizers."""
+
+import functools
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxq.capture.adapters import run_merged
+from fxq.capture.axes import Axes, DynamicShapes
+from fxq.capture.calls import Recording
+from fxq.capture.copying import copy_of
+from fxq.capture.tracing import Model, capture, unwrapped
+from fxq.ir import storage
+from fxq.ir.float32 import compute_in_float32
+from fxq.ir.graph import Graph
+from fxq.ir.layers import all_layers
+from fxq.rewrite.engine import respell
+from fxq.training.captured import Captured
+from fxq.training.grafting import Ports, graft
+from fxq.training.twins import Twins
+from fxq.training.unfolded import Unfolded
+
+
+class Preparation:
+    """Captures a copy of the model, and later gives that copy the quantizers.
+
+    Attributes:
+        model: the copy, or the model itself if that is a graph or a program.
+        unfolded: the latest capture, with nothing folded.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._is_python = isinstance(model, nn.Module) and not isinstance(model, Graph)
+        self.model = copy_of(unwrapped(model)) if self._is_python else model  # type: ignore[arg-type]
+        if self._is_python:
+            run_merged(self.model)  # type: ignore[arg-type]
+
+    def capture(self, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes) -> Graph:
+        recording = Recording()
+        with recording.of(self.model) if self._is_python else nullcontext():  # type: ignore[arg-type]
+            self.unfolded = capture(self.model, arguments, dynamic_shapes, varying)
+        self._ports = Ports(self.unfolded, recording) if self._is_python else None
+        compute_in_float32(self.unfolded)
+        respell(self.unfolded)
+        return self.unfolded.copy()
+
+    @functools.cached_property
+    def paths(self) -> dict[str, str]:
+        """For each name that capture may give one of the model's tensors, the first path of that tensor."""
+        if not isinstance(self.model, nn.Module):
+            named = list(self.model.state_dict.items())
+        else:
+            owner = self.model.module if isinstance(self.model, Graph) else self.model
+            named = [*owner.named_parameters(remove_duplicate=False), *owner.named_buffers(remove_duplicate=False)]
+        first: dict[int, str] = {}
+        return {storage.free_path(nn.Module(), path): first.setdefault(id(tensor), path) for path, tensor in named}
+
+    def frozen_layers(self) -> set[str]:
+        """The modules whose weight does not train. An adapter's is the small part of it."""
+        modules = set()
+        for layer in all_layers(self.unfolded):
+            sources = [layer.weight, *(own for op in layer.weight.upstream() for own in op.inputs)]
+            tensors = [own.value for own in sources if own.is_parameter]
+            if tensors and isinstance(main := max(tensors, key=torch.numel), nn.Parameter) and not main.requires_grad:
+                modules.add(layer.op.module)
+        return modules
+
+    def grafted(self, calibrated: Graph, twins: Twins) -> nn.Module:
+        """In float32, as all of a graph is. Call it once."""
+        graph = self.unfolded.to(calibrated.device)
+        results = (
+            self._ports.results.values()
+            if self._ports
+            else [own._names for op in graph.operations.values() for own in op.outputs]
+        )
+        paths, unfolded = self.paths, Unfolded(graph, calibrated, twins, {name for own in results for name in own})
+        if self._ports is None or not isinstance(self.model, nn.Module):
+            return Captured(unfolded, paths)
+        graft(self.model.float().to(calibrated.device), unfolded, self._ports, paths)
+        return self.model

@@ -1,0 +1,166 @@
+"""Meeting the user's own torch calls with quantizers, while their module runs."""
+
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxq._support import internals
+from fxq.capture.calls import Key, Watcher, innermost, with_forward
+from fxq.capture.places import place_of_call
+from fxq.training.formulas import Formula
+
+_SCOPE = "_fxq_scope"
+
+
+@dataclass(eq=False)
+class Tap:
+    """What happens at one call. Places count the tensors among its arguments, or among its results.
+
+    Attributes:
+        count: of the tensors that the call takes. One with another count is not the call that was captured.
+        before: gives new arguments from those at `read`, for the places in `written`. No place stands for a new bias.
+        instead: gives the results from the arguments at `read`, where the quantizers lie inside the call.
+        after: for each result, gives it anew.
+    """
+
+    count: int
+    writes_in_place: bool
+    read: list[int] = field(default_factory=list)
+    written: list[list[int]] = field(default_factory=list)
+    before: Formula | None = None
+    instead: Formula | None = None
+    after: dict[int, Formula] = field(default_factory=dict)
+
+    def __call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = _tensors([args, kwargs])
+        if len(tensors) < self.count:
+            return function(*args, **kwargs)
+        first, read = tensors[:1], [tensors[place] for place in self.read]
+        if self.instead:
+            results = [_as_widest(own, read) for own in self.instead(read)]
+            result: Any = results[0] if len(results) == 1 else tuple(results)
+        else:
+            bias = None
+            for places, tensor in zip(self.written, self.before(read) if self.before else (), strict=True):
+                bias = bias if places else _as_widest(tensor, read)
+                for place in places:
+                    tensors[place] = _as_widest(tensor, read)
+            if self.writes_in_place and tensors[0] is first[0]:  # its backward pass may need what it wrote
+                tensors[0] = first[0].clone()
+            args, kwargs = _with_tensors([args, kwargs], iter(tensors))
+            if bias is not None:
+                args, kwargs = ((*args[:2], bias, *args[3:]), kwargs) if args[2:] else (args, {**kwargs, "bias": bias})
+            result = function(*args, **kwargs)
+        if self.after:
+            results = _tensors(result)
+            for place, formula in self.after.items():
+                results[place] = formula([results[place]])[0].to(results[place].dtype)
+            result = _with_tensors(result, iter(results))
+        return first[0].copy_(result) if self.writes_in_place else result
+
+
+class Table:
+    """The taps of one run of a module, and the tables of the modules that it runs and that have several."""
+
+    def __init__(self, entries: dict[Key, list[Any]]) -> None:
+        self.entries, self.names = entries, {name for name, _ in entries}
+
+
+@dataclass(eq=False)
+class _Scope:
+    path: str
+    usual: Table  # for a module that runs once, or that its caller does not know
+    is_shared: bool
+    has_weights: bool
+    forward: Callable[..., Any] | None
+
+
+def install(module: nn.Module, path: str, first: Table, *, is_shared: bool) -> None:
+    """`first` is the table of its first run. If it `is_shared`, it has others, and its caller picks."""
+    has_weights = next(module.parameters(), None) is not None
+    vars(module)[_SCOPE] = _Scope(path, first, is_shared, has_weights, vars(module).get("forward"))
+    vars(module)["forward"] = with_forward(module, _forward)
+
+
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    scope: _Scope = getattr(module, _SCOPE)
+    table = scope.usual
+    if scope.is_shared and (caller := innermost(_Tapping)) is not None:
+        # A layer that only training calls here is still that layer. A shared ReLU may see values of any size.
+        table = caller.entry((scope.path, place_of_call(_METHOD_FILE))) or (table if scope.has_weights else Table({}))
+    return _run(table, {}, scope.forward or functools.partial(type(module).forward, module), *args, **kwargs)
+
+
+def _run(table: Table, counts: dict[Key, int], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _Tapping(table, dict(counts)):
+        return function(*args, **kwargs)
+
+
+class _Tapping(Watcher):
+    def __init__(self, table: Table, counts: dict[Key, int]) -> None:
+        super().__init__()
+        self._table, self._counts = table, counts
+        self._followed: list[object] = []
+
+    def nested(self, place: str) -> Watcher:
+        inner = _Tapping(self._table, self._counts)
+        inner.place = place
+        return inner
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is F.multi_head_attention_forward:
+            return self.run_attention(place_of_call(__file__), args, kwargs)
+        name = getattr(function, "__name__", "")
+        tap = self.entry((name, self.place or place_of_call(__file__))) if name in self._table.names else None
+        return function(*args, **kwargs) if tap is None else tap(function, args, kwargs)
+
+    def entry(self, key: Key) -> Any:
+        """A loop that runs longer than it did in the capture goes on with its last."""
+        if key not in self._table.entries:
+            return None
+        if not torch.compiler.is_compiling():
+            self._follow_into_recomputation()
+        if len(entries := self._table.entries[key]) == 1:  # the compiler allows no counting inside a checkpoint
+            return entries[0]
+        self._counts[key] = self._counts.get(key, 0) + 1
+        return entries[min(self._counts[key], len(entries)) - 1]
+
+    def _follow_into_recomputation(self) -> None:
+        """A function that this module checkpoints runs again in the backward pass, and must meet the same taps."""
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code is _run.__code__:
+                return
+            if (found := internals.recomputation(frame)) and not any(own is found[0] for own in self._followed):
+                self._followed.append(found[0])
+                setattr(*found, functools.partial(_run, self._table, dict(self._counts), getattr(*found)))
+
+
+_METHOD_FILE = inspect.getfile(with_forward)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple | dict):
+        return [own for item in (value.values() if isinstance(value, dict) else value) for own in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_tensors(item, tensors) for name, item in value.items()}
+    if isinstance(value, list | tuple) and _tensors(value):
+        return type(value)([_with_tensors(item, tensors) for item in value])
+    return next(tensors) if isinstance(value, Tensor) else value
+
+
+def _as_widest(tensor: Tensor, given: list[Tensor]) -> Tensor:
+    """Quantizers compute in float32, whatever type the model is run in."""
+    types = [own.dtype for own in given if own.is_floating_point()]
+    return tensor if not types or torch.float32 in types or not tensor.is_floating_point() else tensor.to(types[-1])

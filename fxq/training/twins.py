@@ -1,0 +1,56 @@
+"""A trainable twin for each quantizer of a calibrated graph."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from fxq.ir import storage
+from fxq.ir.graph import Graph
+from fxq.ir.layers import all_layers
+from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.passes.smoothquant import smoothing_steps
+from fxq.quant.ownership import input_sites
+from fxq.training.quantizers import TrainableActivation, TrainableBias, TrainableDynamic, TrainableWeight, Twin
+
+VECTOR_NAMES = {"sub": "centre", "mul": "smoothing"}  # of a smoothing step's, on the twin after it
+
+
+def quantizer_name(owner: str, role: str) -> str:
+    """Before it is numbered."""
+    return storage.free_path(nn.Module(), f"{owner}_{role}".replace(".", "_").lstrip("_"))
+
+
+class Twins:
+    """They start with the scales, rounding and smoothing that refinement found.
+
+    Attributes:
+        of: by the quantizer that each starts as.
+        owners: for each twin, the paths of the user's modules that it belongs to.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.of: dict[object, Twin] = {}
+        self.owners: dict[Twin, list[str]] = {}
+        readers: dict[nn.Module | None, list[str]] = {}
+        for layer in all_layers(graph):
+            readers.setdefault(layer.input.quantizer, []).append(layer.op.module)
+        for site in input_sites(graph):
+            quantizer, producer = site._operator, site.inputs[0].producer
+            make = TrainableActivation if isinstance(quantizer, ActivationQuantizer) else TrainableDynamic
+            self._adopt(quantizer, make(quantizer), readers.get(quantizer) or ([producer.module] if producer else []))
+            for type, step in smoothing_steps(site).items():
+                self.of[quantizer].register_buffer(VECTOR_NAMES[type], step["other"].value.clone())
+        for layer in all_layers(graph):
+            if weight := layer.weight_quantizer:
+                self._adopt(weight, TrainableWeight(weight, layer.weight.value), [layer.op.module])
+                if bias := layer.bias_quantizer:
+                    sources = bias.sources and self.of[bias.sources[0]], self.of[weight]
+                    self._adopt(bias, TrainableBias(bias, sources), [layer.op.module])  # type: ignore[arg-type]
+
+    def named(self) -> Iterator[tuple[str, Twin]]:
+        for twin, owners in self.owners.items():
+            role = {TrainableWeight: "weight", TrainableBias: "bias"}.get(type(twin), "activation")
+            yield quantizer_name(next(iter(owners), ""), role), twin
+
+    def _adopt(self, quantizer: nn.Module, twin: Twin, owners: list[str]) -> None:
+        self.owners.setdefault(self.of.setdefault(quantizer, twin), []).extend(owners)

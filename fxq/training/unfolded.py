@@ -1,0 +1,189 @@
+"""The quantizers of a calibrated graph, restated on the graph as it was before anything was folded.
+
+There each of the user's calls still computes what it does in their code. A layer's weight is scaled by what will be
+folded into it, rounded, and scaled back, so that the BatchNorm after it sees what it always did.
+"""
+
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+import torch
+
+from fxq.errors import FxqError
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers, layers_of
+from fxq.ir.views import Operation, Variable, locate
+from fxq.passes.smoothquant import smoothing_steps
+from fxq.quant.ownership import input_sites
+from fxq.rewrite.batch_norm import gain_and_shift
+from fxq.rewrite.folding import scaled_weight
+from fxq.rewrite.identities import DROPOUTS
+from fxq.rewrite.pattern import call
+from fxq.training.formulas import Home
+from fxq.training.twins import VECTOR_NAMES, Twins
+
+_FOLDED = ("add", "batch_norm", "mul", "sub")
+_INVERSES = {"sub": "add", "mul": "div"}
+
+
+class Edit(NamedTuple):
+    """`op` now reads, or its readers now see, `new` in place of `old`. A layer without a bias had None."""
+
+    op: Operation
+    old: Variable | None
+    new: Variable
+
+
+class Unfolded:
+    """Inserts `twins` into `graph`, of which `calibrated` is a normalized copy.
+
+    `results` names the values that the user's calls return. Only these can be quantized where they arise.
+
+    Attributes:
+        inputs: the edits to what operations read.
+        outputs: the edits to what they give.
+        homes: where the vectors of smoothing are kept, by their names in the graph.
+    """
+
+    def __init__(self, graph: Graph, calibrated: Graph, twins: Twins, results: Container[str | None]) -> None:
+        self.graph, self._twins, self._results = graph, twins, results
+        self.inputs: list[Edit] = []
+        self.outputs: list[Edit] = []
+        self.homes: dict[str, Home] = {}
+        self._operations, self._kept = dict(graph.operations), set(calibrated.operations)
+        self._variables = {own._names[0]: own for own in graph.variables.values()}
+        # Found first, since each quantizer that goes in hides the way.
+        layers = [(own, *self._counterpart(own)) for own in all_layers(calibrated) if own.weight_quantizer]
+        sites = [(site, *self._edges(site)) for site in input_sites(calibrated)]
+        for layer, own, folded in layers:
+            self._quantize_layer(layer, own, folded)
+        for site, source, edges in sites:
+            self._quantize_site(site, source, edges)
+
+    def _counterpart(self, layer: Layer) -> tuple[Layer, list[tuple[Operation, Variable]]]:
+        """With each operation that was folded into it, and what that reads."""
+        own = next(one for one in layers_of(self._operations[layer.op.name]) if one.weight_port == layer.weight_port)
+        folded, value = [], own.op.output
+        while own.takes_bias and (op := value.sole_consumer) and op.output._names[0] in layer.op.output._names:
+            folded += [(op, value)] * (op.type in _FOLDED)
+            value = op.output
+        return own, folded
+
+    def _edges(self, site: Operation) -> tuple[Variable | None, list[tuple[Operation, int]]]:
+        """The value that is quantized for all its readers or, where some read it as it is, the others' ports."""
+        steps, source = smoothing_steps(site), site.inputs[0]
+        while (op := source.producer) and (op.quantizer or op._origin.get("smooths")):
+            source = op.inputs[0]
+        alike = {self._variables[name] for name in source._names if name in self._variables}
+        values = [own for own in alike if not (own.producer and own.producer.type in (*DROPOUTS, "to"))]
+        if values and not steps and source == site.inputs[0] and source.sole_consumer and self._is_result(max(values)):
+            return max(values), []
+        readers = {op.name for op in _readers(site)}
+        uses = sorted({use for value in alike for use in value.uses if alike.isdisjoint(use[0].outputs)})
+        # One that normalization has replaced by others, such as a BatchNorm that cannot fold, is read by those.
+        is_replaced = bool(readers - self._operations.keys())
+        return None, [
+            (op, port) for op, port in uses if op.name in readers or (is_replaced and op.name not in self._kept)
+        ]
+
+    def _is_result(self, variable: Variable) -> bool:
+        return any(name in self._results for name in variable._names) and variable.producer is not None
+
+    def _quantize_site(self, site: Operation, source: Variable | None, edges: list[tuple[Operation, int]]) -> None:
+        twin = self._twins.of[site.quantizer]
+        if not (source or edges):
+            raise out_of_reach(next(iter(site.parents), site))
+        if source and source.producer:
+            self.graph.replace(source, quantized := self.graph._quantize(source, twin))
+            self.outputs.append(Edit(source.producer, source, quantized))
+        for op, port in edges:
+            # Dropout stretches what it keeps beyond the calibrated range, so the quantizer goes before it.
+            first, first_port = op, port
+            while (
+                (before := first.inputs[first_port].producer)
+                and before.type in DROPOUTS
+                and before.output.sole_consumer
+            ):
+                first, first_port = before, 0
+            quantized = self.graph._quantize(self._smoothed(first.inputs[first_port], site), twin)
+            if first != op:  # what is dropped must become the model's own zero, not the centre
+                for type in reversed(smoothing_steps(site)):
+                    quantized = call(_INVERSES[type], quantized, self._vector(site, type))
+                self._set(op, port, self._smoothed(op.inputs[port], site))
+            self._set(first, first_port, quantized)
+
+    def _quantize_layer(self, layer: Layer, own: Layer, folded: list[tuple[Operation, Variable]]) -> None:
+        site, weight, bias = layer.input.producer, own.weight, own.bias
+        steps = smoothing_steps(site)
+        if site and "sub" in steps:
+            lost = call("matmul", weight, self._vector(site, "sub"))
+            bias = call("add", bias, lost) if bias else lost
+        if site and "mul" in steps:
+            weight = call("div", weight, self._vector(site, "mul"))
+        self._set(own.op, own.weight_port, weight)
+        gain, deployed_bias = _fold(own, folded, bias)
+        deployed = scaled_weight(own, gain) if gain else weight
+        rounded = self.graph._quantize(deployed, self._twins.of[layer.weight_quantizer])
+        if gain:  # a gain of zero leaves no error to scale back
+            inverse = call("reciprocal", call("where", call("eq", gain, 0), 1.0, gain))
+            rounded = call("add", weight, scaled_weight(own, inverse, call("sub", rounded, deployed)))
+        self._set(own.op, own.weight_port, rounded)
+        if layer.bias_quantizer and deployed_bias:
+            corrected = self.graph._quantize(deployed_bias, self._twins.of[layer.bias_quantizer], deployed)
+            if folded:
+                error = call("sub", corrected, deployed_bias)
+                error = call("mul", error, inverse) if gain else error
+                corrected = call("add", bias, error) if bias else error
+            self.inputs.append(Edit(own.op, own.op["bias"], corrected))
+            own.op.set_input("bias", corrected)
+
+    def _set(self, op: Operation, port: int, new: Variable) -> None:
+        if (old := op.inputs[port]) != new:
+            self.inputs.append(Edit(op, old, new))
+            op.set_input(port, new)
+
+    def _smoothed(self, variable: Variable, site: Operation) -> Variable:
+        for type in smoothing_steps(site):
+            variable = call(type, variable, self._vector(site, type))
+        return variable
+
+    def _vector(self, site: Operation, type: str) -> Variable:
+        twin, name = self._twins.of[site.quantizer], VECTOR_NAMES[type]
+        vector = self.graph.add_constant(f"fxq_{name}", getattr(twin, name))
+        self.homes[vector.name] = twin, name
+        return vector
+
+
+def out_of_reach(op: Operation) -> FxqError:
+    return FxqError(
+        f"Cannot train {locate(op)}: fxq cannot reach that call in the model. Keep it float with overrides."
+    )
+
+
+def _readers(site: Operation) -> Iterator[Operation]:
+    for op in site.children:
+        yield from _readers(op) if op.quantizer or op._origin.get("smooths") else [op]
+
+
+def _fold(
+    layer: Layer, folded: list[tuple[Operation, Variable]], bias: Variable | None
+) -> tuple[Variable | None, Variable | None]:
+    """The factor that these operations put on each of the layer's channels, and the bias that they leave it with."""
+    gain = None
+    for op, value in folded:
+        factor = None
+        if op.type == "batch_norm":
+            factor, bias = gain_and_shift(op, bias)
+        else:
+            constant = op["other"] if op["self"] == value else op["self"]
+            ones = op.graph.add_operation(
+                "ones", [[layer.channels]], dtype=torch.float32, device=op.graph.device
+            ).output
+            vector = call("mul", ones, call("reshape", constant, [-1]) if isinstance(constant, Variable) else constant)
+            if op.type == "mul":
+                factor, bias = vector, bias and call("mul", bias, vector)
+            else:
+                addend = call("mul", vector, op["alpha"] if op.type == "add" else -op["alpha"])
+                bias = call("add", bias, addend) if bias else addend
+        gain = call("mul", gain, factor) if gain and factor else gain or factor
+    return gain, bias

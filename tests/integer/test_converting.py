@@ -1,0 +1,106 @@
+import copy
+import io
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import fxq
+from fxq.errors import SpeedWarning
+from fxq.integer import operators
+from tests.hard_models import CASES
+from tests.support import Lambda, SmallResNet, images, mlp, noise, outputs, sqnr
+
+SCHEMES = ["w8a8", "w8a8-dynamic", "w8", "w4"]
+
+
+def stored_bytes(model):
+    torch.save(model.state_dict(), file := io.BytesIO())
+    return file.tell()
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES, "w4a4", "w8a16", "w12", "fp8"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_it_computes_what_the_simulation_does_for_any_number_of_rows(scheme):
+    model = mlp(64, 128, 128, 10)
+    quantized = fxq.quantize(model, noise(32, 64), scheme=scheme, effort="fast")
+    converted = quantized.convert()
+    for rows in (1, 20, 100):
+        x = torch.randn(rows, 64)
+        assert sqnr(quantized(x), converted(x)) > (35 if scheme in ("w8", "w4", "w12") else 45)
+    assert converted(torch.randn(0, 64)).shape == (0, 10)
+    assert not any(own.dtype == torch.float32 and own.numel() > 4096 for own in converted.buffers())
+
+
+def pooled_resnet():
+    return nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU6(), nn.MaxPool2d(3, 1, 1), SmallResNet()).eval()
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_convolutions_pools_and_additions_run_on_codes(target, has_kernels, monkeypatch):
+    monkeypatch.setattr(operators, "HAS_ONEDNN", has_kernels and operators.HAS_ONEDNN)
+    quantized = fxq.quantize(pooled_resnet(), batches := images(), target=target)
+    assert sqnr(quantized(batches[0]), quantized.convert()(batches[0])) > 50
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_hard_models(name):
+    if (case := CASES[name]()).expect == "works":
+        quantized = fxq.quantize(case.model, case.batches)
+        reference, simulated, actual = (
+            outputs(own, case.batches) for own in (case.model, quantized, quantized.convert())
+        )
+        assert sqnr(simulated, actual) > min(sqnr(reference, simulated) + 3, 60)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "scheme"), [(pooled_resnet, (8, 3, 8, 8), "w8a8"), (lambda: mlp(32, 64, 64, 4), (8, 32), "w4")]
+)
+def test_it_copies_compiles_exports_and_saves(build, shape, scheme, path):
+    quantized, x = fxq.quantize(build(), noise(*shape), scheme=scheme, effort="fast"), torch.randn(shape)
+    quantized.save(path)
+    expected = (converted := fxq.load(path).convert())(x)
+    converted.save(path)
+    for twin in (
+        copy.deepcopy(converted).to("cpu").half(),
+        torch.compile(converted, fullgraph=True, backend="aot_eager"),
+        torch.export.export(converted, (x,)).module(),
+        fxq.load(path),
+    ):
+        assert torch.equal(twin(x), expected)
+    assert sqnr(quantized(x), torch.export.export(quantized, (x,)).module()(x)) > 100
+
+
+def test_a_state_dict_replaces_what_the_kernels_have_laid_out():
+    first, second = (fxq.quantize(mlp(32, 64, 4), noise(8, 32), effort="fast").convert() for _ in range(2))
+    assert sqnr(first(x := torch.randn(8, 32)), second(x)) < 10
+    second.load_state_dict(safetensors.torch.load(safetensors.torch.save(first.state_dict())))
+    assert torch.equal(first(x), second(x))
+
+
+def test_a_trained_model_converts_at_a_quarter_of_the_size():
+    trainable = fxq.prepare_qat(model := mlp(256, 512, 256), batches := noise(8, 256), effort="fast")
+    trainable(batches[0]).square().sum().backward()
+    torch.optim.Adam(trainable.parameters(), 1e-2).step()
+    converted = trainable.eval().convert()
+    assert sqnr(trainable(batches[1]), converted(batches[1])) > 50 > sqnr(model(batches[1]), converted(batches[1]))
+    assert stored_bytes(converted) < 0.27 * stored_bytes(model)
+
+
+def test_a_layer_without_a_kernel_is_named():
+    model = Lambda(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(8, 8))
+    quantized = fxq.quantize(model, batches := noise(5, 4, 8), effort="fast")
+    with pytest.warns(SpeedWarning, match="lstm.*unpacked"):
+        converted = quantized.convert()
+    assert "2 x unpacked" in converted.summary() and sqnr(quantized(batches[0]), converted(batches[0])) > 100
+
+
+def test_the_product_for_cuda_is_exact():
+    codes, weight = torch.randint(256, (3, 16), dtype=torch.uint8), torch.randint(-127, 128, (8, 16), dtype=torch.int8)
+    product = operators.product_of_signed_bytes(codes, weight, torch.tensor(37.0))
+    assert torch.equal(product.long(), (codes.long() - 37) @ weight.long().T)
