@@ -1,6 +1,7 @@
 """The manual's code runs, and its tables are the product's."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -38,3 +39,10 @@ def test_the_reference_has_every_public_name():
 def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))]
     assert links and not [link for page, link in links if not (page.parent / link).exists()]
+
+
+@pytest.mark.exhaustive
+def test_the_example_of_training_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(DOCS / "examples" / "train.py")
+    assert names["accuracy"](names["trainable"]) > 0.9 and (tmp_path / "digits.onnx").exists()

@@ -99,6 +99,11 @@ def callers() -> Iterator[tuple[str, int | None]]:
     return ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
 
+def is_called_by_export() -> bool:
+    """`torch.compiler.is_exporting` holds only for a part of what `torch.export.export` does."""
+    return any(file == torch.export.__file__ for file, _ in callers())
+
+
 def recomputation(frame: FrameType) -> tuple[object, str] | None:
     """If `frame` is running a checkpointed function: the object and attribute that hold what the backward pass runs."""
     if frame.f_code.co_filename != torch.utils.checkpoint.__file__:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.files import PathLike
+from fxq._support.internals import is_called_by_export
 from fxq.capture.copying import copy_of
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, some
@@ -123,13 +124,13 @@ class QuantizedModel(nn.Module):
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
         """A program that `torch.export` makes has a `graph` of its own, so there this one goes by another name."""
-        start = f"{prefix}." if prefix else ""
+        start, is_exporting = f"{prefix}." if prefix else "", is_called_by_export()
         for path, module in super().named_modules(memo, prefix, remove_duplicate):
-            is_hidden = torch.compiler.is_exporting() and f"{path}.".startswith(f"{start}graph.")
-            yield f"{start}_{path.removeprefix(start)}" if is_hidden else path, module
+            is_hidden = is_exporting and f"{path}.".startswith(f"{start}graph.")
+            yield f"{start}_held_{path.removeprefix(start)}" if is_hidden else path, module
 
     @property
-    def _graph(self) -> Graph:
+    def _held_graph(self) -> Graph:
         return self.graph
 
     def _snapshot(self) -> tuple[Graph, Skeleton | None]:

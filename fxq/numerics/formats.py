@@ -139,21 +139,41 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
         exact = values / scale
-        unclamped = _rounded(exact.clone(), format).add_(zero_point)
-        codes = unclamped.clamp(format.lowest, format.highest)
-        inside = unclamped.eq_(codes)  # as floats, which multiply faster than booleans
-        steps = codes.sub_(zero_point)
-        ctx.save_for_backward(inside, exact.mul_(inside).sub_(steps))
-        ctx.scale_shape = scale.shape
-        # Compiled by PyTorch 2.11, a result that was written in place gets no gradient.
-        return steps * scale if torch.compiler.is_compiling() else steps.mul_(scale)
+        steps = (
+            exact.round()
+            if format.rounding == "half_even" and not format.exponent_bits
+            else _rounded(exact.clone(), format)
+        )
+        if format.symmetric:
+            steps = steps.clamp_(format.lowest, format.highest)
+        else:
+            steps, exact = (
+                steps.clamp_(format.lowest - zero_point, format.highest - zero_point),
+                exact.add_(zero_point),
+            )
+        ctx.save_for_backward(exact, steps, zero_point)
+        ctx.scale_shape, ctx.format = scale.shape, format
+        return steps * scale
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inside, descent = ctx.saved_tensors
-        for_values = gradient * inside if ctx.needs_input_grad[0] else None
-        for_scale = -(gradient * descent).sum_to_size(ctx.scale_shape) if ctx.needs_input_grad[1] else None
-        return for_values, for_scale, None, None
+        (exact, steps, zero_point), format, shape = ctx.saved_tensors, ctx.format, ctx.scale_shape
+        passed = torch.ops.aten.hardtanh_backward(gradient, exact, format.lowest - 0.5, format.highest + 0.5)
+        for_scale = None
+        if ctx.needs_input_grad[1]:
+            for_scale = _summed_products(gradient, steps, shape) - _summed_products(passed, exact, shape)
+            for_scale = for_scale if format.symmetric else for_scale + zero_point * passed.sum_to_size(shape)
+        return passed, for_scale, None, None
+
+
+def _summed_products(first: Tensor, second: Tensor, shape: torch.Size) -> Tensor:
+    """Down to `shape`. For one scale, or one for each row, that takes no tensor in between."""
+    if first.is_contiguous() and second.is_contiguous() and first.numel() and not torch.compiler.is_compiling():
+        if shape.numel() == 1:
+            return first.view(-1).dot(second.view(-1)).view(shape)
+        if len(shape) == first.dim() and shape.numel() == shape[0]:
+            return torch.bmm(first.view(len(first), 1, -1), second.view(len(first), 1, -1).mT).view(shape)
+    return (first * second).sum_to_size(shape)
 
 
 def round_through(values: Tensor) -> Tensor:

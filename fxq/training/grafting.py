@@ -58,8 +58,8 @@ def _take(variables: dict[Variable, None], kind: Type) -> str | None:
     return None
 
 
-def graft(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[str, str]) -> None:
-    """`paths` gives, for the graph's tensors by name, where they are in `model`."""
+def graft(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[str, str]) -> list[Tap]:
+    """`paths` gives, for the graph's tensors by name, where they are in `model`. Returns the taps."""
     recording, cutter = ports.recording, _Cutter(unfolded, ports)
 
     def home_of(caller: str, name: str) -> Home | None:
@@ -88,6 +88,7 @@ def graft(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[str
         module = model.get_submodule(path)
         if isinstance(module, _FUSING) or any(not tapped.isdisjoint(run.calls) for run in own):
             scopes.install(module, path, tables[own[0]], is_shared=len(own) > 1)
+    return [tap for table in tables.values() for own in table.entries.values() for tap in own if isinstance(tap, Tap)]
 
 
 def _acts(entry: Tap | Table | None) -> bool:

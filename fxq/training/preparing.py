@@ -6,12 +6,13 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxq.capture.adapters import run_merged
 from fxq.capture.axes import Axes, DynamicShapes
-from fxq.capture.calls import Recording
+from fxq.capture.calls import Recording, tensors_of
 from fxq.capture.copying import copy_of
+from fxq.capture.exporting import in_mode
 from fxq.capture.tracing import Model, capture, unwrapped
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
@@ -20,6 +21,7 @@ from fxq.ir.layers import all_layers
 from fxq.rewrite.engine import respell
 from fxq.training.captured import Captured
 from fxq.training.grafting import Ports, graft
+from fxq.training.scopes import Tap
 from fxq.training.twins import Twins
 from fxq.training.unfolded import Unfolded
 
@@ -79,5 +81,25 @@ class Preparation:
         paths, unfolded = self.paths, Unfolded(graph, calibrated, twins, {name for own in results for name in own})
         if self._ports is None or not isinstance(self.model, nn.Module):
             return Captured(unfolded, paths)
-        graft(self.model.float().to(calibrated.device), unfolded, self._ports, paths)
+        taps = graft(self.model.float().to(calibrated.device), unfolded, self._ports, paths)
+        _spare_copies(self.model, calibrated, [tap for tap in taps if tap.writes_in_place])
         return self.model
+
+
+def _spare_copies(model: nn.Module, graph: Graph, taps: list[Tap]) -> None:
+    """Most code goes on with what an in-place call returns. A trial tells whether this model's does."""
+
+    def outputs(writes_back: bool) -> list[Tensor]:
+        for tap in taps:
+            tap.writes_back = writes_back
+        inputs = (
+            own.to(graph.device, torch.float32 if own.is_floating_point() else None, copy=True) for own in graph._sample
+        )
+        args, kwargs = graph._signature.parameters.unbind(graph._signature.arguments.build(inputs))
+        state = {name: own.clone() for name, own in model.named_buffers()}
+        with in_mode(model):
+            return tensors_of(torch.func.functional_call(model, state, tuple(args), kwargs))
+
+    if taps and not all(map(torch.equal, outputs(writes_back=True), outputs(writes_back=False))):
+        for tap in taps:
+            tap.writes_back = True

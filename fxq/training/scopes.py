@@ -28,6 +28,7 @@ class Tap:
         before: gives new arguments from those at `read`, for the places in `written`. No place stands for a new bias.
         instead: gives the results from the arguments at `read`, where the quantizers lie inside the call.
         after: for each result, gives it anew.
+        writes_back: for a call that writes in place, whether the code goes on with its argument, not its result.
     """
 
     count: int
@@ -37,6 +38,7 @@ class Tap:
     before: Formula | None = None
     instead: Formula | None = None
     after: dict[int, Formula] = field(default_factory=dict)
+    writes_back: bool = True
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = _tensors([args, kwargs])
@@ -52,7 +54,9 @@ class Tap:
                 bias = bias if places else _as_widest(tensor, read)
                 for place in places:
                     tensors[place] = _as_widest(tensor, read)
-            if self.writes_in_place and tensors[0] is first[0]:  # its backward pass may need what it wrote
+            if (
+                self.writes_in_place and self.writes_back and tensors[0] is first[0]
+            ):  # its backward pass may need what it wrote
                 tensors[0] = first[0].clone()
             args, kwargs = _with_tensors([args, kwargs], iter(tensors))
             if bias is not None:
@@ -63,7 +67,8 @@ class Tap:
             for place, formula in self.after.items():
                 results[place] = formula([results[place]])[0].to(results[place].dtype)
             result = _with_tensors(result, iter(results))
-        return first[0].copy_(result) if self.writes_in_place else result
+        is_left_behind = self.writes_in_place and (self.instead is not None or tensors[0] is not first[0])
+        return first[0].copy_(result) if is_left_behind else result
 
 
 class Table:

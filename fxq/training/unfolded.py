@@ -122,11 +122,11 @@ class Unfolded:
             weight = call("div", weight, self._vector(site, "mul"))
         self._set(own.op, own.weight_port, weight)
         gain, deployed_bias = _fold(own, folded, bias)
+        gain = gain and _without_zeros(gain)
         deployed = scaled_weight(own, gain) if gain else weight
         rounded = self.graph._quantize(deployed, self._twins.of[layer.weight_quantizer])
-        if gain:  # a gain of zero leaves no error to scale back
-            inverse = call("reciprocal", call("where", call("eq", gain, 0), 1.0, gain))
-            rounded = call("add", weight, scaled_weight(own, inverse, call("sub", rounded, deployed)))
+        if gain:
+            rounded = scaled_weight(own, inverse := call("reciprocal", gain), rounded)
         self._set(own.op, own.weight_port, rounded)
         if layer.bias_quantizer and deployed_bias:
             corrected = self.graph._quantize(deployed_bias, self._twins.of[layer.bias_quantizer], deployed)
@@ -163,6 +163,13 @@ def out_of_reach(op: Operation) -> FxqError:
 def _readers(site: Operation) -> Iterator[Operation]:
     for op in site.children:
         yield from _readers(op) if op.quantizer or op._origin.get("smooths") else [op]
+
+
+def _without_zeros(gain: Variable) -> Variable:
+    """Nothing of such a channel is deployed, but its gain still learns from it. It takes the least of the others."""
+    is_zero = call("eq", gain, 0)
+    least = call("amin", call("masked_fill", call("abs", call("detach", gain)), is_zero, 1.0))
+    return call("where", is_zero, least, gain)
 
 
 def _fold(

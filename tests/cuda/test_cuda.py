@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fxq
-from tests.support import SmallResNet, check_export, images, small_bert, sqnr, tokens
+from tests.support import SmallResNet, check_export, images, mlp, noise, small_bert, sqnr, tokens
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -73,3 +73,14 @@ def test_compiled_kernels_give_the_plain_results():
     outputs = [call(batches[0].cuda()) for call in (trainable, torch.compile(trainable, fullgraph=True))]
     gradients = [torch.autograd.grad(output.square().sum(), list(trainable.model.parameters())) for output in outputs]
     assert sqnr(*outputs) > 40 and sqnr(*gradients) > 30
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a8-dynamic", "w8", "w4"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_converted_layers_compute_on_the_gpu_what_they_do_on_the_cpu(scheme):
+    for model, batches in ((mlp(128, 256, 256, 16), noise(32, 128)), (SmallResNet(), images())):
+        converted = fxq.quantize(model, batches, scheme=scheme, effort="fast").convert()
+        on_gpu = copy.deepcopy(converted).cuda()
+        for x in (batches[0][:1], batches[0]):
+            assert sqnr(converted(x), on_gpu(x.cuda()).cpu()) > 35
+        assert sqnr(on_gpu(x.cuda()), torch.compile(on_gpu, fullgraph=True)(x.cuda())) > 35
