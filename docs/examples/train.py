@@ -1,4 +1,4 @@
-"""Train a small network with 4-bit weights and activations in an ordinary loop, and export it. Needs the `example` extra."""
+"""Train a small network at 4 bits in an ordinary loop, and export it. Needs the `example` extra."""
 
 import torch
 from sklearn.datasets import load_digits

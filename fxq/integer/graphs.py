@@ -57,7 +57,7 @@ class _Rewriter:
 
     def run(self) -> fx.GraphModule:
         nodes = self._module.graph
-        self._floats = {own: nodes.placeholder(own._node.name) for own in self._graph.inputs.values()}
+        self._floats = {own: nodes.placeholder(own._names[0]) for own in self._graph.inputs.values()}
         for op in self._graph.operations.values():
             is_stored = (
                 op.quantizer
@@ -141,15 +141,10 @@ class _Rewriter:
         return self._floats[variable]
 
     def _copy(self, op: Operation, read: Callable[[Variable], Any], function: Any = None) -> dict[Variable, Any]:
-        def argument(node: fx.Node) -> Any:
-            is_subgraph = node.op == "get_attr" and node.meta["type"] is None
-            return (
-                self._stored("subgraph", storage.get(self._graph.module, node.target))
-                if is_subgraph
-                else read(Variable(self._graph, node))
-            )
+        def stored(value: Any) -> Any:
+            return self._stored("subgraph", value) if isinstance(value, fx.GraphModule) else value
 
-        args, kwargs = fx.map_arg((op._node.args, op._node.kwargs), argument)
+        args, kwargs = fx.node.map_aggregate(op._call(read), stored)  # type: ignore[arg-type,misc]
         node = self._module.graph.call_function(function or op._operator, args, dict(kwargs))
         return {own: getattr(result, "node", result) for own, result in op._results(fx.Proxy(node)).items()}
 

@@ -49,9 +49,9 @@ def _is_unused(op: Operation) -> bool:
     return not any(variable._is_read for variable in op.outputs)
 
 
-def _may_drop(op: Operation) -> bool:
-    """When it trains. On a weight, the call that reads the weight is given the result."""
-    return op.type in DROPOUTS and not op.inputs[0].is_constant
+def _matters_to_training(op: Operation) -> bool:
+    """Dropout on a weight does not: the call that reads the weight is given the result."""
+    return op.type == "detach" if op.inputs[0].is_constant else op.type in DROPOUTS
 
 
 def _identities(where: Callable[[Operation], bool]) -> Rule:
@@ -59,5 +59,5 @@ def _identities(where: Callable[[Operation], bool]) -> Rule:
 
 
 UNUSED = Rule("unused", Pattern(None, name="op", where=_is_unused), lambda op: op.graph.remove(op))
-KEEPING_DROPOUT = _identities(lambda op: _is_identity(op) and not _may_drop(op))
+FOR_TRAINING = _identities(lambda op: _is_identity(op) and not _matters_to_training(op))
 RULES = UNUSED, _identities(_is_identity)

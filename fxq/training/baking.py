@@ -33,11 +33,11 @@ class Deployment:
         self.paths = {own.name: paths[own.name] for own in _parameters(unfolded) if own.name in paths}
         self._twins = {op.name: twins.of[op.quantizer] for op in calibrated.operations.values() if op.quantizer}
         for name in self.paths:
-            _hollow(self._unfolded, name)
+            _hollow(self._unfolded.module, name)
         for layer in all_layers(self._calibrated):
-            if layer.weight_quantizer:
-                _hollow(self._calibrated, layer.weight.name)
-                _hollow(self._calibrated, f"{layer.op.inputs[layer.weight_port]._node.target}.code_offsets")
+            if quantizer := layer.weight_quantizer:
+                _hollow(self._calibrated.module, layer.weight.name)
+                _hollow(quantizer, "code_offsets")
 
     @exclusively()
     @torch.no_grad()
@@ -65,13 +65,11 @@ def _parameters(graph: Graph) -> list[Variable]:
     return [variable for variable in graph.variables.values() if variable.is_parameter]
 
 
-def _hollow(graph: Graph, path: str) -> None:
+def _hollow(module: nn.Module, path: str) -> None:
     """Keep the type of a tensor, and free its memory."""
-    tensor = storage.get(graph.module, path)
+    tensor = storage.get(module, path)
     empty = tensor.new_zeros(()).expand(tensor.shape)
-    storage.put(
-        graph.module, path, nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-    )
+    storage.put(module, path, nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty)
 
 
 def _moved(graph: Graph, device: torch.device) -> Graph:

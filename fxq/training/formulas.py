@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from fxq.ir import storage, wiring
 from fxq.ir.views import Variable
 
 # Where a tensor of the graph is read at each call: an object, and a path from there.
@@ -20,7 +19,13 @@ class NotGivenError(Exception):
 
 @dataclass(frozen=True)
 class _Slot:
+    """A value, or one of its `items`."""
+
     index: int
+    items: tuple[int, ...] = ()
+
+    def __getitem__(self, item: int) -> "_Slot":
+        return _Slot(self.index, (*self.items, item))
 
 
 class Formula:
@@ -38,55 +43,56 @@ class Formula:
         home_of: Callable[[str], Home | None],
         stand_ins: Mapping[Any, Callable[..., Any]] | None = None,
     ) -> None:
-        slots = {variable._node: _Slot(index) for index, variable in enumerate(given)}
-        needed, waiting = set[fx.Node](), [variable._node for variable in wanted]
-        while waiting:
-            if (node := waiting.pop()) not in slots and node not in needed:
-                needed.add(node)
-                waiting += [] if _size_among(given, node) else node.all_input_nodes
+        slots = {variable: _Slot(index) for index, variable in enumerate(given)}
         self._steps: list[tuple[Any, Any, dict[str, Any]]] = []
-        for node in sorted(needed):
-            args, kwargs = fx.map_arg((_size_among(given, node) or node.args, node.kwargs), slots.__getitem__)  # type: ignore[arg-type]
-            function: Any = (stand_ins or {}).get(node.target, node.target)
-            if node.op == "placeholder":
-                raise NotGivenError(node.name)
-            if node.op == "call_module":
-                function = storage.get(node.graph.owning_module, node.target)  # type: ignore[arg-type]
-            elif node.op == "get_attr" and (home := home_of(str(node.target))):
-                function, args = _read, (home[0], home[1].split("."))
-            elif node.op == "get_attr":
-                function, args = _moved, (storage.get(node.graph.owning_module, node.target), torch.device("cpu"))  # type: ignore[arg-type]
-            slots[node] = _Slot(len(given) + len(self._steps))
+
+        def step(function: Any, args: Any, kwargs: Mapping[str, Any]) -> _Slot:
             self._steps.append((function, _plain(args), {name: _plain(own) for name, own in kwargs.items()}))
-        self._wanted = [slots[variable._node].index for variable in wanted]
+            return _Slot(len(given) + len(self._steps) - 1)
+
+        for variable in _needed(given, wanted):
+            if variable in slots:  # another output of an operation that has run
+                continue
+            if size := _size_among(given, variable):
+                slots[variable] = step(torch.ops.aten.sym_size.int, (slots[size[0]], size[1]), {})
+            elif op := variable.producer:
+                result = step((stand_ins or {}).get(op._operator, op._operator), *op._call(slots.__getitem__))
+                slots = op._results(result) | slots
+            elif home := home_of(variable.name):
+                slots[variable] = step(_read, (home[0], home[1].split(".")), {})
+            else:
+                slots[variable] = step(Tensor.to, (variable.value.detach(), torch.device("cpu")), {})
+        self._wanted = [slots[variable] for variable in wanted]
 
     def __call__(self, given: Sequence[Tensor]) -> list[Any]:
         values, device = [_in_float32(tensor) for tensor in given], given[0].device
         for function, args, kwargs in self._steps:
             named = {name: _filled(own, values, device) for name, own in kwargs.items()}
             values.append(function(*_filled(args, values, device), **named))
-        return [values[index] for index in self._wanted]
+        return _filled(self._wanted, values, device)
 
 
-def _size_among(given: Sequence[Variable], node: fx.Node) -> tuple[fx.Node, int] | None:
+def _needed(given: Sequence[Variable], wanted: Sequence[Variable]) -> list[Variable]:
+    found, waiting = set(given), list(wanted)
+    while waiting:
+        if (variable := waiting.pop()) not in found:
+            if not (variable.producer or variable.is_parameter):
+                raise NotGivenError(variable.name)
+            found.add(variable)
+            waiting += variable.producer.inputs if variable.producer and not _size_among(given, variable) else []
+    return sorted(found - set(given))
+
+
+def _size_among(given: Sequence[Variable], size: Variable) -> tuple[Variable, int] | None:
     """Tracing reads each dynamic size where it first stands, which may be far upstream. This finds a nearer place."""
-    if node.target is not torch.ops.aten.sym_size.int or any(own._node in node.all_input_nodes for own in given):
+    if not (op := size.producer) or op.type != "sym_size":
         return None
-    source, wanted = node.all_input_nodes[0], node.meta["type"].example
-    if any(
-        own._node < source and own._node in wiring.reachable(source, lambda one: one.all_input_nodes)
-        for own in given
-        if not own.is_constant
-    ):
+    varying = [own for own in given if not own.is_constant]
+    if any(own in step.inputs for step in (op, *op.upstream()) for own in varying):
         return None
-    places = [
-        (own._node, axis)
-        for own in given
-        if not own.is_constant
-        for axis, size in enumerate(own.shape)
-        if size == wanted
-    ]
-    return min(places, key=lambda place: place[1] != node.args[1], default=None)
+    length = op.inputs[0].shape[op["dim"]]
+    places = [(own, axis) for own in varying for axis, one in enumerate(own.shape) if one == length]
+    return min(places, key=lambda place: place[1] != op["dim"], default=None)
 
 
 def _plain(value: Any) -> Any:
@@ -96,17 +102,18 @@ def _plain(value: Any) -> Any:
 def _filled(value: Any, values: Sequence[Any], device: torch.device) -> Any:
     if isinstance(value, list):
         return [_filled(item, values, device) for item in value]
-    return values[value.index] if isinstance(value, _Slot) else device if isinstance(value, torch.device) else value
+    if not isinstance(value, _Slot):
+        return device if isinstance(value, torch.device) else value
+    found = values[value.index]
+    for item in value.items:
+        found = found[item]
+    return found
 
 
 def _read(owner: Any, path: Sequence[str]) -> Tensor:
     for name in path:
         owner = getattr(owner, name)
     return _in_float32(owner)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _in_float32(tensor: Tensor) -> Tensor:

@@ -30,7 +30,9 @@ class Ports:
         self.arguments: dict[Call, dict[str, list[int]]] = {}
         self.results: dict[Call, list[str | None]] = {}
         for call, operations in operations_by_call(graph, recording).items():
-            read = dict.fromkeys(own for op in operations for own in op.inputs if own.producer not in operations)
+            read = dict.fromkeys(
+                _table(own) for op in operations for own in op.inputs if own.producer not in operations
+            )
             written = dict.fromkeys(own for op in reversed(operations) for own in op.outputs)
             found = ((_take(read, kind), places) for kind, places in call.arguments)
             self.arguments[call] = {name: places for name, places in found if name}
@@ -43,6 +45,11 @@ def operations_by_call(graph: Graph, recording: Recording) -> dict[Call, list[Op
         if "call" in op._origin:
             found[recording.calls[op._origin["call"]]].append(op)
     return found
+
+
+def _table(variable: Variable) -> Variable:
+    """With `max_norm`, a later lookup reads an earlier one's result in the graph, but the table itself in the model."""
+    return _table(op.inputs[0]) if (op := variable.producer) and op.type == "embedding_renorm" else variable
 
 
 def _take(variables: dict[Variable, None], kind: Type) -> str | None:
