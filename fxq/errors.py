@@ -27,6 +27,10 @@ class NotRunWarning(UserWarning):
     """A file was written, but could not be compared with the simulation."""
 
 
+class FolderWarning(UserWarning):
+    """A folder was written, but lacks something that some libraries need."""
+
+
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence that offers the names nearest to `name`, or the first few if none is near."""
     names = list(valid)

@@ -12,6 +12,8 @@ from fxq.errors import FxqError
 
 PathLike = str | os.PathLike[str]
 
+_MANIFEST = "fxq_files.txt"  # lists those of a folder that fxq wrote
+
 
 def writable(path: PathLike) -> Path:
     """Refuse a destination that cannot work, before long work is spent on it."""
@@ -59,6 +61,47 @@ def replacing(path: PathLike, side_files: Callable[[Path], Iterable[Path]] = lam
             old = (file for file in (main, *(stale | staged.keys()) - {main}) if file.exists())
             leaving = {file: spare_path(file) for file in old if file in staged or _followed(file) not in staged}
             _move_all(leaving | {file: target for target, file in staged.items()})
+
+
+def names_folder(path: PathLike) -> bool:
+    return os.fspath(path).endswith(("/", os.sep)) or Path(path).is_dir()
+
+
+def writable_folder(path: PathLike) -> Path:
+    """A new one, an empty one, or one that fxq wrote."""
+    folder = _followed(Path(path))
+    with _reporting_failure(folder):
+        if not folder.parent.is_dir():
+            raise FxqError(f"Cannot write {path}: there is no folder {folder.parent}. Create it first.")
+        if folder.exists() and not (folder.is_dir() and ((folder / _MANIFEST).is_file() or not any(folder.iterdir()))):
+            raise FxqError(f"Cannot write {path}: it exists, and is not a folder that fxq wrote. Name a new one.")
+    return folder
+
+
+@contextmanager
+def replacing_folder(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch folder, which on success takes the place of `path`. Files that the user has added there stay."""
+    folder = writable_folder(path)
+    with _reporting_failure(folder), tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fxq-") as spare:
+        (scratch := Path(spare, "new")).mkdir()
+        yield scratch
+        (scratch / _MANIFEST).write_text("".join(f"{name}\n" for name in _files_in(scratch)), encoding="utf-8")
+        if not folder.exists():
+            scratch.replace(folder)
+            return
+        manifest = folder / _MANIFEST
+        written = manifest.read_text(encoding="utf-8").splitlines() if manifest.exists() else []
+        for name in set(_files_in(folder)) - {*written, *_files_in(scratch)}:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(folder / name, scratch / name, follow_symlinks=False)
+        _copy_access(folder, scratch)
+        _move_all({folder: Path(spare, "old"), scratch: folder})
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(
+        own.relative_to(folder).as_posix() for own in folder.rglob("*") if own.is_symlink() or not own.is_dir()
+    )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import logging
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import FrameType
@@ -33,6 +33,7 @@ __all__ = [
 
 NormWithStatistics = nn.modules.batchnorm._NormBase
 fft_of_reals, fft_of_complex = torch.ops.aten._fft_r2c, torch.ops.aten._fft_c2c
+no_torch_function = torch._C._disabled_torch_function_impl
 int_mm, int8_weight_mm = torch._int_mm, torch._weight_int8pack_mm
 pack_int4_on_cpu, int4_mm_on_cpu = torch._convert_weight_to_int4pack_for_cpu, torch._weight_int4pack_mm_for_cpu
 pack_int4_on_cuda, int4_mm_on_cuda = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
@@ -85,6 +86,10 @@ def writes_to(tensor: Tensor) -> int:
 def is_container(cls: type) -> bool:
     """Whether PyTorch knows how to take its instances apart."""
     return cls in SUPPORTED_NODES
+
+
+def without_storage(cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
 
 
 def function_modes() -> list[Any]:

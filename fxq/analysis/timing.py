@@ -34,4 +34,6 @@ def latencies(sessions: Sequence[Session], inputs: Sequence[Tensor]) -> list[flo
 
 
 def megabytes(path: Path) -> float:
-    return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists()) / 1e6
+    """Of a file with its tensors, or of those in a folder."""
+    files = path.glob("*.onnx*") if path.is_dir() else (path, path.with_name(f"{path.name}.data"))
+    return sum(file.stat().st_size for file in files if file.exists()) / 1e6

@@ -22,6 +22,7 @@ from fxq.calibration.first_pass import FirstPass
 from fxq.capture.adapters import merged
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
+from fxq.capture.experts import with_separate_experts
 from fxq.capture.pixels import EXTENSION, Pixels
 from fxq.capture.skeleton import Skeleton
 from fxq.capture.targets import read_only_in_training
@@ -156,7 +157,7 @@ def _run(
 ) -> QuantizedModel | PartlyQuantizedModel:
     model = model.graph if isinstance(model, QuantizedModel) else model
     if isinstance(model, nn.Module) and not recipe.for_training:
-        model = merged(unwrapped(model))
+        model = with_separate_experts(merged(unwrapped(model)))
     bind = binder_for(model, recipe.inputs)
     if recipe.pixels is not None:
         if isinstance(model, Graph) or not isinstance(model, nn.Module):

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fxq._support.internals import OpOverload
 from fxq.capture.calls import LABEL
+from fxq.capture.exporting import original
 from fxq.capture.tensors import check_dense
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
@@ -82,7 +83,7 @@ class Converter:
             raise FxqError(f"{self._path(target)!r} is not a tensor with values. Load the model's weights first.")
         check_dense(self._path(target), tensor)
         if (key := _identity(tensor)) not in self._stored:  # tied weights stay one tensor
-            copy = tensor.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
+            copy = original(tensor).detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
             path = storage.free_path(self.module, self._path(target))
             storage.put(
                 self.module, path, nn.Parameter(copy, tensor.requires_grad) if kind == InputKind.PARAMETER else copy

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from fxq._support import internals
+from fxq._support.deferred import Deferred
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
 from fxq.capture.tensors import check_dense
 
+_DEFERRED = "_fxq_deferred"
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
 
@@ -59,6 +61,33 @@ def export(module: nn.Module, tensors: Sequence[Tensor], axes: Sequence[Mapping[
         if spec.target and node.users and isinstance(stored := node.meta["val"], Tensor):
             check_dense(spec.target.partition(".")[2], stored)  # the path begins in a wrapper
     return program
+
+
+@contextmanager
+def without_deferred(model: nn.Module) -> Iterator[None]:
+    """Tracing reads no values, so one number stands for each such parameter. `original` leads back from it."""
+    places = [
+        (module, name, own)
+        for module in model.modules()
+        for name, own in module.named_parameters(recurse=False)
+        if isinstance(own, Deferred)
+    ]
+    hollow = {
+        id(own): nn.Parameter(torch.zeros((), dtype=own.dtype, device=own.device).expand(own.shape), own.requires_grad)
+        for *_, own in places
+    }
+    for module, name, own in places:
+        vars(hollow[id(own)])[_DEFERRED] = own
+        setattr(module, name, hollow[id(own)])
+    try:
+        yield
+    finally:
+        for module, name, own in places:
+            setattr(module, name, own)
+
+
+def original(tensor: Tensor) -> Tensor:
+    return getattr(tensor, _DEFERRED, tensor)
 
 
 @contextmanager

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq._support.deferred import Deferred
 from fxq._support.extras import require
+from fxq.capture.experts import separate_experts
 from fxq.errors import FxqError
 from fxq.ir import storage
 from fxq.ir.graph import Graph
@@ -70,7 +72,7 @@ class Skeleton:
                 spared.update(map(id, module.parameters() if layer.op.name in quantized else ()))
         for path, own in itertools.chain(model.named_parameters(), model.named_buffers()):
             held = held_by(graph, path)
-            if id(own) in spared or (held is not None and held.shape == own.shape and held.equal(own.to(held))):
+            if id(own) in spared or _is_same(held, own):
                 continue
             tensors[f"own/{path}"] = own.detach().to("cpu", copy=True)
             tensors |= (
@@ -97,6 +99,7 @@ class Skeleton:
         attention = self.attention if self.attention in _ATTENTIONS else None
         with torch.device("meta"):
             model = cls._from_config(config, dtype=torch.float32, **{"attn_implementation": attention} | settings)  # type: ignore[attr-defined]
+            separate_experts(model)
         if self.generation is not None:
             model.generation_config = transformers.GenerationConfig.from_dict(dict(self.generation))
         return model.eval()
@@ -121,6 +124,11 @@ class Skeleton:
 def held_by(graph: Graph, path: str) -> Tensor | None:
     variable = graph.variables.get(storage.free_path(nn.Module(), path))
     return variable.value.detach() if variable and variable.is_parameter else None
+
+
+def _is_same(held: Tensor | None, own: Tensor) -> bool:
+    """What a rule has changed is deferred no more."""
+    return held is not None and held.shape == own.shape and (isinstance(held, Deferred) or held.equal(own.to(held)))
 
 
 def _without_code(config: Any) -> Any:

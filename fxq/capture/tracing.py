@@ -19,7 +19,7 @@ from fxq.capture import axes as dynamic
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select
 from fxq.capture.convert import Converter, finish, is_user_file
-from fxq.capture.exporting import export, in_mode, quiet_tracing
+from fxq.capture.exporting import export, in_mode, quiet_tracing, without_deferred
 from fxq.capture.mutation import make_pure
 from fxq.capture.packed import unpacking_sequences
 from fxq.capture.pixels import EXTENSION, Pixels
@@ -79,7 +79,7 @@ def capture(model: Model, arguments: Mapping[str, Any], dynamic_shapes: DynamicS
         if isinstance(model, ExportedProgram):
             parameters, given, result = _program_call(model)
             return _to_graph(model, parameters, Tree.of(given, "An argument"), result, {}, None)
-        with in_mode(model := unwrapped(model)):
+        with in_mode(model := unwrapped(model)), without_deferred(model):
             return _capture_module(model, arguments, dynamic_shapes, varying)
 
 

@@ -50,7 +50,7 @@ def _inputs(arguments: argparse.Namespace) -> tuple[QuantizedModel, Iterator[Any
     if not isinstance(quantized := load(arguments.saved), QuantizedModel):
         raise FxqError(f"{arguments.saved} holds a float graph. Give a file from `fxq quantize --save`.")
     spec = arguments.model or _remembered(quantized)
-    reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size", "inputs")}
+    reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size", "inputs", "columns")}
     batches = read_batches(arguments.data, load_model(spec) if spec else Source(quantized), **reading)
     return (
         quantized,

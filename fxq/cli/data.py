@@ -1,37 +1,46 @@
 """Reading the calibration data that the command line names."""
 
-import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 
 from fxq.capture.batches import LABEL_KEYS
 from fxq.capture.tracing import binder_for
+from fxq.cli.audio import audio_files
 from fxq.cli.images import check_depth, image_files, read_image
 from fxq.cli.models import Source, plain_images
+from fxq.cli.sampling import batched
+from fxq.cli.texts import read_texts
 from fxq.errors import FxqError, first_line
 
-T = TypeVar("T")
-
 _ARRAY_SUFFIXES = {".npy", ".npz", ".safetensors"}
-_TABLE_SUFFIXES = {".csv", ".json", ".jsonl", ".parquet", ".tsv", ".xlsx"}
-_MOST_TEXT_BYTES = 1 << 30
 
 
 def data_files(path: Path) -> list[Path]:
-    return image_files(path) if path.is_dir() else [path]
+    return (audio_files(path) or image_files(path)) if path.is_dir() else [path]
 
 
 def read_batches(
-    path: Path, source: Source, *, samples: int, batch_size: int, image_size: int | None, inputs: str | None = None
+    path: Path,
+    source: Source,
+    *,
+    samples: int,
+    batch_size: int,
+    image_size: int | None,
+    inputs: str | None = None,
+    columns: Sequence[str] = (),
 ) -> Iterator[Any]:
     """Batches of at most `samples` samples in all. Images are decoded only as they are needed.
 
     `inputs` names the user's function that will pick the model's arguments from each batch.
     """
+    if path.is_dir() and source.from_sounds:
+        if not (files := audio_files(path)):
+            raise FxqError(f"{path} holds no sound files. Give a folder of WAV, FLAC, Ogg or MP3.")
+        return map(source.from_sounds, batched(files, samples, batch_size))
     if path.is_dir():
         if source.from_texts or (source.from_images and image_size):
             raise FxqError(
@@ -39,7 +48,7 @@ def read_batches(
                 + ("Give a text file." if source.from_texts else "Leave out --image-size.")
             )
         convert = source.from_images or (lambda images: plain_images(images, image_size))
-        groups = _batched(image_files(path), samples, batch_size)
+        groups = batched(image_files(path), samples, batch_size)
         check_depth(path, (file for files in groups for file in files))
         return (convert([read_image(file) for file in files]) for files in groups)
     if not path.is_file():
@@ -48,36 +57,14 @@ def read_batches(
         arrays = _read_arrays(path)
         if not inputs:
             _check_all_are_taken(path, arrays, source)
-        chosen = _batched(range(len(next(iter(arrays.values())))), samples, batch_size)
+        chosen = batched(range(len(next(iter(arrays.values())))), samples, batch_size)
         return (_as_batch({name: array[indices] for name, array in arrays.items()}) for indices in chosen)
     if source.from_texts is None:
         raise FxqError(
             f"{path} would be read as text, but the model has no tokenizer. "
-            "Give a folder of images, or .npy, .npz or .safetensors."
+            "Give a folder of images or sounds, or .npy, .npz or .safetensors."
         )
-    return map(source.from_texts, _batched(_read_lines(path), samples, batch_size))
-
-
-def _batched(items: Sequence[T], samples: int, batch_size: int) -> list[list[T]]:
-    # Data is often sorted by class, so the first samples would not be typical.
-    chosen = [items[index] for index in sorted(random.Random(0).sample(range(len(items)), min(samples, len(items))))]
-    return [chosen[start : start + batch_size] for start in range(0, len(chosen), batch_size)]
-
-
-def _read_lines(path: Path) -> list[str]:
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise FxqError(f"{path} has columns or fields. Save the text alone as .txt, one sample a line.")
-    if path.stat().st_size > _MOST_TEXT_BYTES:
-        raise FxqError(f"{path} is over 1 GiB. A few hundred typical lines are enough.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise FxqError(f"Cannot read {path} as UTF-8 text: {first_line(error)}. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise FxqError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    if not (lines := [stripped for line in text.split("\n") if (stripped := line.strip())]):
-        raise FxqError(f"{path} holds no text. Write one sample on each line.")
-    return lines
+    return source.from_texts(read_texts(path, columns), samples, batch_size)
 
 
 def _read_arrays(path: Path) -> dict[str, Any]:

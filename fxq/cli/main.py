@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         "verify", "checks", "run a file in its runtime; exits with 3 if it is wrong, slow or below --min-sqnr"
     )
     _check_arguments(add, samples=32)
-    add("file", type=Path, metavar="FILE.onnx", help="the exported file")
+    add("file", type=Path, metavar="FILE.onnx", help="the exported file or folder")
     add("--allow-slower", action="store_true", help="pass a file that is slower than float")
 
     command("targets", "targets", "list the built-in targets")
@@ -71,7 +71,15 @@ def _data_arguments(add: Add, samples: int) -> None:
         type=Path,
         required=True,
         metavar="PATH",
-        help="a folder of images, a text file with one sample a line, or .npy, .npz or .safetensors",
+        help="a folder of images or sounds; text; .csv, .tsv, .jsonl or .parquet; or .npy, .npz or .safetensors",
+    )
+    add(
+        "--column",
+        dest="columns",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="the table's column of text; twice for pairs",
     )
     add(
         "--samples",
@@ -99,7 +107,7 @@ def _check_arguments(add: Add, samples: int) -> None:
 
 
 def _quantize_arguments(add: Add) -> None:
-    add("-o", "--output", type=Path, required=True, metavar="OUT.onnx", help="the file to write")
+    add("-o", "--output", required=True, metavar="OUT", help="the file to write or, for hf: models, a FOLDER/")
     add("--save", type=Path, metavar="OUT.fxq", help="also save the quantized model, for fxq.load")
     add("--target", default="onnxruntime", help="a name from `fxq targets`, or FILE.py:TARGET (default: %(default)s)")
     add("--scheme", default="w8a8", help="w<bits>a<bits>, w<bits>, w8a8-dynamic or fp8 (default: %(default)s)")
@@ -154,7 +162,7 @@ def _quantize_arguments(add: Add) -> None:
         help="take uint8 frames, channels last, in place of images normalized so; such as 0.5,0.5,0.5 0.25",
     )
     add("--integer-outputs", action="store_true", help="give codes, whose scales stand in the file's metadata")
-    add("--format", help="qdq, encodings or ncnn (default: what the target reads)")
+    add("--format", help="qdq, encodings or ncnn (default: what the target reads); for a folder, standard")
     add("--opset", type=int, choices=range(13, 22), default=21, metavar="N", help="13 to 21 (default: %(default)s)")
     add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="fix an axis in the file, as batch=1")
     add("--float-type", choices=["float32", "float16", "bfloat16", "float64"], help="of the file's inputs and outputs")

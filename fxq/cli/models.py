@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,28 +16,30 @@ from torch import nn
 
 from fxq._support.extras import require
 from fxq.capture.tracing import Model
+from fxq.cli.pretrained import Pretrained
+from fxq.cli.texts import Texts
 from fxq.errors import FxqError, first_line, suggest
 from fxq.passes.protocol import Pass
 from fxq.targets.target import Target
 
 _FORMS = "package.module:callable, file.py:callable, file.pt2, timm:NAME or hf:NAME"
-_MOST_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class Source:
-    """A model, and functions that turn a list of images or of texts into a batch for it, if it brings its own."""
+    """A model, and the function that turns images, texts or sound files into its batches, if it brings one."""
 
     model: Model
     from_images: Callable[[list[Any]], Any] | None = None
-    from_texts: Callable[[list[str]], Any] | None = None
+    from_texts: Callable[[Texts, int, int], Iterator[Any]] | None = None
+    from_sounds: Callable[[list[Path]], Any] | None = None
 
 
-def load_model(spec: str) -> Source:
+def load_model(spec: str, device: str | None = None) -> Source:
     kind, _, name = spec.partition(":")
     try:
         if kind in ("timm", "hf"):
-            return _from_timm(name) if kind == "timm" else _from_transformers(name)
+            return _from_timm(name) if kind == "timm" else _from_transformers(name, device)
         if spec.endswith(".pt2"):
             return Source(torch.export.load(_existing(spec)))
         found = load_callable(spec)
@@ -133,29 +135,11 @@ def _from_timm(name: str) -> Source:
     return Source(model, from_images=lambda images: torch.stack([transform(image) for image in images]))
 
 
-def _from_transformers(name: str) -> Source:
-    transformers = require("transformers", "transformers")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    architecture = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    model = architecture.from_pretrained(name, dtype=torch.float32)
-
-    @functools.cache
-    def processor(kind: str) -> Any:
-        try:
-            return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError, ImportError) as error:
-            raise FxqError(f"hf:{name} has no {kind}: {first_line(error)}. Give its inputs as an .npz file.") from error
-
-    def from_texts(texts: list[str]) -> Any:
-        tokenizer = processor("AutoTokenizer")
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        longest = min(
-            tokenizer.model_max_length, getattr(config, "max_position_embeddings", _MOST_TOKENS), _MOST_TOKENS
-        )
-        return tokenizer(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
-
-    def from_images(images: list[Any]) -> Any:
-        return processor("AutoImageProcessor")(images, return_tensors="pt")
-
-    reads = model.main_input_name
-    return Source(model, from_images if reads == "pixel_values" else None, from_texts if reads == "input_ids" else None)
+def _from_transformers(name: str, device: str | None) -> Source:
+    own = Pretrained(name, device)
+    ways: dict[str | None, dict[str, Any]] = {
+        "images": {"from_images": own.from_images},
+        "text": {"from_texts": own.from_texts},
+        "sound": {"from_sounds": own.from_sounds},
+    }
+    return Source(own.model, **ways.get(own.reads, {}))

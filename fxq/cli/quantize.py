@@ -13,15 +13,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxq._support.files import PathLike, names_folder, writable_folder
 from fxq.analysis.timing import export_float, latencies, megabytes
 from fxq.api.pipeline import quantize
 from fxq.capture.tracing import binder_for
 from fxq.cli.data import data_files, read_batches
 from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_pass, load_target
 from fxq.cli.overwriting import Inputs
-from fxq.errors import AccuracyWarning, FxqError, NotRunWarning, SpeedWarning, check_choice, first_line, suggest
+from fxq.errors import (
+    AccuracyWarning,
+    FolderWarning,
+    FxqError,
+    NotRunWarning,
+    SpeedWarning,
+    check_choice,
+    first_line,
+    suggest,
+)
 from fxq.execution.feeds import Feed
-from fxq.execution.sample import feed_from, resized
+from fxq.execution.sample import feed_from, pieces, resized
+from fxq.generative.caches import cache_shapes
+from fxq.generative.checking import step_through
+from fxq.generative.stepping import DECODER, generates
 from fxq.ir.float32 import with_float_interface
 from fxq.model.quantized import QuantizedModel
 from fxq.targets import target_from
@@ -29,17 +42,25 @@ from fxq.targets.target import FILE_FORMATS
 
 
 def run_quantize(arguments: argparse.Namespace) -> None:
-    check_choice("format", arguments.format or "qdq", FILE_FORMATS)
+    folder, arguments.output = names_folder(arguments.output) and arguments.output, Path(arguments.output)
+    if folder:
+        _check_folder(arguments)
+    else:
+        check_choice("format", arguments.format or "qdq", FILE_FORMATS)
     named = files_named_by(arguments.model, arguments.inputs, arguments.metric, arguments.target, *arguments.passes)
     read = Inputs([*named, *data_files(arguments.data)], folder_of(arguments.model))
-    read.check_spared_by([path for path in (arguments.output, arguments.save) if path])
+    read.check_spared_by([path for path in (not folder and arguments.output, arguments.save) if path])
     with read.watching():
-        source, options = load_model(arguments.model), _options(arguments)
-        reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size", "inputs")}
+        source, options = load_model(arguments.model, arguments.device), _options(arguments)
+        if folder and source.model.can_generate():  # type: ignore[union-attr,operator]
+            cache_shapes(source.model)  # a refusal should not wait for the work
+        reading = {
+            name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size", "inputs", "columns")
+        }
         batches = read_batches(arguments.data, source, **reading)
         first = next(batches)
     file_format = arguments.format or target_from(options["target"]).file_format
-    read.check_spared_by(_outputs(arguments, file_format, arguments.submodule))
+    read.check_spared_by([] if folder else _outputs(arguments, file_format, arguments.submodule))
     exporting = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
     exporting |= {"float_type": arguments.float_type and getattr(torch, arguments.float_type), "check": arguments.check}
     with warnings.catch_warnings(record=True) as caught:
@@ -47,7 +68,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         with read.watching():  # --inputs and --metric may open files of their own
             quantized = quantize(source.model, itertools.chain([first], batches), **options)
         parts = quantized.parts if arguments.submodule else {}
-        read.check_spared_by(_outputs(arguments, file_format, parts))
+        read.check_spared_by([] if folder else _outputs(arguments, file_format, parts))
         for path, part in parts.items():
             _write(
                 part, _for_part(arguments.output, path), arguments.save and _for_part(arguments.save, path), exporting
@@ -55,14 +76,24 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         if not parts:
             if is_published(arguments.model):
                 quantized.graph.extensions["fxq.preprocessing"] = arguments.model
-            _write(quantized, arguments.output, arguments.save, exporting)
+            _write(quantized, folder or arguments.output, arguments.save, exporting)
             bind = binder_for(source.model, options["inputs"])
             bind.pixels = binder_for(quantized.graph, None).pixels
-            feed = feed_from(quantized.graph, bind(first))
-            print(_measured(quantized, arguments.output, feed, exporting))
+            print(_measured(quantized, arguments.output, feed_from(quantized.graph, bind(first)), exporting))
     for warning in caught:
-        if warning.category in (AccuracyWarning, NotRunWarning, SpeedWarning):
+        if warning.category in (AccuracyWarning, NotRunWarning, SpeedWarning, FolderWarning):
             print(f"fxq: warning: {warning.message}", file=sys.stderr)
+
+
+def _check_folder(arguments: argparse.Namespace) -> None:
+    from fxq.generative.folders import FOLDER_FORMATS  # importing the ONNX libraries takes seconds
+
+    if not arguments.model.startswith("hf:") or arguments.submodule or arguments.pixels:
+        raise FxqError(f"Cannot write {arguments.output}: it is a folder, which takes a whole hf: model. Name a file.")
+    check_choice("format for a folder", arguments.format or "qdq", FOLDER_FORMATS)
+    folder = writable_folder(arguments.output)
+    if arguments.save and arguments.save.resolve().is_relative_to(folder) and not folder.exists():
+        raise FxqError(f"{arguments.save} lies in a folder that is written last. Save it elsewhere.")
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -109,17 +140,21 @@ def _for_part(path: Path, part: str) -> Path:
     return path.with_name(f"{path.stem}.{part}{path.suffix}")
 
 
-def _write(quantized: QuantizedModel, output: Path, save: Path | None, exporting: dict[str, Any]) -> None:
+def _write(quantized: QuantizedModel, output: PathLike, save: Path | None, exporting: dict[str, Any]) -> None:
     if save:
         quantized.save(save)
     quantized.export(output, **exporting)
     float_size = sum(variable.value.nbytes for variable in quantized.graph.variables.values() if variable.is_parameter)
     print(quantized.summary())
-    print(f"Wrote {output}: {megabytes(output):.1f} MB, from {float_size / 1e6:.1f} MB of float weights")
+    print(f"Wrote {output}: {megabytes(Path(output)):.1f} MB, from {float_size / 1e6:.1f} MB of float weights")
 
 
 def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: dict[str, Any]) -> str:
     target = quantized._target
+    if output.is_dir() and generates(output) and importlib.util.find_spec("onnxruntime"):
+        return str(step_through(output, quantized.graph, [next(pieces(quantized.graph, feed, 1))]))
+    if output.is_dir():
+        output, exporting = output / DECODER, exporting | {"format": None, "float_type": torch.float32}
     if not target._runtime.runs_here or (exporting["format"] or target.file_format) != "qdq":
         return "Latency was not measured: the file is for another toolchain."
     if not importlib.util.find_spec(target.runtime):

@@ -173,6 +173,11 @@ def _are_logits(rows: Tensor, kind: str) -> bool:
     return kind != "possibly" or 0 < float(rows.std(1).mean()) < _WIDEST_LOGITS
 
 
+def logit_error(name: str, reference: Tensor, actual: Tensor) -> OutputError:
+    """Of two matrices, with a row of logits for each choice."""
+    return _logit_error(name, 0.0, "surely", reference, actual)
+
+
 def _logit_error(name: str, sqnr: float, kind: str, reference: Tensor, actual: Tensor) -> OutputError:
     same = float((reference.argmax(1) == actual.argmax(1)).float().mean())
     if kind == "probabilities":

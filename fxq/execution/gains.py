@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from fxq._support.deferred import has_deferred
 from fxq._support.distributed import reduced
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError
@@ -54,6 +55,8 @@ def noise_gains(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Operation, in
 
 def predicted_noise(graph: Graph, feeds: Sequence[Feed]) -> dict[nn.Module, float]:
     """To first order, the share of noise in the outputs if one quantizer of a weight or an activation acts alone."""
+    if has_deferred(graph):  # a backward pass would hold all the weights
+        return defaultdict(float)
     sites = [op for op in graph.operations.values() if op.quantizer and not isinstance(op.quantizer, BiasQuantizer)]
     dials, random = torch.zeros(len(sites), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
 

@@ -8,6 +8,7 @@ import onnxscript.optimizer
 import onnxscript.rewriter
 from onnx_ir.passes import common as passes
 from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
+from torch import nn
 
 from fxq._version import VERSION
 from fxq.export import opsets
@@ -28,28 +29,31 @@ def build_model(graph: Graph, target: Target, file_format: str, opset: int) -> t
     """And the text of its side file, if the format has one."""
     plan, has_qdq = target._plan_for(graph), file_format == "qdq"
     marked = MarkedGraph(graph._on_cpu(), plan, has_qdq=has_qdq)
-    model = translate(marked, graph._signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
-    _simplify(model)
+    model = simplified(marked, graph._signature, opset)
     lowering = (Lowering if has_qdq else FloatLowering)(model.graph, plan, opset)
     lowering.run(marked.markers())
     if has_qdq:
         target._runtime.polish(model.graph)
     if has_qdq and graph._has_integer_outputs:
         give_codes(model, graph)
-    if opset < opsets.LOWEST_TRANSLATED:
-        opsets.downgrade(model, opset)
-    passes.RemoveUnusedNodesPass()(model)
-    _name_interface(model, graph._signature)
-    _describe(model, graph.name, opset)
+    finish_model(model, graph, opset)
     if not isinstance(lowering, FloatLowering):
         return model, None
     lowering.annotate()
     return model, lowering.ncnn() if file_format == "ncnn" else lowering.encodings()
 
 
-def save_model(model: ir.Model, path: Path) -> None:
+def finish_model(model: ir.Model, graph: Graph, opset: int) -> None:
+    if opset < opsets.LOWEST_TRANSLATED:
+        opsets.downgrade(model, opset)
+    passes.RemoveUnusedNodesPass()(model)
+    _name_interface(model, graph._signature)
+    _describe(model, graph.name, opset)
+
+
+def save_model(model: ir.Model, path: Path, most_embedded: int = _MOST_EMBEDDED_BYTES) -> None:
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > _MOST_EMBEDDED_BYTES else None)
+    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > most_embedded else None)
 
 
 def _describe(model: ir.Model, name: str, opset: int) -> None:
@@ -62,8 +66,9 @@ def _describe(model: ir.Model, name: str, opset: int) -> None:
     model.producer_name, model.producer_version = "fxq", VERSION
 
 
-def _simplify(model: ir.Model) -> None:
+def simplified(marked: nn.Module, signature: Signature, opset: int) -> ir.Model:
     """Not onnxscript's whole optimizer: that takes `x + 1e-8` for `x`, and so removes guards against division by 0."""
+    model = translate(marked, signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
     passes.InlinePass()(model)
     onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
     onnxscript.rewriter.rewrite(model, [fuse_pad_into_conv_rule])
@@ -76,6 +81,7 @@ def _simplify(model: ir.Model) -> None:
         # Integer kernels refuse the attribute, even at its default.
         if node.op_type == "AveragePool" and set(node.attributes.get_ints("dilations", ())) == {1}:
             del node.attributes["dilations"]
+    return model
 
 
 def _name_interface(model: ir.Model, signature: Signature) -> None:

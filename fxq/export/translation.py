@@ -49,18 +49,18 @@ _SHORTCUTS: dict[Any, Callable[..., Tensor]] = {
 SPELLINGS = _SHORTCUTS | {target: corrected(target, _SHORTCUTS.get(target)) for target in CORRECTIONS}
 
 
-def spell(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def spell(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], spelling: Any = None) -> Any:
     """Trace `op` on these arguments, such that a refusal of what it becomes can name it."""
     try:
         with preserve_node_meta(), annotate({_ORIGIN: locate(op)}):
-            return SPELLINGS.get(op._operator, op._operator)(*args, **kwargs)
+            return (spelling or SPELLINGS.get(op._operator, op._operator))(*args, **kwargs)
     except Exception as error:
         raise _refusal(error, locate(op)) from error
 
 
 def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Model:
     examples = [torch.empty(described.shape, dtype=described.dtype) for described in inputs]
-    translations = {target: custom.onnx for target, custom in operators.CUSTOM.items()}
+    translations = {target: custom.onnx for target, custom in operators.CUSTOM.items() if custom.onnx}
     try:
         with quiet_tracing():
             program = export(module, examples, [described.axes for described in inputs])

@@ -8,6 +8,8 @@ import onnx_ir as ir
 from onnx_ir.tape import Tape
 from torch import Tensor
 
+from fxq._support.deferred import loaded
+
 _ANNOTATION = "quant_parameter_tensor_names"  # where onnx_ir keeps a value's quantization_annotation
 
 
@@ -60,7 +62,7 @@ class NodeWriter:
 
 
 def _array(tensor: Tensor, dtype: ir.DataType) -> np.ndarray:
-    return tensor.detach().numpy().astype(dtype.numpy(), order="C")
+    return loaded(tensor).detach().numpy().astype(dtype.numpy(), order="C")
 
 
 def _key(array: np.ndarray) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
+from fxq._support.deferred import loaded
 from fxq.integer import operators
 from fxq.integer.layers import (
     Decode,
@@ -150,7 +151,7 @@ class _Rewriter:
 
     def _stored(self, name: str, value: Any) -> fx.Node:
         own = (
-            value.detach().clone(memory_format=torch.contiguous_format)
+            loaded(value).detach().clone(memory_format=torch.contiguous_format)
             if isinstance(value, Tensor)
             else copy.deepcopy(value)
         )

@@ -78,11 +78,9 @@ class IntegerLayer(Exact, Holder):
 
     Attributes:
         input: what rounds its input, if anything does.
-        gains: one for each output channel, which its result is multiplied by, before the bias is added.
     """
 
     bias: Tensor | None
-    gains: Tensor | None
     input: Any
 
     def __init__(self, layer: Layer, weight: PackedWeight, *, shares: bool, rounds_input: bool) -> None:
@@ -90,7 +88,6 @@ class IntegerLayer(Exact, Holder):
         self.hold(weight, shares=shares)
         source, bias = layer.input.quantizer, layer.bias.value if layer.bias else None
         self.register_buffer("bias", (layer.bias_quantizer or torch.clone)(bias).detach() if bias is not None else None)
-        self.register_buffer("gains", None)
         # A quantizer with blocks only simulates what another runtime's kernel does by itself.
         is_rounded = (
             rounds_input and isinstance(source, ActivationQuantizer | DynamicQuantizer) and not source.format.block
@@ -123,8 +120,7 @@ class IntegerLayer(Exact, Holder):
         return values.detach() if self.input is None else self.input(values.detach().float())
 
     def _scales(self) -> Tensor:
-        scales = self.packed.scale.flatten().expand(self.packed.shape[0])
-        return scales.contiguous() if self.gains is None else scales * self.gains
+        return self.packed.scale.flatten().expand(self.packed.shape[0]).contiguous()
 
 
 class IntegerLinear(IntegerLayer):
@@ -154,7 +150,6 @@ class IntegerLinear(IntegerLayer):
         else:
             stored = weight.codes, weight.scale, weight.zero_point, weight.format.block or 0
             result = operators.packed_linear(self._rounded(values), *stored)
-            result = result if self.gains is None else result * self.gains
             result = result if self.bias is None else result + self.bias
         return result.to(values.dtype) if values.is_floating_point() else result
 
@@ -183,7 +178,7 @@ class IntegerConvolution(IntegerLayer):
             ends: tuple[Any, Any] = (None, None) if output is None else (output.scale, output.zero_point)
             result = operators.int8_convolution(*operands, *settings, self.groups, *ends, self.relu)
         else:
-            filters = weight() if self.gains is None else weight() * self.gains.view(-1, *[1] * (len(weight.shape) - 1))
+            filters = weight()
             spare = [0] * len(self.stride)
             result = torch.convolution(
                 self._rounded(values).float(), filters, self.bias, *settings, False, spare, self.groups
@@ -196,8 +191,8 @@ class IntegerTable(Holder):
         super().__init__()
         self.hold(weight, shares=shares)
 
-    def forward(self, indices: Tensor) -> Tensor:
-        return self.packed.rows(indices)
+    def forward(self, indices: Tensor | None = None) -> Tensor:
+        return self.packed() if indices is None else self.packed.rows(indices)
 
 
 class Unpack(Holder):

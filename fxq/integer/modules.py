@@ -2,27 +2,52 @@
 
 import functools
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from fxq._support.deferred import loaded
 from fxq.capture.calls import with_forward
 from fxq.capture.skeleton import Skeleton, is_plain_layer
 from fxq.integer.graphs import IntegerModel
-from fxq.integer.layers import UNPACKED, Holder, IntegerLayer, Packer, integer_layer
+from fxq.integer.layers import IntegerTable, Packer, Unpack, integer_layer
 from fxq.integer.packing import Exact
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.passes.smoothquant import smoothing_steps
+from fxq.passes.stretching import shrinking_after
 
 
 class MisfitError(Exception):
     """The graph's layers do not stand for the model's modules."""
 
 
-def with_integer_layers(skeleton: Skeleton, graph: Graph, pack: Packer, **settings: Any) -> Any:
+class Maker(Protocol):
+    """Of the modules that stand for quantized layers."""
+
+    def layer(self, layer: Layer) -> nn.Module | None:
+        """From a convolution's or linear layer's input, not yet rounded, to its output."""
+
+    def weight(self, layer: Layer) -> nn.Module:
+        """Gives the weight or, called with indices, those rows of it."""
+
+
+class Integers:
+    def __init__(self, pack: Packer) -> None:
+        self._pack = pack
+
+    def layer(self, layer: Layer) -> nn.Module | None:
+        return integer_layer(layer, self._pack, rounds_input=True)
+
+    def weight(self, layer: Layer) -> nn.Module:
+        weight, shares = self._pack(layer)
+        return (IntegerTable if layer.kind == "embedding" else Unpack)(weight, shares=shares)
+
+
+def with_own_code(skeleton: Skeleton, graph: Graph, make: Maker, **settings: Any) -> Any:
     """In float32. All of the model's own code runs, so that it takes a cache and any other argument."""
     model, by_module = skeleton.hollow_model(**settings), defaultdict[str, list[Layer]](list)
     for layer in all_layers(graph):
@@ -34,9 +59,9 @@ def with_integer_layers(skeleton: Skeleton, graph: Graph, pack: Packer, **settin
         if any(layer.is_helper for layer in layers) or not path:
             raise MisfitError(f"{path or 'the model'} has layers of its own")
         if is_plain_layer(module):
-            _replace(model, module, _layer_for(layers, skeleton, pack))
+            _replace(model, module, _layer_for(layers, skeleton, make))
         else:
-            _pack_within(module, layers, pack)
+            _pack_within(module, layers, make)
     filled: dict[str, Tensor] = {}
     for path, hollow in _tensors(model):
         if hollow.is_meta:
@@ -44,7 +69,7 @@ def with_integer_layers(skeleton: Skeleton, graph: Graph, pack: Packer, **settin
             if first not in filled:
                 if (value := skeleton.tensor(graph, first)) is None or value.shape != hollow.shape:
                     raise MisfitError(f"the graph does not hold {path}")
-                value = value.to(hollow.dtype, copy=True, memory_format=torch.contiguous_format)
+                value = loaded(value).to(hollow.dtype, copy=True, memory_format=torch.contiguous_format)
                 filled[first] = nn.Parameter(value, requires_grad=False) if isinstance(hollow, nn.Parameter) else value
             setattr(model.get_submodule(owner), name, filled[first])
     return model
@@ -53,16 +78,12 @@ def with_integer_layers(skeleton: Skeleton, graph: Graph, pack: Packer, **settin
 def around_graph(skeleton: Skeleton, graph: Graph, pack: Packer) -> Any:
     """It has the model's class and configuration, and takes the arguments that were captured."""
     model = skeleton.hollow_model()
-    for name in [
-        name
-        for own in (model.named_children(), model.named_parameters(recurse=False), model.named_buffers(recurse=False))
-        for name, _ in own
-    ]:
+    tensors = (*model.named_parameters(recurse=False), *model.named_buffers(recurse=False))
+    for name, _ in (*model.named_children(), *tensors):
         delattr(model, name)
     model.integer_graph = IntegerModel(graph, pack)
-    model.placeholder = nn.Parameter(
-        torch.empty(0, device=graph.device), requires_grad=False
-    )  # tells `dtype` and `device`
+    # transformers reads `dtype` and `device` from a parameter.
+    model.placeholder = nn.Parameter(torch.empty(0, device=graph.device), requires_grad=False)
     model.forward = with_forward(model, _run_graph)
     return model
 
@@ -87,61 +108,61 @@ def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
             model.set_submodule(path, new)
 
 
-class Smoothed(Exact):
-    """A layer whose input is centred and scaled first."""
+class Framed(Exact):
+    """A layer between a centre and factors on its input, and gains and shifts on its output. Any may be missing."""
 
     centre: Tensor | None
     factors: Tensor | None
+    gains: Tensor | None
+    shifts: Tensor | None
 
-    def __init__(self, layer: IntegerLayer, vectors: dict[str, Tensor]) -> None:
+    def __init__(self, layer: nn.Module, vectors: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.layer = layer
-        self.register_buffer("centre", vectors.get("sub"))
-        self.register_buffer("factors", vectors.get("mul"))
+        for name in ("centre", "factors", "gains", "shifts"):
+            self.register_buffer(name, vectors[name].clone() if name in vectors else None)
 
     def forward(self, values: Tensor) -> Tensor:
-        centred = values if self.centre is None else values - self.centre
-        return self.layer(centred if self.factors is None else centred * self.factors).to(values.dtype)
+        result = values if self.centre is None else values - self.centre
+        result = self.layer(result if self.factors is None else result * self.factors)
+        result = result if self.gains is None else result * self.gains
+        return (result if self.shifts is None else result + self.shifts).to(values.dtype)
 
     def __getattr__(self, name: str) -> Any:
-        return (
-            getattr(self.layer, name)
-            if name in ("weight", "bias", "in_features", "out_features")
-            else super().__getattr__(name)
-        )
+        is_the_layers = name in ("weight", "bias", "in_features", "out_features", "stride")
+        return getattr(self.layer, name) if is_the_layers else super().__getattr__(name)
 
 
-def _layer_for(layers: list[Layer], skeleton: Skeleton, pack: Packer) -> nn.Module:
+def _layer_for(layers: list[Layer], skeleton: Skeleton, make: Maker) -> nn.Module:
     layer = layers[0]
     has_one_grid = len(layers) == 1 or not isinstance(layer.input.quantizer, ActivationQuantizer)
-    if not has_one_grid or (module := integer_layer(layer, pack, rounds_input=True)) is None:
+    if not has_one_grid or (module := make.layer(layer)) is None:
         raise MisfitError(f"{layer.name} runs in several ways")
+    steps = smoothing_steps(layer.input.producer)
+    vectors = {"centre" if type == "sub" else "factors": step["other"].value for type, step in steps.items()}
+    if shrinking := shrinking_after(layer):
+        vectors["gains"] = shrinking["other"].value
     if (gain := skeleton.tensors.get(f"gain/{layer.op.name}")) is not None:  # the model's own code applies it again
-        device, shift = layer.op.graph.device, skeleton.tensors[f"shift/{layer.op.name}"]
         if len(gain) != layer.channels:
             raise MisfitError(f"{layer.name} has grown")
-        module.gains = gain.where(gain != 0, 1).reciprocal().to(device)
-        module.bias = ((0 if module.bias is None else module.bias) - shift.to(device)) * module.gains
-    vectors = {type: step["other"].value.clone() for type, step in smoothing_steps(layer.input.producer).items()}
-    return Smoothed(module, vectors) if vectors else module
+        inverse, shift = (
+            own.to(layer.op.graph.device).view(-1, *[1] * (-1 - layer.channel_axis))
+            for own in (gain.where(gain != 0, 1).reciprocal(), skeleton.tensors[f"shift/{layer.op.name}"])
+        )
+        vectors |= {"gains": vectors.get("gains", 1) * inverse, "shifts": -shift * inverse}
+    return Framed(module, vectors) if vectors else module
 
 
-class _Stored(Holder):
+class _Stored(nn.Module):
     """One of a module's tensors, in that tensor's own shape and the model's float type."""
 
-    kernel = UNPACKED
-
-    def __init__(self, layer: Layer, shape: torch.Size, pack: Packer) -> None:
+    def __init__(self, source: nn.Module, shape: torch.Size, device: torch.device) -> None:
         super().__init__()
-        weight, shares = pack(layer)
-        self.hold(weight, shares=shares)
-        self.shape = shape
-        self.like = nn.Parameter(weight.scale.new_empty(0), requires_grad=False)
-        if layer.kind == "embedding":
-            self.kernel = "lookup"
+        self.source, self.shape = source, shape
+        self.like = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
 
     def forward(self, indices: Tensor | None = None) -> Tensor:
-        return (self.packed().reshape(self.shape) if indices is None else self.packed.rows(indices)).to(self.like.dtype)
+        return (self.source().reshape(self.shape) if indices is None else self.source(indices)).to(self.like.dtype)
 
 
 class _Lookup(nn.Embedding):
@@ -151,7 +172,7 @@ class _Lookup(nn.Embedding):
         return self.get_submodule("packed_weight")(input)
 
 
-def _pack_within(module: Any, layers: list[Layer], pack: Packer) -> None:
+def _pack_within(module: Any, layers: list[Layer], make: Maker) -> None:
     """The module's code reads the weight as it did, and gets it unpacked."""
     own = dict(module.named_parameters(recurse=False))
     names = []
@@ -161,7 +182,7 @@ def _pack_within(module: Any, layers: list[Layer], pack: Packer) -> None:
         if name in names or name not in own or own[name].numel() != torch.Size(layer.weight.shape).numel():
             raise MisfitError(f"{layer.name} computes its weight")
         delattr(module, name)
-        module.add_module(f"packed_{name}", _Stored(layer, own[name].shape, pack))
+        module.add_module(f"packed_{name}", _Stored(make.weight(layer), own[name].shape, layer.op.graph.device))
         names.append(name)
     module.__class__ = _unpacking(module.__class__, tuple(names))
 

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fxq._support.deferred import loaded
 from fxq._support.files import PathLike, replacing
 from fxq.errors import FxqError, first_line
 
@@ -25,7 +26,7 @@ def write(path: PathLike, document: Mapping[str, Any], tensors: Mapping[str, Ten
         raise FxqError(f"Cannot save {path}: {error}. Keep only JSON data in graph.extensions.") from error
     if any(tensor.is_meta for tensor in tensors.values()):
         raise FxqError(f"Cannot save {path}: the model is on the meta device. Save it while it has values.")
-    packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    packed = {name: loaded(tensor).detach().cpu().contiguous() for name, tensor in tensors.items()}
     metadata = {"fxq.version": str(FORMAT_VERSION), "fxq.document": text, "fxq.sha256": _checksum(text, packed)}
     with replacing(path) as scratch:
         scratch.touch()

@@ -22,7 +22,7 @@ from fxq.ir.signature import Input, Parameters, Signature
 from fxq.ir.trees import Tree
 from fxq.ir.types import type_of
 from fxq.ir.views import Operation, Variable, _View
-from fxq.numerics.quantizers import Quantizer
+from fxq.numerics.quantizers import Quantizer, WeightQuantizer
 
 T = TypeVar("T")
 
@@ -311,6 +311,8 @@ class Graph(nn.Module):
         """Add a `quantize` operation that nothing reads yet. `context` are its further inputs."""
         path = storage.free_path(self.module, f"quantizers.{variable._node.name}")
         storage.put(self.module, path, quantizer.to(self.device))
+        if isinstance(quantizer, WeightQuantizer) and variable.is_parameter:
+            quantizer.follow(variable.value)
         node = wiring.create(
             self.module.graph, path, (tuple(self._unwrap([variable, *context])), {}), f"{variable._node.name}_q"
         )

@@ -55,7 +55,7 @@ Role = Literal["float", "passing", "weighted"]
 @dataclass(frozen=True)
 class CustomOperator:
     role: Role
-    onnx: Callable[..., Any]
+    onnx: Callable[..., Any] | None  # fxq's own are respelled before they are translated
 
 
 CUSTOM: dict[Any, CustomOperator] = {}

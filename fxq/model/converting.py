@@ -18,7 +18,7 @@ from fxq.execution.meter import sqnr_between
 from fxq.export.probes import first_probes
 from fxq.integer.graphs import IntegerModel
 from fxq.integer.layers import UNPACKED, Packer
-from fxq.integer.modules import MisfitError, around_graph, with_integer_layers
+from fxq.integer.modules import Integers, MisfitError, around_graph, with_own_code
 from fxq.ir import archive
 from fxq.ir.graph import Graph
 
@@ -54,7 +54,7 @@ def convert(
     has_requantizers = any(choice.requantizes for choice in (graph.plan or {}).values())
     if skeleton and (skeleton.generation is not None or not has_requantizers):  # else the graph is the faster
         try:
-            model = checked_modules(skeleton, graph, pack)
+            model = _checked_modules(skeleton, graph, pack)
         except MisfitError as misfit:
             pack = Packer()
             warn(
@@ -78,7 +78,7 @@ def convert(
 def rebuilt(source: Source, graph: Graph, skeleton: Skeleton | None, tensors: Mapping[str, Tensor]) -> nn.Module:
     pack = Packer(source.ties)
     model = (
-        with_integer_layers(skeleton, graph, pack)
+        with_own_code(skeleton, graph, Integers(pack))
         if skeleton and source.has_own_code
         else _of_graph(graph, skeleton, pack)
     )
@@ -90,9 +90,9 @@ def rebuilt(source: Source, graph: Graph, skeleton: Skeleton | None, tensors: Ma
     return model
 
 
-def checked_modules(skeleton: Skeleton, graph: Graph, pack: Packer, **settings: Any) -> Any:
+def _checked_modules(skeleton: Skeleton, graph: Graph, pack: Packer) -> Any:
     """The model with integer layers, if that is about as near to float as the simulation is."""
-    model, signature = with_integer_layers(skeleton, graph, pack, **settings), graph._signature
+    model, signature = with_own_code(skeleton, graph, Integers(pack)), graph._signature
     feed, simulation = next(first_probes(graph)).to(graph.device), Executor(graph, quantized=True)
     args, kwargs = signature.parameters.unbind(signature.arguments.build(iter(feed.inputs)))
     try:

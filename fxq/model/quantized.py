@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq._support.files import PathLike
+from fxq._support.files import PathLike, names_folder
 from fxq._support.internals import is_called_by_export
 from fxq.capture.copying import copy_of
 from fxq.capture.skeleton import Skeleton
@@ -78,8 +78,11 @@ class QuantizedModel(nn.Module):
         """Write ONNX. Past 2 GiB, the tensors go beside it, into a file whose name has `.data` added.
 
         Args:
+            path: a file or, for a transformers model, a folder: one that exists, or a name that ends in a slash. That
+                also gets the configuration and the tokenizer. A model that generates is written with its cache.
             format: "qdq" has QuantizeLinear and DequantizeLinear nodes. "encodings" and "ncnn" write a float graph,
                 and beside it a file that ends in `.encodings` or `.table`. By default, what the target reads.
+                For a folder, "standard" keeps to the operators of ONNX itself.
             opset: 13 to 21.
             sizes: fixes dynamic axes by name, such as `{"batch": 1}`. A target that needs static shapes has the
                 others fixed at the first batch's.
@@ -90,7 +93,18 @@ class QuantizedModel(nn.Module):
             FxqError: if the model cannot be written so, or the file fails its check. An old file then stays.
         """
         from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
+        from fxq.generative.folders import write_folder
 
+        if names_folder(path):
+            graph, skeleton = self._snapshot()
+            if skeleton is None:
+                raise FxqError(
+                    f"Cannot write {path}: it is a folder, which takes a whole transformers model. Name a file."
+                )
+            if sizes or float_type not in (None, torch.float32):
+                raise FxqError("A folder's model has dynamic axes and float32 ends. Leave out sizes and float_type.")
+            write_folder(graph, skeleton, self._target, path, format=format or "qdq", opset=opset, check=check)
+            return
         write_onnx(
             self.graph,
             self._target,

@@ -1,6 +1,7 @@
 """The modules that sit on a graph's edges and compute what the runtime will."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq._support import internals
+from fxq._support.deferred import Deferred, spilled, zeros_beside
 from fxq.numerics.formats import Format, allowed_scale, fake_quantize, fit_grid, quantize, round_through
 from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
 
@@ -93,7 +95,7 @@ class WeightQuantizer(GridQuantizer):
         super().__init__(format, _grid_shape(format, shape, axis))
         self.axis, self.paired = axis, paired
         self.register_buffer("code_offsets", torch.zeros(shape, dtype=torch.int8))
-        self._cached: tuple[list[Tensor], list[tuple[int, int]], Tensor] | None = None
+        self._cached: tuple[list[Tensor], list[tuple[int, int]], Callable[[], Tensor | None]] | None = None
 
     def resize(self, weight: Tensor) -> None:
         """Serve a weight of another shape. Its range is still to be set."""
@@ -110,8 +112,19 @@ class WeightQuantizer(GridQuantizer):
         return rows.reshape(self.scale.numel(), -1)
 
     def set_range(self, low: Tensor, high: Tensor) -> None:
-        super().set_range(low.reshape(self.scale.shape), high.reshape(self.scale.shape))
-        self.code_offsets = torch.zeros_like(self.code_offsets)
+        low, high = low.reshape(self.scale.shape), high.reshape(self.scale.shape)
+        super().set_range(low, high)
+        if self.format.block and not self.format.exponent_bits:
+            self.scale = in_half_precision(self.scale)
+            self.zero_point = (
+                self.zero_point if self.format.symmetric else (-low / self.scale).round().clamp(0, self.format.highest)
+            )
+        self.code_offsets = zeros_beside(self.code_offsets, torch.int8)
+
+    def follow(self, weight: Tensor) -> None:
+        """Beside a weight that stays in its file, the offsets take no memory either."""
+        if isinstance(weight, Deferred):
+            self.code_offsets = zeros_beside(weight, torch.int8)
 
     def grid(self) -> tuple[Tensor, Tensor]:
         """Scales and zero points that broadcast against the weight."""
@@ -125,20 +138,23 @@ class WeightQuantizer(GridQuantizer):
 
     def set_codes(self, weight: Tensor, codes: Tensor) -> None:
         codes = limit_pairs(codes) if self.paired else codes
-        self.code_offsets = (codes - quantize(weight, *self.grid(), self.format)).clamp_(-127, 127).to(torch.int8)
+        offsets = (codes - quantize(weight, *self.grid(), self.format)).clamp_(-127, 127).to(torch.int8)
+        self.code_offsets = spilled(offsets) if isinstance(weight, Deferred) else offsets
 
     def forward(self, weight: Tensor) -> Tensor:
         if torch.is_grad_enabled() and weight.requires_grad:
             return self._dequantized(weight) + (weight - weight.detach())
         sources = [weight, self.scale, self.zero_point, self.code_offsets]
-        if torch.compiler.is_compiling() or any(type(t) not in (Tensor, nn.Parameter) for t in sources):
+        if torch.compiler.is_compiling() or any(type(t) not in (Tensor, nn.Parameter, Deferred) for t in sources):
             return self._dequantized(weight)
         # The cache keeps its sources alive, so that no other tensor can take their ids.
         versions = [(id(tensor), internals.writes_to(tensor)) for tensor in sources]
-        if self._cached is None or self._cached[1] != versions:
+        if self._cached is None or self._cached[1] != versions or (rounded := self._cached[2]()) is None:
             with torch.inference_mode(False):
-                self._cached = sources, versions, self._dequantized(weight)
-        return self._cached[2]
+                rounded = self._dequantized(weight)
+            # Of a weight that stays in its file, only for as long as a run holds it anyway.
+            self._cached = sources, versions, weakref.ref(rounded) if isinstance(weight, Deferred) else lambda: rounded
+        return rounded
 
     def release(self) -> None:
         """Free the cached weight."""
@@ -202,7 +218,8 @@ class BiasQuantizer(Quantizer):
         elif weight.scale.numel() < len(needed):  # the groups of a transposed convolution share their scales
             needed = needed.view(-1, weight.scale.numel()).amax(0)
         needed = allowed_scale(weight.format, needed.reshape(weight.scale.shape))
-        weight.code_offsets = weight.code_offsets * (needed <= weight.scale)
+        if not isinstance(weight.code_offsets, Deferred) or (needed > weight.scale).any():
+            weight.code_offsets = weight.code_offsets * (needed <= weight.scale)
         weight.scale = torch.maximum(weight.scale, needed)
 
     def forward(self, bias: Tensor) -> Tensor:
@@ -210,6 +227,13 @@ class BiasQuantizer(Quantizer):
 
     def extra_repr(self) -> str:
         return "float32" if self.sources is None else f"int{self.bits}"
+
+
+def in_half_precision(scales: Tensor) -> Tensor:
+    """Rounded so that a file can hold them in 16 bits, unless they are too small or too large for that."""
+    limits, largest = torch.finfo(torch.float16), scales.amax()
+    fits = (largest >= limits.tiny) & (largest <= limits.max)
+    return scales.half().float().clamp(min=limits.tiny * limits.eps).where(fits, scales)
 
 
 def _grid_shape(format: Format, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
@@ -231,4 +255,7 @@ def spread(grid: Tensor, format: Format, weight: Tensor) -> Tensor:
 
 def in_blocks(values: Tensor, block: int) -> Tensor:
     # Zero lies in every range, so padding a ragged last block with it changes no scale.
-    return F.pad(values, (0, -values.shape[-1] % block)).unflatten(-1, (-1, block))
+    spare = -values.shape[-1] % block
+    return (F.pad(values, (0, spare)) if spare else values).unflatten(
+        -1, (values.shape[-1] // block + bool(spare), block)
+    )

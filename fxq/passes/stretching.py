@@ -34,6 +34,13 @@ def stretchable(graph: Graph) -> dict[Operation, Layer]:
     }  # fmt: skip
 
 
+def shrinking_after(layer: Layer) -> Operation | None:
+    """The multiplication that undoes the stretching of its output."""
+    site = layer.op.output.sole_consumer
+    op = site.output.sole_consumer if site and site.quantizer else None
+    return op if op and op.type == "mul" and op.name.startswith("shrink") else None
+
+
 def stretch(site: Operation, layer: Layer, channels: Channels) -> None:
     [reader] = site.children
     channels = dataclasses.replace(channels, lows=channels.lows.clamp(min=_FLAT_BELOW.get(reader.type, -math.inf)))

@@ -79,7 +79,7 @@ def _stored_bits(format: Format) -> int:
 def _store_codes(writer: Writer, layer: Layer, block: int) -> Any:
     quantizer = layer.weight_quantizer
     assert quantizer is not None
-    blocks = _packed(in_blocks(quantizer.codes(layer.weight.value), block), quantizer.format)
+    blocks = _packed(in_blocks(quantizer.codes(layer.weight.value).to(torch.int16), block), quantizer.format)
     return writer._store("codes", blocks, "UINT8", layer.weight.name)
 
 
@@ -160,17 +160,22 @@ class _OnnxRuntime(Runtime):
 
     def checking_session(self, target: Target, path: Path) -> Session:
         """A file that counts on VNNI would saturate in the integer kernels of a CPU without it."""
-        return _Session(path) if target.saturates_pairs or target.widest_weights < 8 else PlainSession(path)
+        return OptimizingSession(path) if target.saturates_pairs or target.widest_weights < 8 else PlainSession(path)
 
     def may_lack(self, error: Exception, domains: Set[str]) -> bool:
         return not domains <= {"", "com.microsoft"}
 
     def _session(self, path: Path) -> Session:
-        return _Session(path)
+        return OptimizingSession(path)
 
 
-class _Session(PlainSession):
+class OptimizingSession(PlainSession):
     _OPTIMIZATIONS = "ORT_ENABLE_ALL"
+
+    @property
+    def inputs(self) -> dict[str, list[Any]]:
+        """Their shapes, by name."""
+        return {described.name: described.shape for described in self._session.get_inputs()}
 
     def kernels(self) -> tuple[Counter[str], Counter[str]]:
         import onnx

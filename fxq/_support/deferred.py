@@ -1,0 +1,96 @@
+"""Tensors that are read only when an operator needs them, so that a model may be larger than memory."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxq._support import internals
+from fxq._support.internals import tree_map_only
+
+_aten = torch.ops.aten
+_MOST_BYTES_KEPT = 192 << 20  # of those read last, for the next batch or the next step on the same weight
+_kept: dict["_Source", Tensor] = {}
+
+
+class _Source:
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self.read = read
+
+
+class Deferred(Tensor):
+    """It has no memory of its own, and cannot be written to. A copy of it is just as deferred."""
+
+    _source: _Source
+    __torch_function__ = internals.no_torch_function
+
+    @staticmethod
+    def of(
+        read: Callable[[], Tensor] | _Source, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> "Deferred":
+        tensor = internals.without_storage(Deferred, shape, dtype, device)
+        tensor._source = read if isinstance(read, _Source) else _Source(read)
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if operator in (_aten.detach.default, _aten.alias.default, _aten.clone.default, _aten._to_copy.default):
+            dtype, device = kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device
+            if dtype == first.dtype:
+                return Deferred.of(first._source, first.shape, dtype, device)
+        if isinstance(first, Deferred) and internals.schema_of(operator).is_mutable:
+            raise RuntimeError("this weight stays in its file, and cannot be changed in place")
+        args, kwargs = tree_map_only(Deferred, Deferred.load, (args, kwargs))
+        return operator(*args, **kwargs)
+
+    def load(self) -> Tensor:
+        if (tensor := _kept.pop(self._source, None)) is None or tensor.device != self.device:
+            while _kept and sum(own.nbytes for own in _kept.values()) + self.nbytes > _MOST_BYTES_KEPT:
+                del _kept[next(iter(_kept))]
+            tensor = self._source.read().to(self.device).to(self.dtype)
+        _kept.update({self._source: tensor} if self.nbytes <= _MOST_BYTES_KEPT else {})
+        return tensor
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        twin = self.detach()
+        vars(twin).update(vars(self))
+        return twin.requires_grad_(self.requires_grad)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Deferred({list(self.shape)}, {self.dtype})"
+
+
+def loaded(tensor: Tensor) -> Tensor:
+    return tensor.load() if isinstance(tensor, Deferred) else tensor
+
+
+def has_deferred(module: torch.nn.Module) -> bool:
+    return any(isinstance(own, Deferred) for own in module.parameters())
+
+
+def zeros_beside(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of its shape, and deferred if it is."""
+    if not isinstance(weight, Deferred):
+        return torch.zeros_like(weight, dtype=dtype)
+    shape = weight.shape
+    return Deferred.of(lambda: torch.zeros(shape, dtype=dtype), shape, dtype, weight.device)
+
+
+def spilled(tensor: Tensor) -> Tensor:
+    """Moved to a temporary file, which goes when the result does."""
+    descriptor, path = tempfile.mkstemp(prefix="fxq-", suffix=".npy")
+    with os.fdopen(descriptor, "wb") as file:
+        np.save(file, tensor.detach().cpu().numpy())
+
+    def read() -> Tensor:
+        return torch.from_numpy(np.load(path))
+
+    weakref.finalize(read, Path(path).unlink, missing_ok=True)
+    return Deferred.of(read, tensor.shape, tensor.dtype, tensor.device)

@@ -1,0 +1,111 @@
+"""A transformers model, with the ways to turn data into its batches."""
+
+import functools
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxq._support.extras import require
+from fxq.cli.audio import read_audio
+from fxq.cli.checkpoints import defer_weights
+from fxq.cli.sampling import batched
+from fxq.cli.texts import Texts, windows
+from fxq.errors import FxqError, first_line
+from fxq.generative.caches import context_length
+
+_MOST_TOKENS, _CHARACTERS_FOR_A_TOKEN = 512, 4
+_MOST_WINDOWS = 48
+_MOST_GENERATED = 48
+_MOST_WEIGHTS_IN_MEMORY = 400_000_000
+_AUDIO_INPUTS = ("input_features", "input_values")
+
+
+class Pretrained:
+    """It `reads` "text", "images", "sound" or None. A large model that generates leaves its weights in their files."""
+
+    def __init__(self, name: str, device: str | None) -> None:
+        self._name, self._library = name, require("transformers", "transformers")
+        config = self._library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        architecture = getattr(self._library, (config.architectures or ["AutoModel"])[0], self._library.AutoModel)
+        # The fused attention has no soft cap.
+        settings = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
+        with torch.device("meta"):
+            hollow = getattr(architecture, "_from_config", None) and architecture._from_config(config, **settings)
+        is_large = hollow and hollow.can_generate() and hollow.num_parameters() > _MOST_WEIGHTS_IN_MEMORY
+        self.model = architecture.from_pretrained(name, dtype="auto" if is_large else torch.float32, **settings)
+        if is_large:
+            folder = Path(self._library.utils.cached_file(name, "config.json")).parent
+            defer_weights(self.model, folder, torch.device(device or "cpu"))
+        kinds = {"input_ids": "text", "pixel_values": "images"} | dict.fromkeys(_AUDIO_INPUTS, "sound")
+        self.reads = kinds.get(self.model.main_input_name)
+        self._processors: dict[str, Any] = {}
+
+    @property
+    def is_decoder(self) -> bool:
+        return self.model.can_generate() and not self.model.config.is_encoder_decoder
+
+    def from_images(self, images: list[Any]) -> Any:
+        return self._with_answers(self._processor("AutoImageProcessor")(images, return_tensors="pt"))
+
+    def from_sounds(self, files: Sequence[Path]) -> Any:
+        extractor = self._processor("AutoFeatureExtractor")
+        sounds = [read_audio(file, extractor.sampling_rate) for file in files]
+        padding = {} if hasattr(extractor, "n_samples") else {"padding": True}  # one with a fixed length pads to that
+        return self._with_answers(
+            extractor(sounds, sampling_rate=extractor.sampling_rate, return_tensors="pt", **padding)
+        )
+
+    def from_texts(self, texts: Texts, samples: int, batch_size: int) -> Iterator[Any]:
+        tokenizer = self._processor("AutoTokenizer")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        longest = min(tokenizer.model_max_length, context_length(self.model.config), _MOST_TOKENS)
+        encode = functools.partial(tokenizer, truncation=True, max_length=longest, return_tensors="pt")
+        characters, rows = longest * _CHARACTERS_FOR_A_TOKEN, texts.rows
+        if is_chat := isinstance(rows[0][0], list):
+            rows = [(self._chat(tokenizer, row[0]),) for [row] in batched(rows, samples, 1)]
+        if self.is_decoder:  # one at a time, since the logits of a window are large
+            text = texts.whole or "\n".join(own for row in rows for own in row)
+            cut = windows(text, min(samples, _MOST_WINDOWS), characters)
+            return (encode([own], add_special_tokens=not is_chat) for own in cut)
+        if len(rows[0]) == 1 and len(rows) < samples:
+            rows = [
+                (own,)
+                for (text,) in rows
+                for own in (textwrap.wrap(text, characters) if len(text) > characters else [text])
+            ]
+        groups = batched(rows, samples, batch_size)
+        return (self._with_answers(encode(*map(list, zip(*group, strict=True)), padding=True)) for group in groups)
+
+    def _chat(self, tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+        try:
+            return tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception as error:  # the template's own
+            raise FxqError(f"hf:{self._name} cannot lay out a chat: {first_line(error)}. Give plain text.") from error
+
+    def _with_answers(self, batch: Any) -> Any:
+        """A decoder after an encoder is calibrated on what the float model itself says."""
+        if not (self.model.config.is_encoder_decoder and self.model.can_generate()):
+            return batch
+        made = self.model.generate(
+            **batch.to(self.model.device),
+            max_new_tokens=_MOST_GENERATED,
+            do_sample=False,
+            num_beams=1,
+            return_dict_in_generate=True,
+        )
+        return {**batch, "decoder_input_ids": made["sequences"]}
+
+    def _processor(self, kind: str) -> Any:
+        if kind not in self._processors:
+            try:
+                self._processors[kind] = getattr(self._library, kind).from_pretrained(
+                    self._name, trust_remote_code=False
+                )
+            except (OSError, ValueError, ImportError) as error:
+                raise FxqError(
+                    f"hf:{self._name} has no {kind}: {first_line(error)}. Give its inputs as an .npz file."
+                ) from error
+        return self._processors[kind]

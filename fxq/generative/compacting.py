@@ -1,0 +1,70 @@
+"""Last changes to a decoder for ONNX Runtime, which make its file smaller and each token faster."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+_PRODUCT, _ATTENTION = "MatMulNBits", "GroupQueryAttention"
+
+
+def compact(model: ir.Model) -> None:
+    for node in list(model.graph):
+        if node.op_type == _ATTENTION:
+            _join_projections(model.graph, node)
+    for node in list(model.graph):
+        if node.op_type == _PRODUCT:
+            _shrink_scales(model.graph, node)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.NameFixPass()(model)
+
+
+def _array(value: ir.Value | None) -> np.ndarray:
+    assert value is not None and value.const_value is not None
+    return value.const_value.numpy()
+
+
+def _stored(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
+    while name in graph.initializers:
+        name += "_"
+    tensor = ir.tensor(np.ascontiguousarray(array), name=name)
+    graph.register_initializer(value := ir.val(name, tensor.dtype, array.shape, const_value=tensor))
+    return value
+
+
+def _join_projections(graph: ir.Graph, attention: ir.Node) -> None:
+    """The kernel takes queries, keys and values side by side, which one product can give."""
+    products = [value.producer() for value in attention.inputs[:3] if value and len(value.uses()) == 1]
+    alike = {
+        (node.inputs[0], len(node.inputs), *(node.attributes.get_int(name) for name in ("bits", "block_size")))
+        if node and node.op_type == _PRODUCT else None
+        for node in products
+    }  # fmt: skip
+    if len(products) < 3 or len(alike) > 1 or None in alike:
+        return
+    first, *_ = nodes = [node for node in products if node]
+    columns = list(zip(*(node.inputs[1:] for node in nodes), strict=True))
+    stored = [_stored(graph, f"{own[0].name}_qkv", np.concatenate(list(map(_array, own)))) for own in columns]  # type: ignore[union-attr]
+    attributes = {**first.attributes, "N": sum(node.attributes["N"].as_int() for node in nodes)}
+    graph.insert_before(
+        attention, joined := ir.node(_PRODUCT, [first.inputs[0], *stored], attributes, domain=first.domain)
+    )
+    for port, value in enumerate((joined.outputs[0], None, None)):
+        attention.replace_input_with(port, value)
+    graph.remove(nodes, safe=True)
+    for value in (value for own in columns for value in own if value and not value.uses()):
+        graph.initializers.pop(str(value.name), None)
+
+
+def _shrink_scales(graph: ir.Graph, product: ir.Node) -> None:
+    """Without loss. The runtime undoes it as it loads the file."""
+    scales, name = _array(product.inputs[2]), str(product.inputs[2].name)  # type: ignore[union-attr]
+    if (scales == scales[:, :1]).all():
+        node = ir.node(
+            "Expand", [_stored(graph, name, scales[:, :1]), _stored(graph, f"{name}_shape", np.array(scales.shape))]
+        )
+    elif np.abs(scales).max() <= np.finfo(np.float16).max and (scales.astype(np.float16) == scales).all():
+        node = ir.node("Cast", [_stored(graph, name, scales.astype(np.float16))], {"to": ir.DataType.FLOAT})
+    else:
+        return
+    graph.insert_before(product, node)
+    product.replace_input_with(2, node.outputs[0])

@@ -1,0 +1,101 @@
+"""Writing a transformers model as a folder that other libraries load."""
+
+import dataclasses
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxq._support.files import PathLike, replacing_folder
+from fxq._support.precision import without_autocast
+from fxq._support.threads import exclusively
+from fxq.capture.skeleton import Skeleton
+from fxq.errors import FolderWarning, FxqError, NotRunWarning, check_choice, warn
+from fxq.export import opsets
+from fxq.export.onnx_file import write_onnx
+from fxq.export.onnx_model import save_model
+from fxq.export.probes import first_probes
+from fxq.generative import attention, norms
+from fxq.generative.caches import context_length, decoder_graph, encoder_graph
+from fxq.generative.checking import step_through
+from fxq.generative.compacting import compact
+from fxq.generative.companions import genai_config, write_companions, write_json
+from fxq.generative.files import build
+from fxq.generative.stand_ins import StandIns
+from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
+from fxq.integer.modules import MisfitError, with_own_code
+from fxq.ir.graph import Graph
+from fxq.ir.layers import all_layers
+from fxq.rewrite.engine import normalize
+from fxq.targets.target import Target
+
+FOLDER_FORMATS = ("qdq", "standard")
+_MOST_EMBEDDED_BYTES = 256 << 20  # writing protobuf takes two more copies of what it holds
+_CHECKED_TOKENS = 24
+
+
+@exclusively()
+@without_autocast()
+@torch.no_grad()
+def write_folder(
+    graph: Graph, skeleton: Skeleton, target: Target, path: PathLike, *, format: str, opset: int, check: bool
+) -> None:
+    check_choice("format for a folder", format, FOLDER_FORMATS)
+    opsets.check_opset(graph, opset, has_qdq=True)
+    if target.static_graph or target.file_format != "qdq":
+        raise FxqError(f"The libraries that load a folder do not run the target {target.name!r}. Name a file instead.")
+    is_standard = format == "standard" or target.runtime != "onnxruntime"
+    if is_standard and any(
+        getattr(own.input.quantizer, "format", None) and own.input.quantizer.format.block for own in all_layers(graph)
+    ):  # type: ignore[union-attr]
+        target = dataclasses.replace(target, runtime="other")  # which has no kernel of its own for packed weights
+    with replacing_folder(path) as scratch:
+        write_companions(scratch, skeleton)
+        if skeleton.generation is None:
+            write_onnx(graph, target, scratch / DECODER, opset=opset, float_type=torch.float32, check=check)
+            return
+        _write_with_cache(scratch, graph._on_cpu(), skeleton, target, opset, is_standard=is_standard)
+        can_run = importlib.util.find_spec("onnxruntime") is not None
+        if (
+            check
+            and can_run
+            and (found := step_through(scratch, graph, [next(first_probes(graph))], _CHECKED_TOKENS)).is_wrong
+        ):
+            raise FxqError(
+                f"Stepped through its cache, the model would be {found.error.sqnr:.1f} dB from float, where "
+                f"{found.simulated_sqnr:.1f} are simulated. Nothing was written. Try format='standard', or a scheme "
+                "for weights alone. To keep the folder anyway, pass check=False."
+            )
+    if check and not can_run:
+        warn(f"{path} was written, but not run: install the 'onnxruntime' extra for that.", NotRunWarning)
+
+
+def _write_with_cache(
+    folder: Path, graph: Graph, skeleton: Skeleton, target: Target, opset: int, *, is_standard: bool
+) -> None:
+    stand_ins, plan = StandIns(), target._plan_for(graph)
+    try:
+        # Spelled out, attention shows all that it does. A fused one may drop a soft cap.
+        model: Any = with_own_code(skeleton, graph, stand_ins, attn_implementation="eager")
+    except MisfitError as misfit:
+        raise FxqError(
+            f"{graph.name} cannot be given a cache: {misfit}. Use a scheme for weights alone, such as 'w8'."
+        ) from misfit
+    is_alone = not model.config.is_encoder_decoder
+    graphs = {DECODER if is_alone else SECOND_HALF: decoder_graph(model, only_last_logits=is_alone and not is_standard)}
+    if not is_alone:
+        graphs[ENCODER] = encoder_graph(model, dict(zip(graph.inputs, next(first_probes(graph)).inputs, strict=True)))
+    for name, own in graphs.items():
+        own.name = graph.name
+        if not is_standard:
+            normalize(own, rules=[*norms.RULES, *[attention.rule(context_length(model.config))] * is_alone])
+        compact(built := build(own, stand_ins.markers, plan, opset))
+        save_model(built, folder / name, _MOST_EMBEDDED_BYTES)
+        if is_alone and (config := genai_config(built, model.config, skeleton.generation or {})):
+            write_json(folder / "genai_config.json", config)
+        elif is_alone:
+            warn(
+                "The layers' caches differ in shape, so onnxruntime-genai cannot run this folder. ONNX Runtime can.",
+                FolderWarning,
+            )

@@ -1,0 +1,77 @@
+"""Finding rotary positions (Su et al., "RoFormer", 2021): pairs of channels turned by their position."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxq.generative.trials import sources_of, value_for
+from fxq.ir.views import Operation, Variable
+
+_MOVING = ("cat", "flatten", "mul", "neg", "reshape", "slice", "split", "split_with_sizes", "stack", "add", "chunk")
+
+
+class Rotation(NamedTuple):
+    """The leading channels turn at `rates`, each with the one half as many further or, `interleaved`, with the next."""
+
+    source: Variable
+    rates: Variable
+    amplitude: float
+    interleaved: bool
+
+
+def rotation_of(result: Variable, context: int) -> Rotation | None:
+    """Models spell it in many ways. So this finds where it starts, and then tries what the steps between compute."""
+    steps, sources, angles = _steps_before(result)
+    cosines = [op for own in angles for op in own.upstream() if op.type == "cos"]
+    if len(sources) != 1 or not cosines or any(sources_of(own) != {"position_ids"} for own in angles):
+        return None
+    [source], constants = (
+        sources,
+        {own for op in cosines[0].upstream() for own in op.inputs if own.is_parameter and own.dtype.is_floating_point},
+    )
+    if len(constants) != 1 or source.shape != result.shape:
+        return None
+    [rates], length = constants, source.shape[2]
+    positions = torch.linspace(0, context - 1, length).long()
+    values = {own: value_for(own, 0, length, {"position_ids": positions[None]}) for own in angles}
+    values[source] = torch.randn(source.shape, generator=torch.Generator().manual_seed(0))
+    for op in steps:
+        args, kwargs = op._call(
+            lambda own: (
+                values[own] if own in values else own.value if own.is_constant else own._node.meta["type"].example
+            )
+        )
+        values.update(op._results(op._operator(*args, **kwargs)))
+    amplitude = float(values[result][0, 0, 0, 0] / values[source][0, 0, 0, 0])  # nothing has turned at position 0
+    for interleaved in (False, True):
+        expected = _turned(values[source], positions[:, None] * rates.value.flatten(), amplitude, interleaved)
+        if expected is not None and torch.allclose(values[result], expected, atol=1e-3):
+            return Rotation(source, rates, round(amplitude, 6), interleaved)
+    return None
+
+
+def _steps_before(result: Variable) -> tuple[list[Operation], set[Variable], set[Variable]]:
+    """Back from `result` to the values that come from layers, and those that come from positions."""
+    steps, sources, angles, waiting = set[Operation](), set[Variable](), set[Variable](), [result]
+    while waiting:
+        if not (variable := waiting.pop()).is_tensor or variable.is_constant:
+            continue
+        if "weights" not in sources_of(variable):
+            angles.add(variable)
+        elif (op := variable.producer) and op.type in _MOVING:
+            waiting += op.inputs * (op not in steps)
+            steps.add(op)
+        else:
+            sources.add(variable)
+    return sorted(steps), sources, angles
+
+
+def _turned(values: Tensor, angles: Tensor, amplitude: float, interleaved: bool) -> Tensor | None:
+    if (count := 2 * angles.shape[1]) > values.shape[-1]:
+        return None
+    leading = values[..., :count]
+    first, second = (leading[..., ::2], leading[..., 1::2]) if interleaved else leading.chunk(2, -1)
+    pair = first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()
+    turned = torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
+    return torch.cat([turned * amplitude, values[..., count:]], -1)

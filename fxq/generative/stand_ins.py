@@ -1,0 +1,74 @@
+"""Modules that stand for a quantized graph's layers while the model's own code is captured again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxq.export.markers import Marker
+from fxq.generative.operators import marked
+from fxq.ir.layers import Layer
+from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+
+
+class StandIns:
+    """Makes them. `markers` go by the index that a captured `marked` operation has."""
+
+    def __init__(self) -> None:
+        self.markers: list[Marker] = []
+
+    def layer(self, layer: Layer) -> nn.Module | None:
+        is_plain = layer.bias_quantizer or not layer.bias
+        return _Layer(self, layer) if layer.kind in ("conv", "linear") and is_plain else None
+
+    def weight(self, layer: Layer) -> nn.Module:
+        return _Weight(self, layer)
+
+    def mark(self, marker: Marker, values: Tensor | None, shape: Any) -> Tensor:
+        if marker not in self.markers:
+            self.markers.append(marker)
+        return marked(values, self.markers.index(marker), list(shape))
+
+
+class _Layer(nn.Module):
+    def __init__(self, maker: StandIns, layer: Layer) -> None:
+        super().__init__()
+        self._maker, self._layer = maker, layer
+        self.weight = torch.zeros(()).expand(layer.weight.shape)  # models read its type
+        self.stride = tuple(stride for _, stride, *_ in layer.windows) if layer.kind == "conv" else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        layer, mark = self._layer, self._maker.mark
+        outer, source = values.shape[:-1], layer.input.quantizer
+        # A quantizer with blocks only simulates what a kernel does by itself.
+        is_rounded = isinstance(source, ActivationQuantizer | DynamicQuantizer) and not source.format.block
+        if layer.kind == "linear" and is_rounded and len(layer.input.shape) == 2:
+            values = values.reshape(-1, values.shape[-1])
+        if is_rounded:
+            values = mark(Marker("activation", layer.input), values, values.shape)
+        if layer.kind == "linear":
+            result = mark(Marker("linear", layer.op.output, layer), values, (*values.shape[:-1], layer.channels))
+            return result if result.dim() == len(outer) + 1 else result.reshape(*outer, layer.channels)
+        sizes = [
+            (size + 2 * margin - spacing * (taps - 1) - 1) // step + 1
+            for size, (taps, step, margin, spacing) in zip(values.shape[2:], layer.windows, strict=True)
+        ]
+        result = mark(Marker("conv", layer.op.output, layer), values, (values.shape[0], layer.channels, *sizes))
+        site = layer.op.output.sole_consumer
+        return (
+            mark(Marker("activation", site.output), result, result.shape)
+            if site and isinstance(site.quantizer, ActivationQuantizer)
+            else result
+        )
+
+
+class _Weight(nn.Module):
+    def __init__(self, maker: StandIns, layer: Layer) -> None:
+        super().__init__()
+        self._maker, self._layer = maker, layer
+
+    def forward(self, indices: Tensor | None = None) -> Tensor:
+        layer, mark = self._layer, self._maker.mark
+        if indices is None:
+            return mark(Marker("weight", layer.op.inputs[layer.weight_port], layer), None, layer.weight.shape)
+        return mark(Marker("embedding", layer.op.output, layer), indices, (*indices.shape, layer.weight.shape[1]))

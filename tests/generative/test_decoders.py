@@ -1,0 +1,113 @@
+"""Folders against the float model, in onnxruntime-genai."""
+
+import numpy as np
+import onnx
+import onnxruntime_genai as genai
+import pytest
+import torch
+import transformers
+
+import fxq
+from fxq._support.files import replacing_folder
+from fxq.generative.caches import cache_shapes
+from tests.support import node_types, sqnr, tiny_decoder
+
+pytestmark = pytest.mark.filterwarnings("ignore:The folder has no tokenizer")
+SLOW = pytest.mark.exhaustive
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+
+# The family, its settings, and whether attention is fused, with its rotation.
+FAMILIES = {
+    "gemma2": ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"}, 1),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 2}, 1),
+    "gpt2": ("gpt2", {}, 0),
+    "llama3": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}}, 1),
+    "yarn": ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 32}}, 1),
+    "qwen3": ("qwen3", {}, 1),
+    "phi3": ("phi3", {}, 1),
+    "gpt_neox": ("gpt_neox", {}, 0),
+    "cohere": ("cohere", {}, 1),
+    "opt": ("opt", {"ffn_dim": 64}, 0),
+    "bloom": ("bloom", {}, None),
+}
+QUICK = ("gemma2", "mixtral")
+
+
+def prompts():
+    return [{"input_ids": ids} for ids in torch.randint(3, 100, (4, 2, 20))]
+
+
+def in_genai(folder, ids, prompt):
+    model = genai.Model(str(folder))
+    parameters = genai.GeneratorParams(model)
+    parameters.set_search_options(max_length=len(ids) + 1)
+    generator, rows = genai.Generator(model, parameters), []
+    for piece in [ids[:prompt], *ids[prompt:, None]]:
+        generator.append_tokens(piece.numpy().astype(np.int32))
+        rows.append(torch.tensor(generator.get_logits().reshape(-1)))
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=SLOW) for name in FAMILIES])
+def test_each_architecture_steps_through_its_cache(name, tmp_path):
+    family, settings, rotates = FAMILIES[name]
+    model, batches = tiny_decoder(family, **settings), prompts()
+    fxq.quantize(model, batches, scheme="w8", effort="fast").export(tmp_path)
+
+    ids = batches[1]["input_ids"][0]
+    assert sqnr(model(ids[None]).logits[0, 8:], in_genai(tmp_path, ids, 9)) > 25
+    fused = [node for node in onnx.load(tmp_path / "model.onnx").graph.node if node.op_type == "GroupQueryAttention"]
+    assert [onnx.helper.get_node_attr_value(node, "do_rotary") for node in fused] == (
+        [] if rotates is None else [rotates]
+    )
+
+
+@pytest.mark.parametrize(
+    ("scheme", "format"),
+    [
+        ("w4", "standard"),
+        ("w8a8", None),
+        *(pytest.param(*own, marks=SLOW) for own in (("w4", None), ("w8a8-dynamic", "standard"))),
+    ],
+)
+def test_a_loaded_model_exports_with_its_table_once(scheme, format, tmp_path):
+    model, batches = tiny_decoder("llama", tie_word_embeddings=True, vocab_size=4000), prompts()
+    fxq.quantize(model, batches, scheme=scheme).save(tmp_path / "saved.fxq")
+    (quantized := fxq.load(tmp_path / "saved.fxq")).export(f"{tmp_path}/out/", format=format)
+
+    file, ids = tmp_path / "out" / "model.onnx", batches[0]["input_ids"][:1]
+    wanted, simulated = (own(input_ids=ids).logits[0, 8:] for own in (model, quantized))
+    assert sqnr(wanted, in_genai(file.parent, ids[0], 9)) > sqnr(wanted, simulated) - 1
+    assert file.stat().st_size < 4000 * 64 * 1.7
+    if format == "standard":
+        onnx.checker.check_model(file, full_check=True)
+        assert {node.domain for node in onnx.load(file).graph.node} == {""}
+    else:
+        assert node_types(file)["SimplifiedLayerNormalization"] == 3
+    found = fxq.verify(quantized, file.parent, batches, samples=2)
+    assert found and found.tokens_per_second > 0 and found.output_errors[0].kl < 0.05
+
+
+def test_a_model_without_a_cache_is_refused_by_name():
+    config = transformers.MambaConfig(vocab_size=100, hidden_size=16, num_hidden_layers=1, state_size=4)
+    with pytest.raises(fxq.FxqError, match="MambaForCausalLM has no plain key-value cache"):
+        cache_shapes(transformers.MambaForCausalLM(config))
+
+
+def test_a_wrong_folder_is_not_written_and_a_users_files_stay(tmp_path, monkeypatch):
+    quantized, folder = fxq.quantize(tiny_decoder("llama"), prompts(), scheme="w8", effort="fast"), tmp_path / "out"
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(fxq.FxqError, match="not a folder that fxq wrote"):
+        quantized.export(tmp_path)
+    with replacing_folder(folder) as scratch:
+        (scratch / "model.onnx").write_text("earlier")
+    (folder / "README.md").write_text("mine")
+
+    monkeypatch.setattr("fxq.generative.attention._window", lambda mask, context: 2)
+    with pytest.raises(fxq.FxqError, match="Stepped through its cache"):
+        quantized.export(folder)
+    assert (folder / "model.onnx").read_text() == "earlier"
+    with replacing_folder(folder) as scratch:
+        (scratch / "config.json").write_text("later")
+    assert {own.name for own in folder.iterdir()} == {"README.md", "config.json", "fxq_files.txt"}
