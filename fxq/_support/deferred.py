@@ -94,3 +94,11 @@ def spilled(tensor: Tensor) -> Tensor:
 
     weakref.finalize(read, Path(path).unlink, missing_ok=True)
     return Deferred.of(read, tensor.shape, tensor.dtype, tensor.device)
+
+
+def transformed(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """`function`, which keeps the shape, of `tensor`. For a deferred one it runs at each reading."""
+    if not isinstance(tensor, Deferred):
+        return function(tensor)
+    source, dtype, device = tensor._source, tensor.dtype, tensor.device
+    return Deferred.of(lambda: function(source.read().to(device).to(dtype)), tensor.shape, dtype, device)

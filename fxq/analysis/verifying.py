@@ -30,6 +30,8 @@ from fxq.export.divergence import Tapped
 from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_file import write_onnx
 from fxq.export.opsets import IR_VERSIONS
+from fxq.generative.checking import step_through
+from fxq.generative.stepping import DECODER, generates
 from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.model.quantized import QuantizedModel
@@ -39,6 +41,7 @@ from fxq.targets.sessions import Session
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
 _LARGEST_GAP_DB, _LARGEST_GAP_FOR_A_SIZE_DB = 3.0, 15.0
 _MOST_READ, _MOST_SIZES = 256, 32
+_MOST_STEPPED = 8  # samples
 _FLOATS: dict[Any, torch.dtype] = {
     ir.DataType.FLOAT: torch.float32,
     ir.DataType.FLOAT16: torch.float16,
@@ -63,6 +66,7 @@ class Verification:
         latency_ms: for one batch, or None where the target's own runtime was not at hand.
         output_errors: the file's against float, for each output and each group of its channels.
         float_regions: what the plan leaves in float, and which of that costs a round trip from integers.
+        tokens_per_second: for a folder that generates, after the prompt.
     """
 
     runtime: str
@@ -78,6 +82,7 @@ class Verification:
     float_megabytes: float
     output_errors: Sequence[OutputError] = ()
     float_regions: Sequence[str] = ()
+    tokens_per_second: float | None = None
 
     @property
     def is_wrong(self) -> bool:
@@ -96,6 +101,9 @@ class Verification:
     def _verdict_on_file(self) -> str:
         if self.is_wrong:
             return f"The file is wrong: it parts from the simulation at {self.first_divergence!r}."
+        if self.tokens_per_second:
+            rate = f"{self.tokens_per_second:.0f} tokens a second"
+            return f"The folder computes what was simulated, at {rate} ({self.output_errors[0]})."
         if self.latency_ms is None or self.float_latency_ms is None:
             return "The file computes what was simulated, by ONNX's rules. It has not run on the target's own runtime."
         if self.is_slower:
@@ -138,7 +146,7 @@ def verify(
     samples: int = 32,
     inputs: Select | None = None,
 ) -> Verification:
-    """Run a QDQ file that `quantized` exported in the target's runtime, beside the simulation and the float model.
+    """Run a QDQ file, or a folder, that `quantized` exported in the target's runtime, beside the simulation and the float model.
 
     Args:
         batches: as for `quantize`. Of an iterator or a loader, the first 256 are read.
@@ -152,7 +160,9 @@ def verify(
         FxqError: if the file cannot be read or run, or belongs to another model.
     """
     graph, target, path = graph_of(quantized), quantized._target, Path(path)
-    model = _read(path, graph)
+    if path.is_dir() and generates(path):
+        return _of_folder(graph, path, leading_feeds(graph, batches, min(samples, _MOST_STEPPED), inputs))
+    model = _read(path := path / DECODER if path.is_dir() else path, graph)
     sizes, feeds = _fixed_sizes(model, graph), _feeds_of_all_sizes(graph, batches, samples, inputs)
     if float_type := _other_float_type(model, graph):
         graph = with_float_interface(graph, float_type)
@@ -193,6 +203,25 @@ def verify(
             output_errors=errors,
             float_regions=describe_float_regions(graph, target._plan_for(graph)),
         )
+
+
+def _of_folder(graph: Graph, folder: Path, feeds: Sequence[Feed]) -> Verification:
+    found = step_through(folder, graph, feeds)
+    return Verification(
+        runtime="ONNX Runtime, a token at a time",
+        sqnr=found.error.sqnr,
+        simulated_sqnr=found.simulated_sqnr,
+        agreement=found.agreement,
+        first_divergence="logits" if found.is_wrong else None,
+        integer_kernels={},
+        float_kernels={},
+        latency_ms=None,
+        float_latency_ms=None,
+        megabytes=megabytes(folder),
+        float_megabytes=sum(own.value.nbytes for own in graph.variables.values() if own.is_parameter) / 1e6,
+        output_errors=[found.error],
+        tokens_per_second=found.tokens_per_second,
+    )
 
 
 def _feeds_of_all_sizes(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:

@@ -40,7 +40,7 @@ def rule(context: int) -> Rule:
             (scores, inner), cap = _without_factors(tanh["self"]), outer
             outer *= inner
         first = scores.producer
-        if not (first and first.type == "matmul" and (turn := first["other"].producer) and _swaps_last_axes(turn)):
+        if not (first and first.type == "matmul" and (turn := first["other"].producer) and _swaps(turn, 2, 3)):
             return "its scores are not a product of queries and keys"
         keys, values = _joining(turn["self"]), _joining(product["other"])
         if not (keys and values) or keys.output.shape != values.output.shape or keys.output.shape[3] % _WIDTH_STEP:
@@ -55,7 +55,12 @@ def rule(context: int) -> Rule:
     def rewrite(product: Operation, softmax: Operation) -> Variable:
         attention = found(product, softmax)
         assert not isinstance(attention, str)
-        return _fuse(attention, context)
+        result, heads = _fuse(attention, context), [product.output.shape[1], product.output.shape[3]]
+        turn = product.output.sole_consumer
+        joining = turn.output.sole_consumer if turn and _swaps(turn, 1, 2) else None
+        if joining and joining.type == "reshape" and joining.output.shape == result.shape:
+            product.graph.replace(joining.output, result)
+        return call("transpose", call("unflatten", result, 2, heads), 1, 2)
 
     return Rule(
         "cached_attention", Pattern("matmul", Pattern("softmax", name="softmax"), name="product"), rewrite, check
@@ -80,7 +85,7 @@ def _fuse(found: _Attention, context: int) -> Variable:
     result, *present = graph.add_operation("fxq.cached_attention", operands, **settings).outputs
     for old, new in zip((found.keys, found.values), present, strict=True):
         graph.replace(old.output, new)
-    return call("transpose", call("unflatten", result, 2, [query.shape[1], query.shape[3]]), 1, 2)
+    return result
 
 
 def _tables(rates: Variable, context: int, amplitude: float) -> list[Variable]:
@@ -103,10 +108,6 @@ def _joined_heads(heads: Variable) -> Variable:
 
 def _swaps(op: Operation, *axes: int) -> bool:
     return op.type == "transpose" and len(op.output.shape) == 4 and {op["dim0"] % 4, op["dim1"] % 4} == set(axes)
-
-
-def _swaps_last_axes(op: Operation) -> bool:
-    return _swaps(op, 2, 3)
 
 
 def _without_factors(variable: Variable) -> tuple[Variable, float]:

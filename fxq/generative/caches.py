@@ -46,7 +46,7 @@ def cache_shapes(model: Any) -> dict[str, tuple[int, int]]:
             result = model(input_ids=ids, use_cache=True)
     except Exception as error:
         raise FxqError(f"{name} does not generate from tokens alone: {first_line(error)}. {way_out}.") from error
-    cache = result.get(PAST)
+    cache = next((own for name, own in result.items() if name in ("cache", PAST)), None)
     parts = (
         {"decoder.": cache.self_attention_cache, "encoder.": cache.cross_attention_cache}
         if hasattr(cache, "cross_attention_cache") and model.config.is_encoder_decoder
@@ -155,7 +155,8 @@ class _Step(nn.Module):
             elif self._only_last_logits and (head := self.model.get_output_embeddings()) is not None:
                 mask = given["attention_mask"][:, -given["input_ids"].shape[1] :]
                 stack.enter_context(head.register_forward_pre_hook(lambda _, args: _at_last_token(args[0], mask)))
-            logits = self.model(**given, past_key_values=cache, use_cache=True).logits
+            name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else PAST  # by the version
+            logits = self.model(**given, **{name: cache}, use_cache=True).logits
         layers = zip(*(part.layers for part in parts), strict=True)
         return [logits, *(tensor for alike in layers for layer in alike for tensor in (layer.keys, layer.values))]
 

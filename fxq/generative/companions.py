@@ -80,7 +80,7 @@ def genai_config(model: ir.Model, config: Any, generation: Mapping[str, Any]) ->
         | {f"present_{role}_names": f"{PRESENT}.%d.{role}" for role in ("key", "value")},
     }
     # The fused kernel can write the present into the past's own memory.
-    is_in_place = all(use.node.op_type == "GroupQueryAttention" for value in past for use in value.uses())
+    is_in_place = all(_leaves_length_alone(use.node) for value in past for use in value.uses())
     return {
         "model": {
             "type": "decoder",
@@ -92,3 +92,9 @@ def genai_config(model: ir.Model, config: Any, generation: Mapping[str, Any]) ->
         "search": {"max_length": context, "past_present_share_buffer": is_in_place}
         | {name: generation[name] for name in _SAMPLING if generation.get(name) is not None},
     }
+
+
+def _leaves_length_alone(reader: ir.Node) -> bool:
+    """A shared buffer is as long as it may ever get."""
+    reads_batch_size = reader.op_type == "Shape" and reader.attributes.get_int("end", 0) == 1
+    return reads_batch_size or reader.op_type == "GroupQueryAttention"

@@ -16,7 +16,10 @@ SPELLINGS: dict[Any, Callable[..., Any]] = {}
 
 def _operator(spelling: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Any]:
     def define(function: Callable[..., Any]) -> Any:
-        torch.library.custom_op(f"fxq::{function.__name__}", function, mutates_args=()).register_fake(function)
+        tags = (torch.Tag.nondeterministic_seeded,)  # so that nothing takes the zeros for a constant, and folds them
+        torch.library.custom_op(f"fxq::{function.__name__}", function, mutates_args=(), tags=tags).register_fake(
+            function
+        )
         overload = getattr(torch.ops.fxq, function.__name__).default
         CUSTOM[overload] = CustomOperator("float", None)
         SPELLINGS.update({overload: spelling} if spelling else {})

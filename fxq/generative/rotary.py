@@ -1,6 +1,6 @@
 """Finding rotary positions (Su et al., "RoFormer", 2021): pairs of channels turned by their position."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,12 +36,12 @@ def rotation_of(result: Variable, context: int) -> Rotation | None:
     positions = torch.linspace(0, context - 1, length).long()
     values = {own: value_for(own, 0, length, {"position_ids": positions[None]}) for own in angles}
     values[source] = torch.randn(source.shape, generator=torch.Generator().manual_seed(0))
+
+    def read(own: Variable) -> Any:
+        return values.get(own, own.value) if own.is_tensor else own._example
+
     for op in steps:
-        args, kwargs = op._call(
-            lambda own: (
-                values[own] if own in values else own.value if own.is_constant else own._node.meta["type"].example
-            )
-        )
+        args, kwargs = op._call(read)
         values.update(op._results(op._operator(*args, **kwargs)))
     amplitude = float(values[result][0, 0, 0, 0] / values[source][0, 0, 0, 0])  # nothing has turned at position 0
     for interleaved in (False, True):

@@ -20,6 +20,8 @@ from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.passes.smoothquant import smoothing_steps
 from fxq.passes.stretching import shrinking_after
 
+_STEP_NAMES = {"matmul": "turn", "sub": "centre", "mul": "factors"}
+
 
 class MisfitError(Exception):
     """The graph's layers do not stand for the model's modules."""
@@ -109,8 +111,9 @@ def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
 
 
 class Framed(Exact):
-    """A layer between a centre and factors on its input, and gains and shifts on its output. Any may be missing."""
+    """A layer with a turn, a centre and factors on its input, and gains and shifts on its output, if it needs them."""
 
+    turn: Tensor | None
     centre: Tensor | None
     factors: Tensor | None
     gains: Tensor | None
@@ -119,11 +122,12 @@ class Framed(Exact):
     def __init__(self, layer: nn.Module, vectors: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.layer = layer
-        for name in ("centre", "factors", "gains", "shifts"):
+        for name in ("turn", "centre", "factors", "gains", "shifts"):
             self.register_buffer(name, vectors[name].clone() if name in vectors else None)
 
     def forward(self, values: Tensor) -> Tensor:
-        result = values if self.centre is None else values - self.centre
+        result = values if self.turn is None else values.float() @ self.turn
+        result = result if self.centre is None else result - self.centre
         result = self.layer(result if self.factors is None else result * self.factors)
         result = result if self.gains is None else result * self.gains
         return (result if self.shifts is None else result + self.shifts).to(values.dtype)
@@ -139,7 +143,7 @@ def _layer_for(layers: list[Layer], skeleton: Skeleton, make: Maker) -> nn.Modul
     if not has_one_grid or (module := make.layer(layer)) is None:
         raise MisfitError(f"{layer.name} runs in several ways")
     steps = smoothing_steps(layer.input.producer)
-    vectors = {"centre" if type == "sub" else "factors": step["other"].value for type, step in steps.items()}
+    vectors = {_STEP_NAMES[type]: step["other"].value for type, step in steps.items()}
     if shrinking := shrinking_after(layer):
         vectors["gains"] = shrinking["other"].value
     if (gain := skeleton.tensors.get(f"gain/{layer.op.name}")) is not None:  # the model's own code applies it again

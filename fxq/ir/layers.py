@@ -122,7 +122,7 @@ def layers_of(op: Operation) -> list[Layer]:
         candidates = [Layer(op, "linear", 1)]
     elif op.type == "embedding":
         candidates = [Layer(op, "embedding", 0)]
-    elif op.type == "matmul":
+    elif op.type == "matmul" and not op._origin.get("smooths"):
         left, right = (len(variable.shape) for variable in op.inputs)
         candidates = [Layer(op, "matmul", 0, left - 2), Layer(op, "matmul", 1, right - 1)]
     elif op.type in operators.RECURRENT:

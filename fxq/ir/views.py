@@ -123,6 +123,11 @@ class Variable(_View):
         """Its own, then those of the variables that rules have replaced by it, which lay further downstream."""
         return self._node.name, *self._node.meta.get("replaces", ())
 
+    @property
+    def _example(self) -> Any:
+        """What a number, such as a dynamic size, was in the example."""
+        return self._node.meta["type"].example
+
     def _succeed(self, old: Variable) -> None:
         self._node.meta["replaces"] = tuple(dict.fromkeys((*self._names, *old._names)))[1:]
 

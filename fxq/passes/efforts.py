@@ -11,6 +11,7 @@ from fxq.passes.equalization import Equalize
 from fxq.passes.gptq import Gptq
 from fxq.passes.protocol import Pass
 from fxq.passes.rescue import Rescue
+from fxq.passes.rotation import Rotate
 from fxq.passes.smoothquant import SmoothQuant
 from fxq.passes.trials import Step, Trials
 from fxq.quant.overrides import Overrides
@@ -28,7 +29,8 @@ def steps_of_effort(
     effort: str, ranges: str | None, steps: int | None, placement: Placement, overrides: Overrides | None
 ) -> list[Step]:
     """Training leaves out what rescales one layer's weights for another's sake, or changes the quantizers."""
-    for_training = placement.for_training
+    for_training, weights = placement.for_training, placement.scheme.weights
+    has_narrow_blocks = weights.bits < 8 and weights.block is not None and not placement.scheme.activations
     balancing = Together([SmoothQuant(fold=False)] if for_training else [Equalize(), SmoothQuant()], ranges)
 
     # The larger error goes first, or it would drown the other pass's effect.
@@ -42,6 +44,7 @@ def steps_of_effort(
     late_clipping = Step(ClipRanges(), clips_last)
     balanced = [
         Step(balancing, samples=None, credit=_CREDIT, rescales=True),
+        Step(Rotate(), lambda trials: has_narrow_blocks and not for_training, credit=_CREDIT, rescales=True),
         Step(ClipRanges(), clips_first, credit=_CREDIT),
         Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
         Step(Gptq(sequential=True), lambda trials: trials.is_narrow),
@@ -60,7 +63,7 @@ def steps_of_effort(
 
 def requested_steps(passes: Sequence[Pass | str], *, for_training: bool) -> list[Step]:
     named: dict[str, Callable[[], Pass]] = {
-        **({} if for_training else {"equalization": Equalize}),
+        **({} if for_training else {"equalization": Equalize, "rotation": Rotate}),
         "smoothquant": lambda: SmoothQuant(fold=not for_training),
         "mse": ClipRanges,
         "gptq": Gptq,

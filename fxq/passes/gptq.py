@@ -38,6 +38,7 @@ _FEWEST_FOR_FEEDBACK_ALONE = 64
 # Budgets. Factoring a covariance takes about the cube of its width in products, and a layer that is too wide is cut
 # into independent blocks. At 8 bits, weights cause only part of the error, and get less.
 _PRODUCTS_TO_FACTOR, _PRODUCTS_TO_FACTOR_AT_8_BITS = 1 << 37, 1 << 29
+_MOST_WEIGHTS_AT_8_BITS = 1 << 26  # only a language model's head has more, and rounding takes ten copies
 _ROWS, _ROWS_AT_8_BITS = 32768, 6144
 _VALUES_GATHERED_AT_8_BITS = 1 << 24  # for each layer; a wide depthwise one would take longer than the model's run
 _PRODUCTS_TO_TRY_SCALES = 1 << 34  # for each layer
@@ -76,7 +77,8 @@ def is_worth_rounding(layer: Layer) -> bool:
     """A weight that is tied to an embedding keeps the table's codes, so that the file holds them once."""
     is_tied = any(op.type == "embedding" for site in layer.weight.consumers for op in site.children)
     format = layer.weight_quantizer.format  # type: ignore[union-attr]
-    return not (is_tied or layer.is_helper) and format.bits <= 8 and not format.exponent_bits
+    is_vast = format.bits == 8 and math.prod(layer.weight.shape) > _MOST_WEIGHTS_AT_8_BITS
+    return not (is_tied or is_vast or layer.is_helper) and format.bits <= 8 and not format.exponent_bits
 
 
 def _inputs(layer: Layer) -> int:

@@ -79,7 +79,7 @@ class SmoothQuant(Balancing):
 
 
 def smoothing_steps(site: Operation | None) -> dict[str, Operation]:
-    """What smoothing put before a quantizer, in order and by type: a "sub", a "mul", both or neither."""
+    """What smoothing put before a quantizer, in order and by type: a "sub" or a "mul"; or rotation's "matmul"."""
     steps: dict[str, Operation] = {}
     op = site.inputs[0].producer if site and site.quantizer else None
     while op and op._origin.get("smooths"):
