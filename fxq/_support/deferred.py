@@ -1,6 +1,8 @@
 """Tensors that are read only when an operator needs them, so that a model may be larger than memory."""
 
+import ctypes
 import os
+import platform
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,6 +18,7 @@ from fxq._support.internals import tree_map_only
 
 _aten = torch.ops.aten
 _MOST_BYTES_KEPT = 192 << 20  # of those read last, for the next batch or the next step on the same weight
+_MOST_VALUES_AT_ONCE = 1 << 21
 _kept: dict["_Source", Tensor] = {}
 
 
@@ -28,7 +31,7 @@ class Deferred(Tensor):
     """It has no memory of its own, and cannot be written to. A copy of it is just as deferred."""
 
     _source: _Source
-    __torch_function__ = internals.no_torch_function
+    __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def of(
@@ -54,6 +57,8 @@ class Deferred(Tensor):
         if (tensor := _kept.pop(self._source, None)) is None or tensor.device != self.device:
             while _kept and sum(own.nbytes for own in _kept.values()) + self.nbytes > _MOST_BYTES_KEPT:
                 del _kept[next(iter(_kept))]
+            if self.nbytes > _MOST_BYTES_KEPT:
+                _return_free_memory()
             tensor = self._source.read().to(self.device).to(self.dtype)
         _kept.update({self._source: tensor} if self.nbytes <= _MOST_BYTES_KEPT else {})
         return tensor
@@ -96,9 +101,31 @@ def spilled(tensor: Tensor) -> Tensor:
     return Deferred.of(read, tensor.shape, tensor.dtype, tensor.device)
 
 
-def transformed(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """`function`, which keeps the shape, of `tensor`. For a deferred one it runs at each reading."""
+def transformed(tensor: Tensor, function: Callable[[Tensor], Tensor], axis: int = 0) -> Tensor:
+    """`function` of `tensor`, which keeps the shape and treats the slices along `axis` alike.
+
+    For a deferred one it runs at each reading.
+    """
+    dtype, device = tensor.dtype, tensor.device
+
+    def of(values: Tensor) -> Tensor:
+        result, size = torch.empty(values.shape, dtype=dtype, device=device), slices_at_once(values, axis)
+        for part, into in zip(values.detach().split(size, axis), result.split(size, axis), strict=True):
+            into.copy_(function(part.to(device).to(dtype)))
+        return result
+
     if not isinstance(tensor, Deferred):
-        return function(tensor)
-    source, dtype, device = tensor._source, tensor.dtype, tensor.device
-    return Deferred.of(lambda: function(source.read().to(device).to(dtype)), tensor.shape, dtype, device)
+        return of(tensor)
+    source = tensor._source
+    return Deferred.of(lambda: of(source.read()), tensor.shape, dtype, device)
+
+
+def slices_at_once(tensor: Tensor, axis: int = 0) -> int:
+    """How many along `axis` to work on together, so that temporary results stay small."""
+    return max(1, _MOST_VALUES_AT_ONCE * tensor.shape[axis] // max(1, tensor.numel()))
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what is freed in the middle of its heap, which after a run of the model is most of a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

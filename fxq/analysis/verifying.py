@@ -146,7 +146,7 @@ def verify(
     samples: int = 32,
     inputs: Select | None = None,
 ) -> Verification:
-    """Run a QDQ file, or a folder, that `quantized` exported in the target's runtime, beside the simulation and the float model.
+    """Run a QDQ file or a folder that `quantized` exported, beside the simulation and the float model.
 
     Args:
         batches: as for `quantize`. Of an iterator or a loader, the first 256 are read.

@@ -19,7 +19,7 @@ def defer_weights(model: Any, folder: Path, device: torch.device) -> None:
 
     Those that loading has rearranged stay in memory, in their own type.
     """
-    files = {}
+    files: dict[str, Path] = {}
     for file in sorted(folder.glob("*.safetensors")):
         with safetensors.safe_open(file, "pt") as opened:
             files |= dict.fromkeys(opened.keys(), file)

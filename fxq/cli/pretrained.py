@@ -17,7 +17,7 @@ from fxq.errors import FxqError, first_line
 from fxq.generative.caches import context_length
 
 _MOST_TOKENS, _CHARACTERS_FOR_A_TOKEN = 512, 4
-_MOST_WINDOWS = 48
+_MOST_WINDOWS = 32
 _MOST_GENERATED = 48
 _MOST_WEIGHTS_IN_MEMORY = 400_000_000
 _AUDIO_INPUTS = ("input_features", "input_values")

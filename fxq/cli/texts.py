@@ -61,7 +61,9 @@ def _table(path: Path) -> Any:
             return json.read_json(path, json.ReadOptions(block_size=_MOST_BYTES))
         # TSV has no quoting, and text does start with quotation marks.
         options = (
-            csv.ParseOptions("\t", quote_char=False) if suffix == ".tsv" else csv.ParseOptions(newlines_in_values=True)
+            csv.ParseOptions(delimiter="\t", quote_char=False)
+            if suffix == ".tsv"
+            else csv.ParseOptions(newlines_in_values=True)
         )
         table = csv.read_csv(path, parse_options=options)
         if any(arrow.types.is_binary(column.type) for column in table.columns) or "\0" in "".join(table.column_names):

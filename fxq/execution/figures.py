@@ -23,6 +23,8 @@ LOWEST_GOOD_DB = 15.0
 _LOWEST_GOOD_AGREEMENT, _FEWEST_TELLING_FLIPS = 0.8, 3
 
 _MOST_KEPT = 1 << 22  # values of one output for one batch
+_MOST_AT_ONCE = 1 << 20  # in double precision
+_FEW = 100  # classes, as of a tagger
 _FEWEST_FOR_A_MEAN = 8
 _GAP_BETWEEN_GROUPS = 10.0  # in the size of channels
 _SMALLEST_GROUP = 1 / 16  # of the channels; fewer are taken for dead ones, unless they look like scores
@@ -128,8 +130,9 @@ def _errors(
         for axis in (-1, 1)
         if all(axis in own and own[axis].shape[1] == wanted[0][axis].shape[1] for own in wanted)
     ]
-    views = {axis: [torch.cat([own[axis] for own in side]).float() for side in (wanted, actual)] for axis in steady}
     sqnr, (axis, kind) = _sqnr(*flat), _classes(name, variable)
+    del flat
+    views = {axis: [torch.cat([own[axis] for own in side]).float() for side in (wanted, actual)] for axis in steady}
     if axis in views and _are_logits(views[axis][0], kind):
         yield _logit_error(name, sqnr, kind, *views[axis])
         if kind != "possibly":
@@ -145,11 +148,20 @@ def _sqnr(reference: Tensor, actual: Tensor) -> float:
     is_finite = reference.isfinite()
     if not is_finite.all():
         reference, actual = reference[is_finite], actual[is_finite]
-    reference, actual = reference.double(), actual.double()
-    noise, power = float((reference - actual).square().sum()), float(reference.square().sum())
-    if reference.numel() >= _FEWEST_FOR_A_MEAN and reference.amin() < reference.amax():
-        power = float((reference - reference.mean()).square().sum())
+    pairs = list(zip(reference.flatten().split(_MOST_AT_ONCE), actual.flatten().split(_MOST_AT_ONCE), strict=True))
+    has_offset = reference.numel() >= _FEWEST_FOR_A_MEAN and reference.amin() < reference.amax()
+    mean = sum(float(wanted.double().sum()) for wanted, _ in pairs) / reference.numel() if has_offset else 0.0
+    noise = sum(float((wanted.double() - own).square().sum()) for wanted, own in pairs)
+    power = sum(float((wanted.double() - mean).square().sum()) for wanted, _ in pairs)
     return decibels(noise / power) if power else -math.inf if noise else math.inf
+
+
+def predicts_tokens(graph: Graph) -> bool:
+    """Whether all that counts are logits over a vocabulary, for each position of a sequence."""
+    return all(
+        _classes(name, variable) == (-1, "surely") and len(variable.shape) == 3 and (variable.shape[-1] or 0) > _FEW
+        for name, variable, _ in counted_outputs(graph, list(graph.outputs))
+    )
 
 
 def _classes(name: str, variable: Variable) -> tuple[int | None, str]:
@@ -186,12 +198,18 @@ def _logit_error(name: str, sqnr: float, kind: str, reference: Tensor, actual: T
         is_finite = reference.isfinite()
         centred = _sqnr(*(rows - rows.where(is_finite, torch.nan).nanmean(1, True) for rows in (reference, actual)))
         sqnr = centred if kind == "surely" else min(sqnr, centred)
-    log_p, log_q = (rows.double().log_softmax(1) for rows in (reference, actual))
-    p = log_p.exp()
-    kl = max(float((p * (log_p - log_q)).where(p > 0, 0).sum(1).mean()), 0.0)
-    is_allowed = log_p.isfinite()  # a model may bar some classes
-    from_uniform = float((-log_p.where(is_allowed, torch.nan).nanmean(1) - is_allowed.sum(1).double().log()).mean())
+    rows = max(1, _MOST_AT_ONCE // reference.shape[1])
+    sums = sum(_divergences(*pair) for pair in zip(reference.split(rows), actual.split(rows), strict=True))
+    kl, from_uniform = (torch.as_tensor(sums) / len(reference)).clamp(min=0).tolist()
     return OutputError(name, sqnr, kl, decibels(kl / from_uniform) if from_uniform > 0 else sqnr, same, len(reference))
+
+
+def _divergences(reference: Tensor, actual: Tensor) -> Tensor:
+    """Summed over the rows: that of `actual` from `reference`, and that of `reference` from a uniform choice."""
+    log_p, log_q = (rows.double().log_softmax(1) for rows in (reference, actual))
+    p, is_allowed = log_p.exp(), log_p.isfinite()  # a model may bar some classes
+    from_uniform = -log_p.where(is_allowed, torch.nan).nanmean(1) - is_allowed.sum(1).double().log()
+    return torch.stack([(p * (log_p - log_q)).where(p > 0, 0).sum(), from_uniform.sum()])
 
 
 def _groups(rows: Tensor) -> list[Tensor]:

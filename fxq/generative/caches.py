@@ -46,7 +46,7 @@ def cache_shapes(model: Any) -> dict[str, tuple[int, int]]:
             result = model(input_ids=ids, use_cache=True)
     except Exception as error:
         raise FxqError(f"{name} does not generate from tokens alone: {first_line(error)}. {way_out}.") from error
-    cache = next((own for name, own in result.items() if name in ("cache", PAST)), None)
+    cache: Any = next((own for name, own in result.items() if name in ("cache", PAST)), None)
     parts = (
         {"decoder.": cache.self_attention_cache, "encoder.": cache.cross_attention_cache}
         if hasattr(cache, "cross_attention_cache") and model.config.is_encoder_decoder
@@ -150,7 +150,7 @@ class _Step(nn.Module):
                 given = {
                     "decoder_input_ids": given["input_ids"],
                     "encoder_outputs": _encoded(states),
-                    "attention_mask": given.get("encoder_attention_mask"),
+                    "attention_mask": given.get("encoder_attention_mask"),  # type: ignore[dict-item]
                 }
             elif self._only_last_logits and (head := self.model.get_output_embeddings()) is not None:
                 mask = given["attention_mask"][:, -given["input_ids"].shape[1] :]

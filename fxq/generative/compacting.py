@@ -1,5 +1,7 @@
 """Last changes to a decoder for ONNX Runtime, which make its file smaller and each token faster."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -43,8 +45,8 @@ def _join_projections(graph: ir.Graph, attention: ir.Node) -> None:
         return
     first, *_ = nodes = [node for node in products if node]
     columns = list(zip(*(node.inputs[1:] for node in nodes), strict=True))
-    stored = [_stored(graph, f"{own[0].name}_qkv", np.concatenate(list(map(_array, own)))) for own in columns]  # type: ignore[union-attr]
-    attributes = {**first.attributes, "N": sum(node.attributes["N"].as_int() for node in nodes)}
+    stored = [_stored(graph, f"{own[0].name}_qkv", np.concatenate(list(map(_array, own)))) for own in columns]
+    attributes: dict[str, Any] = {**first.attributes, "N": sum(node.attributes["N"].as_int() for node in nodes)}
     graph.insert_before(
         attention, joined := ir.node(_PRODUCT, [first.inputs[0], *stored], attributes, domain=first.domain)
     )

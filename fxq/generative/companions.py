@@ -29,29 +29,31 @@ def write_json(path: Path, data: object) -> None:
 
 def write_companions(folder: Path, skeleton: Skeleton) -> None:
     config = dict(skeleton.config) | {"architectures": [skeleton.name.rpartition(":")[2]], "dtype": "float32"}
-    origin = config.pop("_name_or_path", "")
+    origin = str(config.pop("_name_or_path", ""))
     write_json(folder / "config.json", config | ({} if skeleton.generation is None else {"use_cache": True}))
     if skeleton.generation is not None:
         write_json(folder / "generation_config.json", skeleton.generation)
     way_out = "Add it with its `save_pretrained`"
     try:
-        source = Path(origin) if origin and Path(origin).is_dir() else origin and _downloaded(origin)
+        copied = _companions_of(origin) if origin else {}
     except Exception as error:  # a hub's errors share no base class
         warn(
             f"The folder has no tokenizer or processor, since {origin} gave {first_line(error)}. {way_out}.",
             FolderWarning,
         )
         return
-    files = [file for pattern in _COPIED for file in source.glob(pattern)] if source else []
-    for file in files:
-        (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+    for name, file in copied.items():
+        (copy := folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
-    if not files:
+    if not copied:
         warn(f"The folder has no tokenizer or processor, since none came with the model. {way_out}.", FolderWarning)
 
 
-def _downloaded(name: str) -> Path:
-    return Path(require("huggingface_hub", "transformers").snapshot_download(name, allow_patterns=list(_COPIED)))
+def _companions_of(origin: str) -> dict[Path, Path]:
+    """Of a folder or a name on the Hub: each file, by its place there."""
+    if not (source := Path(origin)).is_dir():
+        source = Path(require("huggingface_hub", "transformers").snapshot_download(origin, allow_patterns=[*_COPIED]))
+    return {file.relative_to(source): file for pattern in _COPIED for file in source.glob(pattern)}
 
 
 def genai_config(model: ir.Model, config: Any, generation: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -27,6 +27,7 @@ from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
 from fxq.integer.modules import MisfitError, with_own_code
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
+from fxq.numerics.quantizers import DynamicQuantizer
 from fxq.rewrite.engine import normalize
 from fxq.targets.target import Target
 
@@ -46,9 +47,8 @@ def write_folder(
     if target.static_graph or target.file_format != "qdq":
         raise FxqError(f"The libraries that load a folder do not run the target {target.name!r}. Name a file instead.")
     is_standard = format == "standard" or target.runtime != "onnxruntime"
-    if is_standard and any(
-        getattr(own.input.quantizer, "format", None) and own.input.quantizer.format.block for own in all_layers(graph)
-    ):  # type: ignore[union-attr]
+    rounders = (own.input.quantizer for own in all_layers(graph))
+    if is_standard and any(isinstance(own, DynamicQuantizer) and own.format.block for own in rounders):
         target = dataclasses.replace(target, runtime="other")  # which has no kernel of its own for packed weights
     with replacing_folder(path) as scratch:
         write_companions(scratch, skeleton)

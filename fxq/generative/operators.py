@@ -35,7 +35,7 @@ def marked(values: Tensor | None, index: int, shape: Sequence[int]) -> Tensor:
 
 
 def _rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    attrs = {"axis": -1, "epsilon": epsilon}
+    attrs: dict[str, Any] = {"axis": -1, "epsilon": epsilon}
     return torch.onnx.ops.symbolic(
         f"{STANDARD_DOMAIN}::SimplifiedLayerNormalization",
         [values, weight],

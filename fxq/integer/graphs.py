@@ -145,8 +145,8 @@ class _Rewriter:
         def stored(value: Any) -> Any:
             return self._stored("subgraph", value) if isinstance(value, fx.GraphModule) else value
 
-        args, kwargs = fx.node.map_aggregate(op._call(read), stored)  # type: ignore[arg-type,misc]
-        node = self._module.graph.call_function(function or op._operator, args, dict(kwargs))
+        args, kwargs = fx.node.map_aggregate(op._call(read), stored)
+        node = self._module.graph.call_function(function or op._operator, tuple(args), dict(kwargs))
         return {own: getattr(result, "node", result) for own, result in op._results(fx.Proxy(node)).items()}
 
     def _stored(self, name: str, value: Any) -> fx.Node:

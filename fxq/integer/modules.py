@@ -160,13 +160,18 @@ def _layer_for(layers: list[Layer], skeleton: Skeleton, make: Maker) -> nn.Modul
 class _Stored(nn.Module):
     """One of a module's tensors, in that tensor's own shape and the model's float type."""
 
-    def __init__(self, source: nn.Module, shape: torch.Size, device: torch.device) -> None:
+    gains: Tensor | None
+
+    def __init__(self, source: nn.Module, shape: torch.Size, layer: Layer) -> None:
         super().__init__()
         self.source, self.shape = source, shape
-        self.like = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+        self.like = nn.Parameter(torch.empty(0, device=layer.op.graph.device), requires_grad=False)
+        shrinking = shrinking_after(layer)
+        self.register_buffer("gains", shrinking["other"].value.clone() if shrinking else None)
 
     def forward(self, indices: Tensor | None = None) -> Tensor:
-        return (self.source().reshape(self.shape) if indices is None else self.source(indices)).to(self.like.dtype)
+        values = self.source().reshape(self.shape) if indices is None else self.source(indices)
+        return (values if self.gains is None else values * self.gains).to(self.like.dtype)
 
 
 class _Lookup(nn.Embedding):
@@ -186,7 +191,7 @@ def _pack_within(module: Any, layers: list[Layer], make: Maker) -> None:
         if name in names or name not in own or own[name].numel() != torch.Size(layer.weight.shape).numel():
             raise MisfitError(f"{layer.name} computes its weight")
         delattr(module, name)
-        module.add_module(f"packed_{name}", _Stored(make.weight(layer), own[name].shape, layer.op.graph.device))
+        module.add_module(f"packed_{name}", _Stored(make.weight(layer), own[name].shape, layer))
         names.append(name)
     module.__class__ = _unpacking(module.__class__, tuple(names))
 

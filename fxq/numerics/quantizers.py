@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq._support import internals
-from fxq._support.deferred import Deferred, spilled, zeros_beside
+from fxq._support.deferred import Deferred, slices_at_once, spilled, zeros_beside
 from fxq.numerics.formats import Format, allowed_scale, fake_quantize, fit_grid, quantize, round_through
 from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
 
@@ -134,7 +134,13 @@ class WeightQuantizer(GridQuantizer):
 
     def codes(self, weight: Tensor) -> Tensor:
         nearest = quantize(weight.detach(), *self.grid(), self.format)
-        return nearest.add_(self.code_offsets).clamp_(self.format.lowest, self.format.highest)
+        if isinstance(weight, Deferred):  # the sum would first make floats of all offsets
+            rows = slices_at_once(weight)
+            for part, offsets in zip(nearest.split(rows), self.code_offsets.split(rows), strict=True):
+                part += offsets
+        else:
+            nearest += self.code_offsets
+        return nearest.clamp_(self.format.lowest, self.format.highest)
 
     def set_codes(self, weight: Tensor, codes: Tensor) -> None:
         codes = limit_pairs(codes) if self.paired else codes

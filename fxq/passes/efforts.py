@@ -14,6 +14,8 @@ from fxq.passes.rescue import Rescue
 from fxq.passes.rotation import Rotate
 from fxq.passes.smoothquant import SmoothQuant
 from fxq.passes.trials import Step, Trials
+from fxq.passes.tying import Tie, parted
+from fxq.passes.widening import Widen
 from fxq.quant.overrides import Overrides
 from fxq.quant.placement import Placement
 
@@ -23,6 +25,7 @@ EFFORTS = ("fast", "balanced", "best")
 # together with the rounding, unless by itself it loses more than this many dB.
 _CREDIT = 1.5
 _RUINED_DB = 20.0
+_PRICE_OF_ONE_TABLE = 0.5  # the dB that it may cost to store tied weights once
 
 
 def steps_of_effort(
@@ -30,7 +33,9 @@ def steps_of_effort(
 ) -> list[Step]:
     """Training leaves out what rescales one layer's weights for another's sake, or changes the quantizers."""
     for_training, weights = placement.for_training, placement.scheme.weights
-    has_narrow_blocks = weights.bits < 8 and weights.block is not None and not placement.scheme.activations
+    has_narrow_blocks = (
+        weights.bits < 8 and weights.block is not None and not (placement.scheme.activations or for_training)
+    )
     balancing = Together([SmoothQuant(fold=False)] if for_training else [Equalize(), SmoothQuant()], ranges)
 
     # The larger error goes first, or it would drown the other pass's effect.
@@ -44,10 +49,11 @@ def steps_of_effort(
     late_clipping = Step(ClipRanges(), clips_last)
     balanced = [
         Step(balancing, samples=None, credit=_CREDIT, rescales=True),
-        Step(Rotate(), lambda trials: has_narrow_blocks and not for_training, credit=_CREDIT, rescales=True),
+        Step(Rotate(), lambda trials: has_narrow_blocks, credit=_CREDIT, rescales=True),
+        Step(Widen(placement, overrides), lambda trials: has_narrow_blocks and effort == "best", rescales=True),
         Step(ClipRanges(), clips_first, credit=_CREDIT),
         Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
-        Step(Gptq(sequential=True), lambda trials: trials.is_narrow),
+        Step(Gptq(sequential=True, descends=effort == "best"), lambda trials: trials.is_narrow),
         late_clipping,
         Step(
             Rescue(placement, overrides),
@@ -57,8 +63,11 @@ def steps_of_effort(
         ),
         Step(CorrectBiases(), _may_have_biased_outputs, samples=(32, 128)),
     ]
-    best = [*balanced, Step(AdaRound(steps or DEFAULT_STEPS), samples=None)]
-    return {"fast": [], "balanced": balanced, "best": best}[effort]
+    learning = Step(AdaRound(steps or DEFAULT_STEPS), samples=None)
+    tying = Step(
+        Tie(), lambda trials: not for_training and parted(trials.latest.graph), least_gain=-_PRICE_OF_ONE_TABLE
+    )
+    return {"fast": [], "balanced": [*balanced, tying], "best": [*balanced, learning, tying]}[effort]
 
 
 def requested_steps(passes: Sequence[Pass | str], *, for_training: bool) -> list[Step]:

@@ -24,6 +24,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, note_limit
 from fxq.numerics.quantizers import WeightQuantizer
 from fxq.passes.covariance import Covariance
+from fxq.passes.descent import descend, may_descend
 from fxq.passes.protocol import Pass, Samples
 
 _DAMPING = 0.01
@@ -46,8 +47,10 @@ _BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one
 
 
 class Gptq(Pass):
-    def __init__(self, *, sequential: bool = False) -> None:
-        self._sequential = sequential
+    """If it `descends`, matrices in blocks are then improved as `fxq.passes.descent` describes."""
+
+    def __init__(self, *, sequential: bool = False, descends: bool = False) -> None:
+        self._sequential, self._descends = sequential, descends
 
     @property
     def name(self) -> str:
@@ -58,7 +61,7 @@ class Gptq(Pass):
         covariances = (_covariances_in_sequence if self._sequential else _covariances)(graph, samples, users)
         with full_precision(graph.device):
             for layers, covariance in zip(track(users, "Rounding weights"), covariances, strict=True):
-                _round(layers, covariance)
+                _round(layers, covariance, descends=self._descends)
         layers = [layers[0] for layers in users]
         note_limit("GPTQ on separate blocks of inputs", (own for own in layers if _inputs(own) > _widest(own)))
         note_limit("GPTQ with one try of scales", (own for own in layers if _gains(own) and not _may_try_gains(own)))
@@ -148,7 +151,7 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
         quantized.refresh(layer.op["weight"].producer)
 
 
-def _round(layers: list[Layer], covariance: Covariance) -> None:
+def _round(layers: list[Layer], covariance: Covariance, *, descends: bool) -> None:
     quantizer, weight, groups = layers[0].weight_quantizer, layers[0].weight.value, layers[0].groups
     assert quantizer is not None
     format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
@@ -173,7 +176,7 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
         return blocks[torch.arange(len(order), device=order.device)[:, None], order]
 
     weights, offsets, feedback = (
-        columns(_compensated(weight, covariance)),
+        columns(wanted := _compensated(weight, covariance)),
         columns(quantizer.grid()[1]),
         _feedback(covariance, order),
     )
@@ -192,7 +195,10 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
         make_room_for_biases(layers)
     codes = _sweep(weights, steps(), lowest, highest, feedback)
     unsorted = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes + offsets)
-    quantizer.set_codes(weight, covariance.from_blocks(unsorted.mT).reshape(weight.shape))
+    codes = covariance.from_blocks(unsorted.mT).reshape(weight.shape)
+    if descends and covariance.blocks == 1 and may_descend(quantizer, covariance.inputs):
+        codes = descend(quantizer, codes, wanted, _damped(covariance.moments.clone(), _SHRINKAGE, covariance.rows)[0])
+    quantizer.set_codes(weight, codes)
 
 
 def _gains(layer: Layer) -> tuple[float, float, int] | None:
@@ -221,6 +227,11 @@ def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
 
 def _damped_factor(moments: Tensor, shrinkage: float, rows: int) -> tuple[Tensor, Tensor]:
     """The Cholesky factors, and where there is none. This overwrites `moments`."""
+    factor, failures = torch.linalg.cholesky_ex(_damped(moments, shrinkage, rows))
+    return factor, failures[:, None, None] != 0
+
+
+def _damped(moments: Tensor, shrinkage: float, rows: int) -> Tensor:
     power = moments.diagonal(dim1=1, dim2=2)
     # The fewer rows were seen for each input, the less the correlations are to be trusted, and the likelier it is that
     # an input only seemed quiet. The median tells how loud it may be, since outliers set the mean.
@@ -229,8 +240,7 @@ def _damped_factor(moments: Tensor, shrinkage: float, rows: int) -> tuple[Tensor
         1, keepdim=True
     )
     power += torch.finfo(torch.float32).tiny ** 0.5
-    factor, failures = torch.linalg.cholesky_ex(moments)
-    return factor, failures[:, None, None] != 0
+    return moments
 
 
 def _reordered(covariance: Covariance, order: Tensor) -> Tensor:

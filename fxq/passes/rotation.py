@@ -41,7 +41,7 @@ class Rotate(Pass):
         for weight in tables:
             weight.value = transformed(weight.value, turn)
         for layer in (own for own in stream.writers if own.weight not in tables):
-            layer.weight.value = transformed(layer.weight.value, lambda weight: turn(weight.T).T.contiguous())
+            layer.weight.value = transformed(layer.weight.value, lambda weight: turn(weight.T).T, axis=1)
             if layer.bias:
                 layer.bias.value = turn(layer.bias.value[None])[0]
         for layer, norm in stream.readers.items():
@@ -66,10 +66,7 @@ def _rotation(width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
     )
 
     def turn(rows: Tensor) -> Tensor:
-        result = rows.new_empty(rows.shape)
-        for part, into in zip(rows.detach().split(1024), result.split(1024), strict=True):
-            torch.matmul(left, part.reshape(len(part), first, -1) @ right, out=into.view(len(part), first, -1))
-        return result
+        return (left @ (rows.detach().reshape(len(rows), first, -1) @ right)).flatten(1)
 
     return turn
 

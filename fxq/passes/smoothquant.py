@@ -30,6 +30,7 @@ from fxq.passes.channels import (
 from fxq.passes.protocol import Samples
 from fxq.passes.splitting import split_outliers
 from fxq.passes.stretching import stretch, stretchable
+from fxq.passes.tying import untie
 from fxq.quant.placement import quantize_bias
 
 _STRENGTHS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
@@ -178,8 +179,7 @@ def _divide(site: Operation, layers: list[Layer], producer: _Producer, divisors:
         _insert(site, "mul", 1 / divisors.view(-1, *[1] * (-1 - layers[0].channel_axis)))
     for layer in layers:
         if not layer.weight.sole_consumer:  # tied to an embedding, which must stay as it is
-            copy = layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value)
-            layer.op["weight"].producer.set_input(0, copy)
+            untie(layer)
         scale_inputs(layer, divisors)
 
 

@@ -35,9 +35,9 @@ def stretchable(graph: Graph) -> dict[Operation, Layer]:
 
 
 def shrinking_after(layer: Layer) -> Operation | None:
-    """The multiplication that undoes the stretching of its output."""
-    site = layer.op.output.sole_consumer
-    op = site.output.sole_consumer if site and site.quantizer else None
+    """The multiplication that undoes the stretching of its output, or of a table's columns."""
+    op = layer.op.output.sole_consumer
+    op = op.output.sole_consumer if op and op.quantizer else op
     return op if op and op.type == "mul" and op.name.startswith("shrink") else None
 
 

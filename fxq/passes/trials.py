@@ -11,7 +11,7 @@ import torch
 from fxq._support.distributed import is_merging
 from fxq.calibration.calibrator import activation_sites
 from fxq.execution.feeds import Feed
-from fxq.execution.figures import OutputError
+from fxq.execution.figures import OutputError, predicts_tokens
 from fxq.execution.reference import Reference
 from fxq.execution.sample import leading, pieces, samples_in
 from fxq.ir.graph import Graph
@@ -91,10 +91,12 @@ class Trials:
     def __init__(self, graph: Graph, held_out: list[Feed], feeds: list[Feed]) -> None:
         self._start, self._held_out, self._feeds = graph, held_out, feeds
         self._reference = self._of_outputs = Reference(graph, held_out)
+        self.is_narrow = any(map(_is_narrow, graph.modules()))
+        # Narrow weights shift all logits of a position by far more than they differ, and the softmax ignores that.
+        self._judges_by_kl = self.is_narrow and predicts_tokens(graph)
         self.best = self.latest = self._measured(graph, ())
         self._floor = self.best.sqnr
         self.layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
-        self.is_narrow = any(map(_is_narrow, graph.modules()))
         self.has_narrow_activations = any(_is_narrow(site.quantizer) for site in activation_sites(graph))
         _log.debug("calibrated: %.2f dB", self._floor)
 
@@ -128,6 +130,10 @@ class Trials:
 
     def _measured(self, graph: Graph, steps: tuple[str, ...]) -> _Candidate:
         found = self._reference.measure(graph)
+        if self._judges_by_kl:
+            errors = found.errors()
+            figure = min(own.sqnr if own.kl_db is None else own.kl_db for own in errors)
+            return _Candidate(graph, figure, figure, lambda: errors, steps)
         return _Candidate(graph, found.sqnr, found.score, found.errors, steps)
 
     def _judge_by_outputs(self) -> None:

@@ -237,9 +237,7 @@ class _Placer:
 
     def _quantize_layer(self, layer: Layer) -> None:
         scheme, op, operands = self.schemes[layer], layer.op, self.operands(layer)
-        # A filter on raw pixels is smooth, so the limit on pairs would cost it a whole bit. Unless GPTQ makes up for
-        # that, export stores it unsigned, for a slower kernel.
-        paired = may_saturate(self.target, layer, operands, op in self.matches) and not layer.reads_pixels
+        paired = any(map(self._is_paired, self._sharing_codes(layer)))
         weights = WeightQuantizer(scheme.weights, layer.weight.shape, layer.weight_axis, paired)
         # A table has its own quantizer, so that a tied layer can be refined without it.
         op.set_input(
@@ -253,6 +251,20 @@ class _Placer:
                 self._quantize_input(layer, ActivationQuantizer(format, BYTE_RANGE if is_exact else None))
         elif dynamic := operands and operands.activations:
             op.set_input(layer.input_port, self._once(layer.input, DynamicQuantizer(dynamic)))
+
+    def _is_paired(self, layer: Layer) -> bool:
+        """A filter on raw pixels is smooth, so the limit on pairs would cost it a whole bit.
+
+        Unless GPTQ makes up for that, export stores it unsigned, for a slower kernel.
+        """
+        saturates = may_saturate(self.target, layer, self.operands(layer), layer.op in self.matches)
+        return saturates and not layer.reads_pixels
+
+    def _sharing_codes(self, layer: Layer) -> list[Layer]:
+        """A table takes the codes of a layer that is tied to it, so that a file holds them once."""
+        if layer.kind != "embedding" or self.placement.for_training:
+            return [layer]
+        return [own for own in self.schemes if own.weight == layer.weight]
 
     def _quantize_input(self, layer: Layer, quantizer: ActivationQuantizer) -> None:
         reader, port, pad = layer.op, layer.input_port, layer.input.producer

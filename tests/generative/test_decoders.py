@@ -10,6 +10,7 @@ import transformers
 import fxq
 from fxq._support.files import replacing_folder
 from fxq.generative.caches import cache_shapes
+from fxq.passes.tying import Tie
 from tests.support import node_types, sqnr, tiny_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:The folder has no tokenizer")
@@ -111,3 +112,18 @@ def test_a_wrong_folder_is_not_written_and_a_users_files_stay(tmp_path, monkeypa
     with replacing_folder(folder) as scratch:
         (scratch / "config.json").write_text("later")
     assert {own.name for own in folder.iterdir()} == {"README.md", "config.json", "fxq_files.txt"}
+
+
+def test_a_table_takes_the_codes_of_its_smoothed_head(tmp_path):
+    model, batches = tiny_decoder("llama", tie_word_embeddings=True, vocab_size=4000), prompts()
+    with torch.no_grad():
+        model.model.norm.weight[::16] *= 12
+        model.lm_head.weight[:, ::16] /= 12
+    quantized = fxq.quantize(model, batches, effort="fast", passes=["smoothquant"])
+    assert Tie().apply(quantized.graph, [])
+    quantized.export(f"{tmp_path}/out/")
+
+    ids = batches[0]["input_ids"][:1]
+    wanted, simulated = (own(input_ids=ids).logits[0, 8:] for own in (model, quantized))
+    assert sqnr(wanted, in_genai(tmp_path / "out", ids[0], 9)) > sqnr(wanted, simulated) - 1.5 > 20
+    assert (tmp_path / "out" / "model.onnx").stat().st_size < 4000 * 64 * 1.7

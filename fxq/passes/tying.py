@@ -1,0 +1,46 @@
+"""Letting a table use the codes of the layer that it was tied to, after smoothing has parted the two."""
+
+from fxq.calibration.calibrator import fit_weight
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers, layers_of
+from fxq.passes.protocol import Pass, Samples
+
+_PARTED_FROM = "parted_from"
+
+
+def untie(layer: Layer) -> None:
+    """Give `layer` a copy of its weight. A table that it leaves need no longer keep to its kernel's limits."""
+    readers = [own for site in layer.weight.consumers for op in site.children for own in layers_of(op)]
+    layer.op["weight"].producer.set_input(0, layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value))
+    for table in (own for own in readers if own.kind == "embedding" and own.weight_quantizer):
+        table.op._origin[_PARTED_FROM], table.weight_quantizer.paired = layer.op.name, False  # type: ignore[union-attr]
+        fit_weight(table, clip=False)
+
+
+def parted(graph: Graph) -> dict[Layer, Layer]:
+    """For each table, the layer whose weight is the same but for a factor on each column."""
+    layers = {layer.op.name: layer for layer in all_layers(graph) if layer.weight_quantizer}
+    return {
+        table: layer
+        for table in layers.values()
+        if (layer := layers.get(table.op._origin.get(_PARTED_FROM, "")))
+        and table.weight.shape == layer.weight.shape
+        and table.weight_quantizer.format == layer.weight_quantizer.format  # type: ignore[union-attr]
+    }
+
+
+class Tie(Pass):
+    name = "one copy of tied weights"
+
+    def apply(self, graph: Graph, samples: Samples) -> bool:
+        pairs = [(table, layer, table.weight.value) for table, layer in parted(graph).items()]
+        for table, layer, old in pairs:
+            new, own, theirs = layer.weight.value, table.weight_quantizer, layer.weight_quantizer
+            assert own is not None and theirs is not None
+            factors = (old.abs().sum(0) / new.abs().sum(0)).nan_to_num(1.0)
+            table.op["weight"].producer.set_input(0, layer.weight)
+            own.paired, own.scale, own.zero_point = theirs.paired, theirs.scale.clone(), theirs.zero_point.clone()
+            own.code_offsets = theirs.code_offsets.clone()
+            graph.insert_after(table.op.output, "mul", [factors], name="shrink")._origin["module"] = table.op.module
+            del table.op._origin[_PARTED_FROM]
+        return bool(pairs)

@@ -1,0 +1,41 @@
+"""Giving 8 bits to the narrow weights whose rounding harms the outputs most for their size."""
+
+import math
+
+from fxq.errors import some
+from fxq.execution.gains import predicted_noise
+from fxq.ir.graph import Graph
+from fxq.passes.protocol import Pass, Samples
+from fxq.passes.raising import Raiser
+from fxq.quant.overrides import Overrides
+from fxq.quant.ownership import quantized_layers
+from fxq.quant.placement import Placement
+from fxq.targets.schemes import at_least
+
+_MOST_SHARE = 0.12  # of the narrow weights
+
+
+class Widen(Pass):
+    name = "8 bits for sensitive layers"
+
+    def __init__(self, placement: Placement, overrides: Overrides | None) -> None:
+        self._placement, self._overrides = placement, overrides
+
+    def apply(self, graph: Graph, samples: Samples) -> bool:
+        raiser, noise = Raiser(graph, self._placement, self._overrides, samples[:1]), predicted_noise(graph, samples)
+        narrow = {
+            op: (noise[quantizer], math.prod(layer.weight.shape))
+            for op, [layer, *_] in quantized_layers(graph).items()
+            if (quantizer := layer.weight_quantizer) and quantizer.format.bits < 8 and op.name not in raiser.held
+        }
+        chosen, room = [], _MOST_SHARE * sum(size for _, size in narrow.values())
+        for op, (harm, size) in sorted(narrow.items(), key=lambda item: -item[1][0] / item[1][1]):
+            if harm and size <= room:
+                chosen.append(op)
+                room -= size
+        if not chosen:
+            return False
+        wide = at_least(self._placement.scheme, 8, self._placement.target.weights)
+        graph._become(raiser.raised({op.name: wide for op in chosen}, "they are sensitive"))
+        graph._notes.append(f"At 8 bits for the sake of accuracy: {some(op.module or op.name for op in chosen)}.")
+        return True

@@ -1,0 +1,56 @@
+"""Weights that stay in their files give what weights in memory do."""
+
+import pytest
+import torch
+import transformers
+
+import fxq
+from fxq._support.deferred import Deferred
+from fxq.cli import checkpoints
+from fxq.passes.rotation import Rotate
+from fxq.quant.placement import without_quantizers
+from tests.support import sqnr, tiny_decoder
+
+
+def test_a_deferred_model_quantizes_alike_and_holds_no_weight(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_SMALLEST_DEFERRED", 1000)
+    tiny_decoder("llama", tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path)
+    held, deferred = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=own) for own in (torch.float32, "auto")
+    )
+    checkpoints.defer_weights(deferred, tmp_path, torch.device("cpu"))
+    batches = list(torch.randint(100, (4, 4, 24)))
+
+    wanted, actual = (fxq.quantize(own, batches, scheme="w4") for own in (held, deferred))
+    assert "GPTQ" in actual.summary() and sqnr(wanted(batches[0]).logits, actual(batches[0]).logits) > 60
+    large = [
+        own for name, own in actual.state_dict().items() if name.endswith(("weight", "code_offsets")) and own.dim() == 2
+    ]
+    assert len(large) == 17 and all(isinstance(own, Deferred) for own in large)
+    actual.save(tmp_path / "saved.fxq")
+    assert sqnr(wanted(batches[0]).logits, fxq.load(tmp_path / "saved.fxq")(batches[0]).logits) > 60
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "rotates"),
+    [
+        ("qwen2", {"tie_word_embeddings": True}, True),
+        pytest.param("mixtral", {"num_local_experts": 2}, True, marks=pytest.mark.exhaustive),
+        pytest.param("gpt2", {}, False, marks=pytest.mark.exhaustive),
+        pytest.param("gemma2", {"attn_implementation": "eager"}, False, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, rotates):
+    model, ids = tiny_decoder(family, **settings), torch.randint(100, (4, 12))
+    with torch.no_grad():
+        for weight in (
+            own for name, own in model.named_parameters() if name.endswith("_proj.weight") and own.shape[1] == 64
+        ):
+            weight[:, 3::32] *= 10
+    quantized = fxq.quantize(model, [ids], scheme="w4", effort="fast")
+    before = sqnr(model(ids).logits, quantized(ids).logits)
+
+    assert Rotate().apply(quantized.graph, []) == rotates
+    assert sqnr(model(ids).logits, without_quantizers(quantized.graph)(ids).logits) > 80
+    assert (sqnr(model(ids).logits, quantized(ids).logits) > before + 1) == rotates
+    assert sqnr(quantized(ids).logits, quantized.convert()(ids, use_cache=True).logits) > 22
