@@ -68,5 +68,7 @@ def _shrink_scales(graph: ir.Graph, product: ir.Node) -> None:
         node = ir.node("Cast", [_stored(graph, name, scales.astype(np.float16))], {"to": ir.DataType.FLOAT})
     else:
         return
-    graph.insert_before(product, node)
+    # With optimizations off, the kernel gives zeros for stored codes beside computed scales, but not for computed ones.
+    graph.insert_before(product, [codes := ir.node("Identity", [product.inputs[1]]), node])
+    product.replace_input_with(1, codes.outputs[0])
     product.replace_input_with(2, node.outputs[0])

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import comparison, distillation, models, plot, pytorch, scaling, training
+from benchmarks import comparison, distillation, generation, models, plot, pytorch, scaling, training
 from benchmarks.workloads import WORKLOADS
 
 
@@ -32,6 +32,9 @@ def main() -> None:
     add("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
     add("--compiled", action="store_true", help="also under torch.compile")
     command(pytorch.tokens_in_pytorch, needs_data=False)
+    command(generation.language_model, needs_data=True)("--effort", default="balanced")
+    for task in (generation.translation, generation.transcription):
+        command(task, needs_data=True)("schemes", nargs="+", metavar="SCHEME")
     for run in (training.digits, training.training_step, scaling.normalization, scaling.more_data, scaling.simulation):
         command(run, needs_data=False)
     arguments = vars(parser.parse_args())

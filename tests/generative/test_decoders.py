@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import onnxruntime_genai as genai
 import pytest
 import torch
@@ -127,3 +128,19 @@ def test_a_table_takes_the_codes_of_its_smoothed_head(tmp_path):
     wanted, simulated = (own(input_ids=ids).logits[0, 8:] for own in (model, quantized))
     assert sqnr(wanted, in_genai(tmp_path / "out", ids[0], 9)) > sqnr(wanted, simulated) - 1.5 > 20
     assert (tmp_path / "out" / "model.onnx").stat().st_size < 4000 * 64 * 1.7
+
+
+def test_scales_in_16_bits_are_right_without_the_runtimes_optimizations(tmp_path):
+    model, batches = tiny_decoder("llama"), prompts()
+    (quantized := fxq.quantize(model, batches, scheme="w4", effort="fast")).export(tmp_path)
+
+    options, ids = onnxruntime.SessionOptions(), batches[0]["input_ids"][:1]
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
+    given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": torch.arange(20)[None]}
+    feed = {
+        own.name: given[own.name] if own.name in given else torch.zeros(1, own.shape[1], 0, own.shape[3])
+        for own in session.get_inputs()
+    }
+    [logits] = session.run(["logits"], {name: own.numpy() for name, own in feed.items()})
+    assert sqnr(quantized(input_ids=ids).logits[:, -1:], torch.tensor(logits)) > 25
