@@ -1,6 +1,7 @@
 """One pass over the batches, and scales for every quantizer."""
 
 import functools
+import itertools
 import math
 import operator
 from collections import Counter
@@ -25,6 +26,8 @@ from fxq.ir.layers import Layer, all_layers, note_limit
 from fxq.ir.views import Operation, Variable, locate, site_of
 from fxq.numerics.pairs import is_quick_to_search, unbiased_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+
+_MOST_IDLE_RUNS = 2
 
 
 @exclusively()
@@ -52,6 +55,7 @@ class Calibrator:
         check_choice("range method", ranges, METHODS)
         self._ranges = ranges
         self._statistics: dict[str, Statistics] = {}
+        self._idle_runs = itertools.count()
         self._attach(graph)
 
     def move_to(self, graph: Graph) -> bool:
@@ -61,7 +65,10 @@ class Calibrator:
         return names == set(self._statistics)
 
     def observe(self, feed: Feed, others: Observers | None = None) -> None:
-        self._executor(feed, together(self.observers, others or {}))
+        """Where there is nothing to measure, as for a language model's weights alone, a few runs show that it fits."""
+        is_idle = not (others or self._sets_ranges or any(own.is_floating_point() for own in feed.inputs))
+        if not is_idle or next(self._idle_runs) < _MOST_IDLE_RUNS:
+            self._executor(feed, together(self.observers, others or {}))
 
     def finish(self, *, keeps_unreached: bool = False) -> None:
         """`keeps_unreached` is for training, whose checkpoints must fit whatever the batches."""
@@ -106,7 +113,7 @@ class Calibrator:
             graph._adopt(graph.plan)
 
     def _attach(self, graph: Graph) -> None:
-        self._graph = graph
+        self._graph, self._sets_ranges = graph, bool(activation_sites(graph))
         sites = [
             op for op in graph.operations.values() if isinstance(op.quantizer, ActivationQuantizer | DynamicQuantizer)
         ]

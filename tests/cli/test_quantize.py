@@ -66,7 +66,7 @@ def test_a_folder_as_users_have_it(tmp_path):
 @pytest.mark.parametrize("content", ["é one\ntwo", "\ufeffé one\r\n\r\n  \r\ntwo\r\n", "é one\rtwo\r"])
 def test_text_as_users_save_it(content, tmp_path):
     (tmp_path / "lines.txt").write_bytes(content.encode())
-    assert read(tmp_path / "lines.txt", from_texts=list) == [["é one", "two"]]
+    assert read(tmp_path / "lines.txt", from_texts=lambda texts, *_: texts.rows) == [("é one",), ("two",)]
 
 
 def test_every_array_format_gives_the_same_batches(tmp_path):
