@@ -1,5 +1,6 @@
 """Telling the side files of an earlier export from files that merely have such a name."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ def side_files_of(path: Path) -> list[Path]:
         path.with_name(f"{path.name}.data"): _holds_tensors,
         path.with_suffix(".encodings"): _holds_encodings,
         path.with_suffix(".table"): _holds_table,
+        **dict.fromkeys(map(path.with_suffix, (".param", ".bin")), _has_stated_hash),
     }
     candidates = [file for file in tests if file != path and file.is_file()]
     graph = _exported_graph(path) if candidates else None
@@ -47,7 +49,15 @@ def _holds_encodings(file: Path, graph: Any) -> bool:
     return _is_float(graph) and names == {annotation.tensor_name for annotation in graph.quantization_annotation}
 
 
+def _has_stated_hash(file: Path, graph: Any) -> bool:
+    stated = {entry.key: entry.value for entry in graph.metadata_props}
+    return stated[f"sha256{file.suffix}"] == hashlib.sha256(file.read_bytes()).hexdigest()
+
+
 def _holds_table(file: Path, graph: Any) -> bool:
+    if any(entry.key == "sha256.table" for entry in graph.metadata_props):
+        return _has_stated_hash(file, graph)
+    # Earlier releases named its rows after the graph's nodes.
     names = {row.split()[0].removesuffix("_param_0") for row in file.read_text(encoding="utf-8").splitlines()}
     return _is_float(graph) and bool(names) and names <= {node.name for node in graph.node}
 

@@ -30,6 +30,8 @@ class Advice:
 
 def measured_advice(graph: Graph, feeds: Sequence[Feed], noise: Mapping[Move, float]) -> Advice | None:
     """The layers that `noise` blames, if switching their quantizers off does lower the error."""
+    if (plan := graph.plan) and not plan.target._runtime.has_float:
+        return None
     layers = quantized_layers(graph)
     unnamed = [op.name for op in layers if not op.module]
     move = ruinous_layers(noise, unnamed, lambda own: len(own) <= min(_MOST_LAYERS, len(layers) - 1))

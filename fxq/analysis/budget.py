@@ -26,7 +26,7 @@ from fxq.passes.protocol import Samples, run_pass
 from fxq.passes.raising import Raised, Raiser, cheapest_first
 from fxq.passes.trials import split
 from fxq.quant.overrides import Overrides
-from fxq.quant.ownership import quantized_layers, quantizers_by_move
+from fxq.quant.ownership import activation_quantizers_by_move, quantized_layers, quantizers_by_move
 from fxq.quant.placement import Placement
 from fxq.targets.schemes import Scheme, name_of
 from fxq.targets.target import Target
@@ -100,9 +100,13 @@ class _Search:
     def climb(self, raised: Raised, level: Scheme | None) -> tuple[Raised, _Outcome]:
         """The fewest further layers at `level` that meet the budget, or else all."""
         current = self.rebuilt(raised)
-        alone = errors_alone(current, leading(self._held_out, _RANKING_SAMPLES), quantizers_by_move(current))
-        noise = {move: 10 ** (-error.sqnr / 10) for move, error in alone.items()}
         layers = quantized_layers(current)
+        weight_bits = min(own.weight_quantizer.format.bits for group in layers.values() for own in group)  # type: ignore[union-attr]
+        keeps_weights = level and level.activations and level.weights.bits <= weight_bits
+        groups = (activation_quantizers_by_move if keeps_weights else quantizers_by_move)(current)
+        acting = {move: group for move, group in groups.items() if group}
+        alone = errors_alone(current, leading(self._held_out, _RANKING_SAMPLES), acting)
+        noise = dict.fromkeys(groups, 0.0) | {move: 10 ** (-error.sqnr / 10) for move, error in alone.items()}
         # With every layer float, nothing would be quantized.
         moves = (move for move in cheapest_first(current, noise, self._raiser.held) if level or len(move) < len(layers))
         choices = [{**raised, **{op.name: level for op in sorted(move)}} for move in moves]
@@ -137,10 +141,11 @@ class _Search:
 
 
 def _levels(target: Target, scheme: Scheme) -> list[Scheme | None]:
-    """The wider schemes that still run on the target's kernels, and then float."""
+    """The wider schemes that still run on the target's kernels, and then float if it has that."""
     names = ("w8a8", "w8a16", "w16a16") if scheme.activations and not scheme.dynamic else ("w8",)
     offered = [target._scheme(name) for name in names if target.schemes is None or name in target.schemes]
-    return [*(own for own in offered if _width(scheme) < _width(own) and _width(own)[0] <= target.kernel_bits), None]
+    wider = [own for own in offered if _width(scheme) < _width(own) and _width(own)[0] <= target.kernel_bits]
+    return [*wider, None] if target._runtime.has_float else [*wider]
 
 
 def _width(scheme: Scheme) -> tuple[int, int]:

@@ -15,10 +15,14 @@ from fxq.targets.target import Target
 _ROUNDS, _MOST_SECONDS = 21, 5.0
 
 
+def runnable_format(target: Target) -> str:
+    return "ncnn" if target.runtime == "ncnn" else "qdq"
+
+
 def export_float(graph: Graph, target: Target, path: Path, sizes: dict[str, int] | None = None) -> None:
     from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
 
-    write_onnx(without_quantizers(graph), target, path, sizes=sizes)
+    write_onnx(without_quantizers(graph), target, path, file_format=runnable_format(target), sizes=sizes)
 
 
 def latencies(sessions: Sequence[Session], inputs: Sequence[Tensor]) -> list[float]:

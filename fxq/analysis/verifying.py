@@ -18,14 +18,15 @@ from fxq._support.files import PathLike
 from fxq._support.threads import exclusively
 from fxq.analysis.analyzing import graph_of, leading_feeds, of_capture
 from fxq.analysis.report import strict_json
-from fxq.analysis.timing import export_float, latencies, megabytes
+from fxq.analysis.timing import export_float, latencies, megabytes, runnable_format
 from fxq.capture.batches import Select
-from fxq.errors import FxqError, first_line
+from fxq.errors import FxqError, first_line, some
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
 from fxq.execution.figures import OutputError, excerpt, output_errors, worst_of
 from fxq.execution.meter import ErrorMeter, compared, sqnr_between
 from fxq.execution.sample import feeds_from, pieces, resized, samples_in
+from fxq.export import ncnn_files
 from fxq.export.divergence import Tapped
 from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_file import write_onnx
@@ -36,6 +37,7 @@ from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.model.quantized import QuantizedModel
 from fxq.model.summary import describe_float_regions
+from fxq.targets.runtime import Runtime
 from fxq.targets.sessions import Session
 
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
@@ -48,12 +50,11 @@ _FLOATS: dict[Any, torch.dtype] = {
     ir.DataType.BFLOAT16: torch.bfloat16,
     ir.DataType.DOUBLE: torch.float64,
 }
-_EXACT_DB = 80.0  # beyond this, float32's own rounding decides
 
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """What `verify` found. It is true if the file is neither wrong nor slower than float.
+    """What `verify` found. It is true unless the file is wrong, is slower than float, or falls back to the CPU.
 
     Attributes:
         runtime: where the file ran.
@@ -63,10 +64,11 @@ class Verification:
         first_divergence: the first tensor at which the file and the simulation part, if they do.
         integer_kernels: how many operators of each type ran on integers.
         float_kernels: the same for convolutions and matrix products that ran in float.
-        latency_ms: for one batch, or None where the target's own runtime was not at hand.
+        latency_ms: for one batch, or None where the target's own runtime was not at hand, or is a simulator.
         output_errors: the file's against float, for each output and each group of its channels.
         float_regions: what the plan leaves in float, and which of that costs a round trip from integers.
         tokens_per_second: for a folder that generates, after the prompt.
+        fallbacks: the nodes that an NPU would leave to the CPU.
     """
 
     runtime: str
@@ -83,6 +85,7 @@ class Verification:
     output_errors: Sequence[OutputError] = ()
     float_regions: Sequence[str] = ()
     tokens_per_second: float | None = None
+    fallbacks: Sequence[str] = ()
 
     @property
     def is_wrong(self) -> bool:
@@ -104,6 +107,10 @@ class Verification:
         if self.tokens_per_second:
             rate = f"{self.tokens_per_second:.0f} tokens a second"
             return f"The folder computes what was simulated, at {rate} ({self.output_errors[0]})."
+        if self.fallbacks:
+            return f"The file computes what was simulated, but would leave the NPU for {some(self.fallbacks)}."
+        if self.latency_ms is None and self.integer_kernels:
+            return "The file computes what was simulated, all of it on the NPU. A simulator tells nothing of speed."
         if self.latency_ms is None or self.float_latency_ms is None:
             return "The file computes what was simulated, by ONNX's rules. It has not run on the target's own runtime."
         if self.is_slower:
@@ -116,7 +123,7 @@ class Verification:
         return strict_json(dataclasses.asdict(self) | derived)
 
     def __bool__(self) -> bool:
-        return not (self.is_wrong or self.is_slower)
+        return not (self.is_wrong or self.is_slower or self.fallbacks)
 
     def __repr__(self) -> str:
         def counted(kernels: dict[str, int]) -> str:
@@ -134,6 +141,8 @@ class Verification:
                 f"Latency: {self.latency_ms:.2f} ms, float {self.float_latency_ms:.2f} ms",
                 f"On integers: {counted(self.integer_kernels)}; products in float: {counted(self.float_kernels)}",
             ]
+        elif self.integer_kernels:
+            lines.append(f"On the NPU: {counted(self.integer_kernels)}")
         return "\n".join([*lines, *self.float_regions])
 
 
@@ -146,7 +155,7 @@ def verify(
     samples: int = 32,
     inputs: Select | None = None,
 ) -> Verification:
-    """Run a QDQ file or a folder that `quantized` exported, beside the simulation and the float model.
+    """Run a file or a folder that `quantized` exported, beside the simulation and the float model.
 
     Args:
         batches: as for `quantize`. Of an iterator or a loader, the first 256 are read.
@@ -162,34 +171,41 @@ def verify(
     graph, target, path = graph_of(quantized), quantized._target, Path(path)
     if path.is_dir() and generates(path):
         return _of_folder(graph, path, leading_feeds(graph, batches, min(samples, _MOST_STEPPED), inputs))
-    model = _read(path := path / DECODER if path.is_dir() else path, graph)
+    is_ncnn = runnable_format(target) == "ncnn"
+    model = _read(path := path / DECODER if path.is_dir() else path, graph, may_be_float=is_ncnn)
+    altered = ncnn_files.altered_file(model, path) if is_ncnn else None
     sizes, feeds = _fixed_sizes(model, graph), _feeds_of_all_sizes(graph, batches, samples, inputs)
     if float_type := _other_float_type(model, graph):
         graph = with_float_interface(graph, float_type)
+    if is_ncnn:  # its files take one sample, and none should go unused
+        feeds = [one for feed in feeds for one in pieces(graph, feed, 1)]
     feeds = [resized(graph, feed.inputs, sizes) for feed in feeds]
-    session = target._runtime.open(path)
+    runtime = target._runtime.at_hand()
+    session = runtime.open(path)
     reference, simulated, actual = _outputs(graph, Dequantizing(session, model, list(graph.outputs)), feeds, path)
     sqnr, predicted = (_sqnr(graph, reference, own, feeds) for own in (actual, simulated))
     agreements = [sqnr_between(graph, *each) for each in zip(simulated, actual, feeds, strict=True)]
     opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
-    parted = _first_altered(model, functools.partial(write_onnx, graph, target, opset=opset, sizes=sizes))
-    if parted is None:
-        with Tapped(graph, model, target._runtime.open, True) as tapped:
+    export = functools.partial(write_onnx, graph, target, file_format=runnable_format(target), opset=opset, sizes=sizes)
+    parted = altered or _first_altered(model, export)
+    if parted is None and not is_ncnn:
+        # A simulator's own arithmetic moves many codes by a step, so it is judged by its outputs alone.
+        with Tapped(graph, model, (runtime if runtime.runs_here else Runtime()).open, True) as tapped:
             suspects = dict.fromkeys([feeds[0], feeds[agreements.index(min(agreements))]])
             found = (tapped.first_divergence(feed, with_outputs=False) for feed in suspects)
             parted = next((own.tensor for own in found if own), None)
-    is_off = min(agreements) < min(predicted, _EXACT_DB) - _LARGEST_GAP_FOR_A_SIZE_DB
-    if parted is None and (is_off or sqnr < min(predicted, _EXACT_DB) - _LARGEST_GAP_DB):
+    expected = min(predicted, runtime.exact_db)
+    is_off = min(agreements) < expected - _LARGEST_GAP_FOR_A_SIZE_DB
+    if parted is None and (is_off or sqnr < expected - _LARGEST_GAP_DB):
         parted = next(iter(graph.outputs))
     excerpts = ([excerpt(graph, *each) for each in zip(own, feeds, strict=True)] for own in (reference, actual))
     errors = [*output_errors(graph, *excerpts), *of_capture(quantized)]
-    is_real = target._runtime.runs_here
-    integer, floating = map(dict, session.kernels()) if is_real else ({}, {})
+    integer, floating = map(dict, session.kernels())
     with tempfile.TemporaryDirectory() as folder:
         export_float(graph, target, plain := Path(folder, "float.onnx"), sizes)
-        times = latencies([session, target._runtime.open(plain)], feeds[0].inputs) if is_real else None
+        times = latencies([session, runtime.open(plain)], feeds[0].inputs) if runtime.runs_here else None
         return Verification(
-            runtime=target._runtime.title,
+            runtime=runtime.title,
             sqnr=sqnr,
             simulated_sqnr=predicted,
             agreement=_sqnr(graph, simulated, actual, feeds),
@@ -198,10 +214,11 @@ def verify(
             float_kernels=floating,
             latency_ms=times[0] if times else None,
             float_latency_ms=times[1] if times else None,
-            megabytes=megabytes(path),
+            megabytes=megabytes(path.with_suffix(".bin") if is_ncnn else path),
             float_megabytes=megabytes(plain),
             output_errors=errors,
             float_regions=describe_float_regions(graph, target._plan_for(graph)),
+            fallbacks=session.fallbacks(),
         )
 
 
@@ -280,7 +297,7 @@ def _other_float_type(model: ir.Model, graph: Graph) -> torch.dtype | None:
     return next((own for own, variable in types if own not in (None, variable.dtype)), None)
 
 
-def _read(path: Path, graph: Graph) -> ir.Model:
+def _read(path: Path, graph: Graph, *, may_be_float: bool) -> ir.Model:
     if not path.is_file():
         raise FxqError(f"There is no file {path}. Write it with `export` first.")
     try:
@@ -291,7 +308,7 @@ def _read(path: Path, graph: Graph) -> ir.Model:
         raise FxqError(f"{path} takes {names}, but the model {list(graph.inputs)}. Pass the file that it exported.")
     read = (value for node in model.graph.all_nodes() for value in node.inputs if value and value.is_initializer())
     has_codes = any(value.dtype and value.dtype.bitwidth <= 16 and value.dtype != ir.DataType.BOOL for value in read)
-    if not has_codes and any(op.quantizer for op in graph.operations.values()):
+    if not (has_codes or may_be_float) and any(op.quantizer for op in graph.operations.values()):
         raise FxqError(
             f"{path} is a float graph, which only its own toolchain quantizes. Verify one with format='qdq'."
         )

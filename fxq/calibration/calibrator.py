@@ -14,7 +14,7 @@ from torch import Tensor
 from fxq._support.distributed import failing_together
 from fxq._support.progress import track
 from fxq._support.threads import exclusively
-from fxq.calibration.discarded import useful_range
+from fxq.calibration.discarded import useful_range, without_masks
 from fxq.calibration.ranges import METHODS, weight_range
 from fxq.calibration.statistics import Statistics
 from fxq.errors import FxqError, check_choice, some
@@ -138,9 +138,10 @@ class Calibrator:
         floor = useful_range(site.output)[0] if (site := variable.sole_consumer) and site.quantizer else -math.inf
         # Once channels are rescaled, each has a floor of its own.
         floors = floor if isinstance(floor, Tensor) and floor.amin() < floor.amax() else None
+        unmasked = without_masks(variable)
 
         def observe_range(values: Tensor, feed: Feed) -> None:
-            values = values if floors is None else values.maximum(floors)
+            values = unmasked(values) if floors is None else values.maximum(floors)
             # NaN in the padding of an input would reach real positions through attention.
             statistics.update(feed.without_padding(values) if variable.producer else values)
 

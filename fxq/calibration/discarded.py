@@ -1,12 +1,15 @@
 """The values that an activation function discards. A range need not cover them."""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
 from fxq.ir.layers import layer_of, unquantized
 from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, Variable, clamp_bounds, passes_scale
+from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.targets import masks
 
 Bound = Tensor | float
 
@@ -39,10 +42,25 @@ def useful_range(variable: Variable) -> tuple[Bound, Bound]:
         return -_OF_AN_INTEGER_SIGMOID, _OF_AN_INTEGER_SIGMOID
     if op.type == "sigmoid" and (factor := op.output.sole_consumer) and factor._is_helper:
         return -_OF_A_GATE, _OF_A_GATE
+    if op.type in ("maximum", "minimum") and op._choice.kernel and (bound := unquantized(op["other"])).is_constant:
+        least, most = (float(end) for end in bound.value.aminmax())
+        low, high = useful_range(site.output) if (site := op.output.sole_consumer) and site.quantizer else _ALL
+        if isinstance(low, float) and isinstance(high, float):
+            return (max(low, least), high) if op.type == "maximum" else (low, min(high, most))
     if passes_scale(op) and len(op.outputs) == 1:
         low, high = useful_range(op.output)
         return (low, high) if isinstance(low, float) else _ALL
     return _FLAT_BEYOND.get(op.type, _ALL)
+
+
+def without_masks(variable: Variable) -> Callable[[Tensor], Tensor]:
+    """From the values of a variable that is quantized, those that its range must cover."""
+    site = next((op for op in variable.consumers if isinstance(op.quantizer, ActivationQuantizer)), None)
+    if site and (axis := masks.softmax_axis(variable)) is not None:
+        bits, may_be_masked = site._operator.format.bits, masks.may_be_masked(variable)
+        return lambda scores: masks.telling_scores(scores, axis, bits, may_be_masked=may_be_masked)
+    is_mask = site and masks.only_softmax_reads(variable) and any(op._choice.kernel for op in site.children)
+    return lambda values: values.clamp(min=masks.MASKED) if is_mask else values
 
 
 def gate_factor(product: Operation) -> Operation | None:

@@ -123,7 +123,7 @@ def _outputs(arguments: argparse.Namespace, file_format: str, parts: Collection[
         return [_for_part(path, part) for part in parts] or [path]
 
     graphs, saved = each(arguments.output), each(arguments.save) if arguments.save else []
-    described = [graph.with_suffix(SUFFIXES[file_format]) for graph in graphs if file_format in SUFFIXES]
+    described = [graph.with_suffix(suffix) for graph in graphs for suffix in SUFFIXES.get(file_format, ())]
     return [*graphs, *saved, *described, *(graph.with_name(f"{graph.name}.data") for graph in graphs)]
 
 

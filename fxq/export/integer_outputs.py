@@ -42,3 +42,6 @@ class Dequantizing:
 
     def kernels(self) -> tuple[Counter[str], Counter[str]]:
         return self._session.kernels()
+
+    def fallbacks(self) -> list[str]:
+        return self._session.fallbacks()

@@ -10,18 +10,18 @@ from torch import Tensor
 from fxq.errors import FxqError
 from fxq.export.markers import DOMAIN, Marker, kernel_of
 from fxq.export.writing import NodeWriter
-from fxq.ir.layers import Layer, layers_of
+from fxq.ir.layers import Layer, layers_of, unquantized
 from fxq.ir.plan import Plan
 from fxq.ir.views import Variable
 from fxq.numerics.formats import Format
 from fxq.numerics.pairs import kernel_rows
-from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, WeightQuantizer
 from fxq.targets.target import Target
 
 
 class Lowering(NodeWriter):
     def __init__(self, graph: ir.Graph, plan: Plan[Target], opset: int) -> None:
-        super().__init__(graph)
+        super().__init__(graph, keeps_codes_apart=plan.target._runtime.ties_grids_to_names)
         self.plan, self.runtime, self.opset = plan, plan.target._runtime, opset
 
     def run(self, markers: Sequence[Marker]) -> None:
@@ -60,9 +60,7 @@ class Lowering(NodeWriter):
         if values.dtype == ir.DataType.UINT8:  # an image's bytes are their own codes
             return self._dequantize(values, scale, zero_point)
         # A runtime may delete a ReLU before a float format, and merge two grids in a row into a third.
-        if format.exponent_bits or (
-            (source := values.producer()) and source.op_type == "DequantizeLinear" and source.inputs[1] is not scale
-        ):
+        if format.exponent_bits or self._may_merge(values, scale, dtype):
             values = self._barrier(None, values)
         if 8 < format.bits < 16:  # runtimes have no Clip for 16-bit integers
             ends = ((end - quantizer.zero_point) * quantizer.scale for end in (format.lowest, format.highest))
@@ -75,6 +73,22 @@ class Lowering(NodeWriter):
             codes = self.node("Clip", codes, *(self._store("end", end, dtype) for end in ends))
         return self._dequantize(codes, scale, zero_point)
 
+    def _may_merge(self, values: ir.Value, scale: ir.Value, dtype: ir.DataType) -> bool:
+        source = values.producer()
+        if not (source and source.op_type == "DequantizeLinear" and source.inputs[1] is not scale):
+            return False
+        return not self.runtime.prefers_integers or source.inputs[2].dtype == dtype  # type: ignore[union-attr]
+
+    def _operand(self, marker: Marker) -> ir.Value:
+        quantizer, constant = marker.variable.quantizer, unquantized(marker.variable)
+        assert isinstance(quantizer, WeightQuantizer)
+        dtype, name = _container(quantizer.format, packed=False), marker.variable.name
+        return self._dequantize(
+            self._store("codes", quantizer.codes(constant.value), dtype, name),
+            self._store("scale", quantizer.scale.reshape(()), name=name),
+            self._store("zero_point", quantizer.zero_point.reshape(()), dtype, name),
+        )
+
     def _barrier(self, marker: Marker | None, values: ir.Value) -> ir.Value:
         return self.node(self.runtime.barrier, values) if self.runtime.barrier else values
 
@@ -82,7 +96,7 @@ class Lowering(NodeWriter):
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
         format, choice = layer.weight_quantizer.format, self.plan[layer.op]
-        dtype = _container(format, packed=not choice.kernel and self.opset >= 21)
+        dtype = _container(format, packed=(self.runtime.packs_weights or not choice.kernel) and self.opset >= 21)
         if choice.kernel and choice._saturates and not layer.weight_quantizer.paired:
             dtype = ir.DataType.UINT8  # kernels for two unsigned operands are slower, but never saturate
         tensors = self._weight_tensors(layer, dtype, transposed)
@@ -151,7 +165,9 @@ class Lowering(NodeWriter):
         """Rows are gathered first and scaled after. DequantizeLinear would expand the whole table on every call."""
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
-        format = layer.weight_quantizer.format
+        format, kernel = layer.weight_quantizer.format, kernel_of(layer.op, self.plan)
+        if kernel and (rows := kernel._write_rows(self, layer, indices)) is not None:
+            return rows
         if format.block or format.bits < 8 or format.exponent_bits:
             return self.node("Gather", self._weight(marker), indices)
         readers = (own for site in layer.weight.consumers for op in site.children for own in layers_of(op))

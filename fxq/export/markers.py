@@ -29,7 +29,7 @@ DOMAIN = "fxq"
 
 @dataclass(frozen=True)
 class Marker:
-    kind: Literal["activation", "weight", "bias", "conv", "linear", "embedding", "barrier", "kernel"]
+    kind: Literal["activation", "weight", "bias", "operand", "conv", "linear", "embedding", "barrier", "kernel"]
     variable: Variable  # that the marker yields
     layer: Layer | None = None
     grid: Variable | None = None  # whose quantizer an activation borrows
@@ -58,7 +58,7 @@ class _Marking:
         self.markers: list[Marker] = []
         self._graph, self._plan, self._has_qdq = graph, plan, has_qdq
         self._runtime = plan.target._runtime if has_qdq else Runtime()
-        self._absorbed = {op for op in graph.operations.values() if has_qdq and _is_absorbed(op)}
+        self._absorbed = {op for op in graph.operations.values() if has_qdq and _is_absorbed(op, plan)}
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
         self._values = Values(zip(self._graph.inputs.values(), inputs, strict=True))
@@ -74,7 +74,9 @@ class _Marking:
 
     def _operation(self, op: Operation) -> Any:
         if isinstance(op.quantizer, WeightQuantizer | BiasQuantizer):
-            return None  # each layer marks its own
+            if all(map(layers_of, op.children)):
+                return None  # each layer marks its own
+            return self._mark(Marker("operand", op.output), [], op.output.shape)
         # A quantizer with blocks only simulates what a kernel does by itself.
         if op in self._absorbed or (isinstance(op.quantizer, DynamicQuantizer) and op.quantizer.format.block):
             return self._values[op.inputs[0]]
@@ -154,12 +156,13 @@ class _Marking:
         return _node(f"{DOMAIN}::Marker", inputs, {"index": len(self.markers) - 1}, shape)
 
 
-def _is_absorbed(op: Operation) -> bool:
+def _is_absorbed(op: Operation, plan: Plan[Target]) -> bool:
     """Whether `op` is a clamp that changes no code of the quantizer after it."""
     site = op.output.sole_consumer if op.type in CLAMPS else None
     if not (site and isinstance(quantizer := site.quantizer, ActivationQuantizer)):
         return False
-    if (bounds := clamp_bounds(op)) is None:
+    is_kernel = plan[op].kernel and plan[op].operations == (op.name,)
+    if is_kernel or (bounds := clamp_bounds(op)) is None:
         return False
     low, high = bounds
     scale, zero_point, format = float(quantizer.scale), float(quantizer.zero_point), quantizer.format

@@ -11,7 +11,7 @@ from fxq._support.leftovers import side_files_of
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
 from fxq.errors import FxqError, NotRunWarning, check_choice, suggest, warn
-from fxq.export import opsets, side_files
+from fxq.export import ncnn_files, opsets, side_files
 from fxq.export.checking import FileCheck
 from fxq.export.onnx_model import build_model, save_model
 from fxq.ir.float32 import with_float_interface
@@ -40,19 +40,27 @@ def write_onnx(
     if float_type is not None and graph._has_integer_outputs:
         raise FxqError("This model has integer outputs. Leave out float_type.")
     graph = graph if float_type is None else with_float_interface(graph, float_type)
-    signature = _with_sizes(graph._signature, sizes or {}, fix_all=target.static_graph)
+    is_ncnn = file_format == "ncnn"
+    sizes = {**(ncnn_files.one_sample(graph) if is_ncnn else {}), **(sizes or {})}
+    signature = _with_sizes(graph._signature, sizes, fix_all=target.static_graph)
     if signature != graph._signature:
         graph = graph._fork()
         graph._signature = signature
     model, side_text = build_model(graph, target, file_format, opset)
     with replacing(path, side_files_of) as scratch:
-        if side_text is not None:
-            scratch.with_suffix(side_files.SUFFIXES[file_format]).write_text(side_text, encoding="utf-8")
+        if is_ncnn and ncnn_files.can_convert():
+            ncnn_files.write_ncnn(graph, model, side_text or "", scratch)
+        elif side_text is not None and not is_ncnn:
+            scratch.with_suffix(".encodings").write_text(side_text, encoding="utf-8")
         save_model(model, scratch)
         if opset < opsets.LOWEST_TRANSLATED:
             opsets.check_downgraded(scratch, opset)
         not_run = FileCheck(graph, target, file_format, opset).run(model, scratch) if check else None
-    if not_run:
+        if check and is_ncnn and ncnn_files.can_convert():
+            not_run = ncnn_files.check_ncnn(graph, scratch)
+    if is_ncnn and not ncnn_files.can_convert():
+        warn(f"{path} is only a float graph. For ncnn's int8 files and table, install the 'ncnn' extra.", NotRunWarning)
+    elif not_run:
         warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)
 
 
@@ -60,8 +68,8 @@ def _check_format(graph: Graph, file_format: str, path: Path) -> None:
     check_choice("format", file_format, FILE_FORMATS)
     if file_format != "qdq":
         side_files.check_describable(graph, file_format)
-        if path.suffix == side_files.SUFFIXES[file_format]:
-            raise FxqError(f"{path} is the name of the side file. Name the graph, such as {path.with_suffix('.onnx')}.")
+        if path.suffix in side_files.SUFFIXES[file_format]:
+            raise FxqError(f"{path} is the name of a side file. Name the graph, such as {path.with_suffix('.onnx')}.")
         return
     for module in graph.modules():
         if isinstance(module, ActivationQuantizer) and module.format.rounding != "half_even":

@@ -15,13 +15,13 @@ from fxq.errors import FxqError
 from fxq.export.lowering import Lowering
 from fxq.export.markers import Marker
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers
+from fxq.ir.layers import Layer, all_layers, unquantized
 from fxq.ir.plan import Plan
 from fxq.numerics.formats import Format
-from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, GridQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, GridQuantizer, WeightQuantizer
 from fxq.targets.target import Target
 
-SUFFIXES = {"encodings": ".encodings", "ncnn": ".table"}
+SUFFIXES = {"encodings": (".encodings",), "ncnn": (".param", ".bin", ".table")}
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,13 @@ class FloatLowering(Lowering):
             values = self.node("Identity", values)
         self._grids[values] = _Grid.of(marker.variable.quantizer)
         return values
+
+    def _operand(self, marker: Marker) -> ir.Value:
+        quantizer, constant = marker.variable.quantizer, unquantized(marker.variable)
+        assert isinstance(quantizer, WeightQuantizer)
+        stored = self._store("float", quantizer(constant.value), name=constant.name)
+        self._grids[stored] = _Grid.of(quantizer)
+        return stored
 
     def _barrier(self, marker: Marker | None, values: ir.Value) -> ir.Value:
         return values

@@ -16,8 +16,8 @@ _ANNOTATION = "quant_parameter_tensor_names"  # where onnx_ir keeps a value's qu
 class NodeWriter:
     """Records nodes, which then take the place of one in the graph."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph, self._tape, self._name = graph, Tape(), ""
+    def __init__(self, graph: ir.Graph, *, keeps_codes_apart: bool = False) -> None:
+        self.graph, self._tape, self._name, self._keeps_codes_apart = graph, Tape(), "", keeps_codes_apart
         self._stored: dict[tuple[Any, ...], ir.Value] = {}
 
     def node(self, type: str, /, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
@@ -44,7 +44,8 @@ class NodeWriter:
         """An initializer. Equal ones are one, so that shared weights stay shared."""
         dtype = ir.DataType[dtype] if isinstance(dtype, str) else dtype
         array, name = _array(tensor, dtype), f"{name or self._name}.{role}"
-        if (key := _key(array)) not in self._stored:
+        owner = [name] if role == "codes" and self._keeps_codes_apart else []
+        if (key := (*_key(array), *owner)) not in self._stored:
             while name in self.graph.initializers:
                 name += "_"
             self._stored[key] = ir.val(name, dtype, array.shape, const_value=ir.Tensor(array, dtype, name=name))

@@ -10,8 +10,8 @@ from fxq.passes.clipping import ClipRanges
 from fxq.passes.equalization import Equalize
 from fxq.passes.gptq import Gptq
 from fxq.passes.protocol import Pass
-from fxq.passes.rescue import Rescue
 from fxq.passes.rotation import Rotate
+from fxq.passes.sixteen_bits import remedy
 from fxq.passes.smoothquant import SmoothQuant
 from fxq.passes.trials import Step, Trials
 from fxq.passes.tying import Tie, parted
@@ -56,7 +56,7 @@ def steps_of_effort(
         Step(Gptq(sequential=True, descends=effort == "best"), lambda trials: trials.is_narrow),
         late_clipping,
         Step(
-            Rescue(placement, overrides),
+            remedy(placement, overrides),
             lambda trials: not for_training and _is_ruined(trials),
             least_gain=1.0,
             rescales=True,

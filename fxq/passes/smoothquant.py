@@ -99,7 +99,9 @@ def complete_smoothing(graph: Graph) -> None:
 
 
 def _sites(graph: Graph, fold: bool) -> tuple[dict[Operation, list[Layer]], dict[Operation, Layer]]:
-    """Those before layers, and those after a convolution."""
+    """Those before layers, and those after a convolution. An NPU has no room for the float operators that they take."""
+    if fold and (plan := graph.plan) and plan.target._runtime.prefers_integers:
+        return {}, {}
     return _smoothable(graph, ("linear", "conv") if fold else ("linear",)), stretchable(graph) if fold else {}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, Variable
 from fxq.rewrite.pattern import call
@@ -23,6 +24,12 @@ def bytes_behind(variable: Variable) -> Variable | None:
         return None
     cast = centring.inputs[0].producer
     return cast.inputs[0] if cast and cast.type == "to" and cast.inputs[0].dtype == torch.uint8 else None
+
+
+def centring_steps(graph: Graph) -> set[Operation]:
+    """The casts and subtractions that a file leaves out, since it reads the bytes as codes."""
+    ends = (op for op in graph.operations.values() if op.type == "sub" and bytes_behind(op.output))
+    return {step for op in ends for step in (op, *op.parents)}
 
 
 def fold_normalization(layer: Layer) -> None:

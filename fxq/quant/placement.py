@@ -3,6 +3,9 @@
 A layer's input is quantized. Its output is only where the kernel needs that. Other operators run on integers when all
 they read is quantized already and a layer wants their result. So a CNN stays integer, while a transformer's residual
 stream, norms and softmax stay float, as does a tail that mixes ranges.
+
+An NPU's kernels are worth quantizers wherever they match. There an operator without a weight takes the bits of the
+layer before it, and a tensor is converted where two widths meet.
 """
 
 import dataclasses
@@ -14,7 +17,7 @@ from dataclasses import dataclass
 import torch
 
 from fxq.capture.ends import BOTH_ENDS, Ends
-from fxq.errors import FxqError
+from fxq.errors import FxqError, some
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
@@ -22,14 +25,20 @@ from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, Variable, clamp_bounds, locate, passes_scale, site_of
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, Quantizer, WeightQuantizer
-from fxq.quant.bytes import BYTE_RANGE, bytes_behind, fold_normalization
+from fxq.quant.bytes import BYTE_RANGE, bytes_behind, centring_steps, fold_normalization
+from fxq.quant.ownership import leaders_of
 from fxq.quant.regions import respell_for_integers, stranded_helpers
+from fxq.quant.respelling import respell
 from fxq.quant.selection import select_schemes
 from fxq.rewrite.identities import READS_STRIDES
+from fxq.targets.beforehand import BEFOREHAND, known_beforehand
 from fxq.targets.kernels import Kernel, Match, Operands
+from fxq.targets.masks import MASKED, only_softmax_reads
 from fxq.targets.planning import candidates, may_saturate, survey
 from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
+
+_NEGLIGIBLE = 1e-9  # such a constant guards a division. It becomes zero, since no kernel takes so fine a grid
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,8 @@ class Placement:
         """
         if any(op.quantizer for op in graph.operations.values()):
             raise FxqError(f"{graph.name} is already quantized. Start again from the float model.")
-        schemes, reasons = select_schemes(graph, self.target, self.scheme, overridden, self.ends)
+        target = self.target._runtime.for_training(self.target) if self.for_training else self.target
+        schemes, reasons = select_schemes(graph, target, self.scheme, overridden, self.ends)
         _check_parameters(graph, schemes)
         if self.target.static_graph and (loop := next((op for op in graph.operations.values() if op.subgraphs), None)):
             raise FxqError(
@@ -60,15 +70,20 @@ class Placement:
         if why is None and not self.for_training:  # checkpoints hold a scale for each of the model's own operators
             for layer in (layer for layer, scheme in schemes.items() if _takes_bytes(scheme)):
                 fold_normalization(layer)
-            if respell_for_integers(graph, self.target, schemes, overridden):
-                schemes, reasons = select_schemes(graph, self.target, self.scheme, overridden, self.ends)
-        for layer in stranded_helpers(graph, self.target, schemes, overridden):
+            overridden = respell(graph, target, overridden)
+            if respell_for_integers(graph, target, schemes, overridden):
+                schemes, reasons = select_schemes(graph, target, self.scheme, overridden, self.ends)
+        for layer in stranded_helpers(graph, target, schemes, overridden):
             reasons[layer.op.name] = "it lies outside the integer kernels"
             del schemes[layer]
         graph.requires_grad_(False)
         prefer_channels_last(graph)
-        _Placer(graph, self, schemes, overridden).run()
+        placer = _Placer(graph, dataclasses.replace(self, target=target), schemes, overridden)
+        placer.run()
+        reasons |= {op.name: BEFOREHAND for op in placer.known if _computes_floats(op)}
         graph._adopt(survey(graph, self.target, {name: (why or {}).get(name, own) for name, own in reasons.items()}))
+        if not target._runtime.has_float:
+            _refuse_float(graph, self, placer.unplaced)
         for layer in schemes:  # last, since sharing a scale replaces quantizers
             if layer.bias and layer.bias.is_parameter and layer.bias.shape == (layer.channels,):
                 quantize_bias(layer, layer.bias, layer.op._choice._bias_bits)
@@ -104,19 +119,30 @@ class _Placer:
         self.matches: dict[Operation, Match] = {}
         self.wanted: dict[Variable, set[Format]] = defaultdict(set)
         self.shared: dict[tuple[object, ...], Variable] = {}
+        self.fused: set[Operation] = set()
+        self.is_whole = self.target._runtime.prefers_integers
+        self.known = known_beforehand(graph) if self.is_whole else set()
+        self.leaders = leaders_of(graph) if self.is_whole else {}
+        self.followed = {op for layer in schemes for op in layer.op.upstream()} if self.is_whole else set()
+        on_bytes = {layer.input.producer for layer, scheme in schemes.items() if _takes_bytes(scheme)}
+        centring = {step for op in centring_steps(graph) & on_bytes for step in (op, *op.parents)}
+        self.unplaced = self.known | (centring if self.is_whole else set())  # what the runtime never computes
 
     def run(self) -> None:
         operations, format = list(self.graph.operations.values()), self._output_format()
         if format:
             self.wanted |= {output: {format} for output in self._float_outputs()}
+        operations = [op for op in operations if op not in self.unplaced]
         for op in reversed(operations):
             self._choose_kernel(op)
             self._note_demand(op)
         for op in operations:
             for layer in self.layers.get(op, ()):
                 self._quantize_layer(layer)
-            if (match := self.matches.get(op)) and match.root == op:
-                self._quantize_kernel(match)
+            if (match := self.matches.get(op)) and match.root == op and op not in self.fused:
+                (self._quantize_to_one_width if match.kernel._has_one_width else self._quantize_kernel)(match)
+            elif self.is_whole and passes_scale(op):
+                self._quantize_before_moving(op)
         if format:
             self._quantize_outputs(format)
 
@@ -143,7 +169,8 @@ class _Placer:
 
     def _quantize_outputs(self, format: Format) -> None:
         for output in self._float_outputs():
-            if not isinstance(output.quantizer, ActivationQuantizer):
+            source = output.quantizer
+            if not isinstance(source, ActivationQuantizer) or (self.is_whole and source.format != format):
                 self.graph._replace_output(output, self._once(output, ActivationQuantizer(format)))
         self.graph._has_integer_outputs = True
 
@@ -159,11 +186,27 @@ class _Placer:
 
     def _own_format(self, match: Match) -> Format | None:
         """To which a kernel that is worth quantizers of its own takes its inputs."""
+        if match.kernel._has_one_width:
+            return self._width(match.root)
         if match.layers:
             return self._static_format(match.layers[0])
         scheme = self.overridden.get(match.root) or self.placement.scheme
         format = scheme.activations if match.kernel.quantizes_inputs and not scheme.dynamic else None
         return format if format and match.kernel._takes(format) else None
+
+    def _width(self, op: Operation) -> Format | None:
+        """In which an NPU computes `op`. What follows the last layer is small, and may mix ranges, so it is widest."""
+        leader = op if op in self.overridden else self.leaders.get(op)
+        if leader is None:
+            wanted = (format for output in op.outputs for format in self.wanted[output])
+            format = max(wanted, key=lambda own: own.bits, default=self.placement.scheme.activations)
+        elif leader in self.layers and self.layers[leader][0].kind != "embedding":
+            format = self._static_format(self.layers[leader][0])
+        else:
+            scheme = self.overridden.get(leader, self.placement.scheme if leader in self.layers else None)
+            format = scheme.activations if scheme and not scheme.dynamic else None
+        is_tail = op not in self.followed and op not in self.layers and op not in self.overridden
+        return dataclasses.replace(format, bits=self.target.kernel_bits) if format and is_tail else format
 
     def _note_demand(self, op: Operation) -> None:
         """Record in which formats the operations downstream want the inputs of `op`."""
@@ -195,22 +238,46 @@ class _Placer:
         ):
             self._quantize_output(match)
 
-    def _quantize_output(self, match: Match) -> None:
+    def _quantize_to_one_width(self, match: Match) -> None:
+        has_constants = any(op.inputs[port].is_constant for op, port in match.edges)
+        if (format := self._width(match.root)) is None or (has_constants and self.placement.for_training):
+            return
+        for op, port in match.edges:
+            operand, own = op.inputs[port], match.kernel._operand_format(op, port, format)
+            if operand.is_constant:
+                op.set_input(port, self._once(operand, _constant_quantizer(operand, own)))
+            elif getattr(operand.quantizer, "format", None) != own:
+                op.set_input(port, self._once(operand, ActivationQuantizer(own)))
+        if match.kernel.output == "quantized":
+            self._quantize_output(match, format)
+
+    def _quantize_before_moving(self, op: Operation) -> None:
+        """So that an NPU moves integers."""
+        source, wanted = op.inputs[0], [format for output in op.outputs for format in self.wanted[output]]
+        if source.dtype == torch.float32 and not source.quantizer and op not in self.kept_float:
+            format = max(wanted, key=lambda own: own.bits, default=None)
+            if format := format or (None if self.target._runtime.has_float else self._width(op)):
+                op.set_input(0, self._once(source, ActivationQuantizer(format)))
+
+    def _quantize_output(self, match: Match, format: Format | None = None) -> None:
         kernel, output = match.kernel, match.root.output
         if not kernel.output_range and (activation := output.sole_consumer) and self._is_fused(activation):
             output = activation.output
+            self.fused.update([activation] * kernel._has_one_width)
+        quantizer = ActivationQuantizer(format or self._wanted_format(match, output), kernel.output_range)
+        self.graph.replace(output, quantized := self.graph._quantize(output, quantizer))
+        if kernel.shares_scale:
+            self._share_scale(match, quantized)
+
+    def _wanted_format(self, match: Match, output: Variable) -> Format:
         wanted = self.wanted[output]
         sources = (variable.quantizer for op in match.operations for variable in op.inputs)
         formats = (
             wanted if len(wanted) == 1 else (own.format for own in sources if isinstance(own, ActivationQuantizer))
         )
         format = next(iter(formats))
-        if len(wanted) != 1 or format.bits > (kernel.bits or 8) or not self._only_layers_read(output):
-            format = _widened(format, kernel)
-        quantized = self.graph._quantize(output, ActivationQuantizer(format, kernel.output_range))
-        self.graph.replace(output, quantized)
-        if kernel.shares_scale:
-            self._share_scale(match, quantized)
+        fits = len(wanted) == 1 and format.bits <= (match.kernel.bits or 8) and self._only_layers_read(output)
+        return format if fits else _widened(format, match.kernel)
 
     def _is_fused(self, op: Operation) -> bool:
         is_allowed = op.type in self.target.fused_activations and op not in self.kept_float
@@ -287,6 +354,37 @@ def quantize_bias(layer: Layer, bias: Variable, bits: int | None) -> None:
     sources = (layer.input.quantizer, layer.weight_quantizer) if bits else None
     quantizer: Quantizer = BiasQuantizer(layer.channels, sources, bits or 32)  # type: ignore[arg-type]
     layer.op.set_input("bias", layer.op.graph._quantize(bias, quantizer))
+
+
+def _constant_quantizer(constant: Variable, format: Format) -> WeightQuantizer:
+    """For an operand that is no layer's weight. Its range needs no calibration."""
+    quantizer, values = WeightQuantizer(format, constant.shape, 0), constant.value.detach()
+    low, high = (values.clamp(min=MASKED) if only_softmax_reads(constant) else values).aminmax()
+    quantizer.to(values.device).set_range(low, high.where(values.abs().amax() > _NEGLIGIBLE, 1.0))
+    return quantizer
+
+
+def _computes_floats(op: Operation) -> bool:
+    return any(own.is_tensor and own.dtype.is_floating_point for own in (*op.inputs, *op.outputs))
+
+
+def _refuse_float(graph: Graph, placement: Placement, unplaced: set[Operation]) -> None:
+    """For a chip that computes nothing but integers."""
+    runtime, lacking = placement.target._runtime, list[Operation]()
+    for op in graph.operations.values():
+        if not (op.quantizer or op in unplaced or op._choice.kernel or not op.output.is_tensor):
+            lacking += [op] * (_computes_floats(op) or not runtime.takes_indices(op))
+    # What follows a float operation may be float only for that reason.
+    if causes := [op for op in lacking if op._choice.reason and not set(op.parents) & set(lacking)] or lacking:
+        first, others = causes[0], {op.type for op in causes} - {causes[0].type}
+        raise FxqError(
+            f"The target {placement.target.name!r} computes only integers, and cannot run {locate(first)}: "
+            f"{first._choice.reason}. {f'Nor can it run {some(sorted(others))}. ' if others else ''}"
+            + "Training keeps the model's own operators, so `quantize` may take what `prepare_qat` does not. "
+            * placement.for_training
+            + "Use other operators there, quantize the parts around it with submodules=[...], or use a target that has "
+            "float, such as 'qnn'."
+        )
 
 
 def _takes_bytes(scheme: Scheme) -> bool:

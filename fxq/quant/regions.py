@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layer_of
 from fxq.ir.views import Operation, Variable, passes_scale
+from fxq.quant.respelling import taken_by_own_kernels
 from fxq.rewrite.engine import apply_rule
 from fxq.rewrite.pattern import Captures, Rule
 from fxq.targets.schemes import Scheme
@@ -32,13 +33,7 @@ def respell_for_integers(
 ) -> bool:
     """Returns whether anything changed. What the user overrode, or has a kernel for, stays as it is."""
     forms: dict[Operation, tuple[Rule, Captures]] = {}
-    taken = {
-        op
-        for kernel in target.kernels
-        for root in graph.operations.values()
-        for span, _ in kernel.pattern._spans(root)
-        for op in span
-    }
+    taken = taken_by_own_kernels(graph, target)
     for rule in target._runtime.integer_forms(target):
         forms |= {found["op"]: (rule, found) for found in rule.pattern.search(graph)}
     images = _images(graph)

@@ -10,6 +10,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation
 from fxq.quant.fixed_matrices import FIXED_MATRIX, fixed_matrices
+from fxq.targets.beforehand import BEFOREHAND, known_beforehand
 from fxq.targets.schemes import Scheme, at_least
 from fxq.targets.target import Target
 
@@ -23,7 +24,10 @@ def select_schemes(
     """The scheme of each layer to quantize and, by name, the reason for each operation that stays float."""
     layers = all_layers(graph)
     total = sum(math.prod(weight.shape) for weight in {layer.weight for layer in layers})
-    fixed = fixed_matrices(graph) - overridden.keys()
+    runtime = target._runtime
+    known = known_beforehand(graph) if runtime.prefers_integers else set()
+    fixed = fixed_matrices(graph) - overridden.keys() if runtime.has_float else set()
+    smallest_table = 0 if runtime.prefers_integers else _SMALLEST_TABLE_SHARE * total
     fixed = fixed if any(layer.op not in fixed for layer in layers) else set()
     edges = _edge_operations(graph, layers, ends)
     at_edge = at_least(scheme, scheme.edge_bits, target.weights)
@@ -35,11 +39,15 @@ def select_schemes(
             continue
         if layer.kind not in target.layers:
             reasons[layer.op.name] = "the target does not quantize its kind"
+        elif reason := runtime.declines(layer):
+            reasons[layer.op.name] = reason
+        elif layer.op in known:
+            reasons[layer.op.name] = BEFOREHAND
         elif layer.op in fixed:
             reasons[layer.op.name] = FIXED_MATRIX
         elif not layer.weight.is_parameter:
             reasons[layer.op.name] = "its weight is computed from much smaller ones"
-        elif is_table and layer.op not in overridden and math.prod(layer.weight.shape) < _SMALLEST_TABLE_SHARE * total:
+        elif is_table and layer.op not in overridden and math.prod(layer.weight.shape) < smallest_table:
             reasons[layer.op.name] = "a table of under 1% of the weights"
         else:
             schemes[layer] = _fitted(chosen, layer, target)
@@ -74,4 +82,4 @@ def _fitted(scheme: Scheme, layer: Layer, target: Target) -> Scheme:
         weights = dataclasses.replace(weights, granularity="tensor")
     if scheme.activations and scheme.activations.bits <= 8 and not weights.exponent_bits and weights.bits <= 8:
         weights = dataclasses.replace(weights, bits=min(weights.bits, target._runtime.widest_weights(target, layer)))
-    return dataclasses.replace(scheme, weights=weights)
+    return dataclasses.replace(scheme, weights=target._runtime.weight_format(layer, weights))

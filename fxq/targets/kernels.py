@@ -87,6 +87,7 @@ class Kernel:
     # What only the built-in kernels vary.
     _is_noticed_upstream: ClassVar[bool] = True  # whether its inputs make the kernels before it write integers
     _unfolds: ClassVar[bool] = False  # whether it takes a convolution as a matrix product of patches
+    _has_one_width: ClassVar[bool] = False  # whether its operands, constants too, are converted to its output's bits
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not isinstance(self.pattern, Pattern):
@@ -144,12 +145,20 @@ class Kernel:
     def _must_quantize(self, variable: Variable) -> bool:
         return variable.is_tensor and variable.dtype.is_floating_point and not variable.is_constant
 
+    def _operand_format(self, op: Operation, port: int, format: Format) -> Format:
+        """For a kernel of one width that computes in `format`."""
+        return format
+
     def _rounded_input(self, layer: Layer, weights: Format) -> Format | None:
         """The format to which it rounds a layer's float input by itself, if it does."""
         return None
 
     def _write_product(self, writer: Writer, layer: Layer, values: Any) -> Any:
         """A linear layer without its bias, if that is not a plain MatMul."""
+        return None
+
+    def _write_rows(self, writer: Writer, table: Layer, indices: Any) -> Any:
+        """An embedding's output, if it has a way of its own to look that up."""
         return None
 
     def _write_codes(self, writer: Writer, table: Layer, reader: Layer) -> Any:

@@ -58,6 +58,9 @@ class _Session:
                 (integer if precision in ("u8", "i8") else floating)[type] += 1
         return integer, floating
 
+    def fallbacks(self) -> list[str]:
+        return []
+
 
 def import_openvino() -> Any:
     """Without its converter, which fxq does not need and which sends telemetry."""

@@ -7,7 +7,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.plan import Choice, Plan
 from fxq.ir.views import Operation, passes_scale
-from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, GridQuantizer
 from fxq.targets.kernels import Kernel, Match, Operands, Situation
 
 
@@ -74,7 +74,7 @@ class _Survey:
 
     def _missing_grid(self, match: Match) -> str | None:
         for op, port in match.edges:
-            if not isinstance(source := op.inputs[port].quantizer, ActivationQuantizer):
+            if not isinstance(source := op.inputs[port].quantizer, GridQuantizer):
                 return "an input is float"
             if not match.kernel._takes(source.format):
                 return f"it does not take {source.format}"

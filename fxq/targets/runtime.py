@@ -17,18 +17,46 @@ class Runtime:
     """One that follows ONNX to the letter, and is not at hand. A subclass overrides what differs."""
 
     title = "ONNX Runtime, standing in without optimizations"
-    runs_here = False
+    runs_here = False  # at the speed that it will have
+    exact_db = 80.0  # beyond this, its own arithmetic decides
+    has_float = True
     has_float8 = True
+    prefers_integers = False  # whether every operator belongs on integers, with more bits as the remedy for error
+    packs_weights = False  # whether its integer kernels read 4-bit weights as such
+    ties_grids_to_names = False  # whether equal codes of two tensors would take one scale, if they were stored once
     kernel_names: ClassVar[Mapping[str, str]] = {}  # by the kind of layer or the type of operator
     barrier: str | None = None  # an identity that it does not see through, and so fuses nothing across
 
+    @property
+    def status(self) -> str:
+        return f"run on {self.title}" if self.runs_here else "checked against its specification only"
+
     def kernels(self, target: Any, listed: Sequence[Kernel]) -> list[Kernel]:
-        """Those that no field of `target` describes. They are tried before the `listed` ones, which do."""
+        """They are tried before the `listed` ones, which the fields of `target` describe, and replace namesakes."""
         return []
 
-    def integer_forms(self, target: Any) -> Sequence[Rule]:
-        """Rules that respell an operator without a kernel in others that have one."""
+    def respellings(self, target: Any) -> Sequence[Rule]:
+        """Rules that spell operators as its kernels take them. Each sweeps the graph once."""
         return ()
+
+    def integer_forms(self, target: Any) -> Sequence[Rule]:
+        """Rules that respell an operator without a kernel in others that have one, where that spares a round trip."""
+        return ()
+
+    def for_training(self, target: Any) -> Any:
+        """The target whose quantizers a model trains with."""
+        return target
+
+    def takes_indices(self, op: Operation) -> bool:
+        """Whether it runs an operation that reads and writes only integers and booleans."""
+        return True
+
+    def declines(self, layer: Layer) -> str | None:
+        """Why it would leave a layer float, though it quantizes others of its kind."""
+        return None
+
+    def weight_format(self, layer: Layer, format: Format) -> Format:
+        return format
 
     def widest_weights(self, target: Any, layer: Layer) -> int:
         return target.widest_weights
@@ -51,6 +79,10 @@ class Runtime:
 
     def polish(self, graph: Any) -> None:
         """Last changes to an ONNX graph with quantizers."""
+
+    def at_hand(self) -> "Runtime":
+        """Itself, or what stands in where it is not installed."""
+        return self
 
     def open(self, path: Path) -> Session:
         try:

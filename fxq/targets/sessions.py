@@ -23,6 +23,9 @@ class Session(Protocol):
     def kernels(self) -> tuple[Counter[str], Counter[str]]:
         """By type, the operators that run on integers, and the convolutions and matrix products that do not."""
 
+    def fallbacks(self) -> list[str]:
+        """The nodes that an accelerator leaves to the CPU."""
+
 
 class PlainSession:
     """Runs node by node, as ONNX defines each."""
@@ -41,6 +44,9 @@ class PlainSession:
     def kernels(self) -> tuple[Counter[str], Counter[str]]:
         return Counter(), Counter()
 
+    def fallbacks(self) -> list[str]:
+        return []
+
     def _open(self, path: Path, optimized: Path | None = None) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         runtime = require("onnxruntime", "onnxruntime")
@@ -51,6 +57,9 @@ class PlainSession:
         if optimized:
             options.optimized_model_filepath = str(optimized)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "tensors")
+        return self._start(runtime, path, options)
+
+    def _start(self, runtime: Any, path: Path, options: Any) -> Any:
         return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 

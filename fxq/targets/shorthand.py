@@ -58,7 +58,7 @@ def kernels_of_fields(target: Any) -> list[Kernel]:
                 names.get(type, f"integer {type}"),
                 Pattern(type, name="op", where=lambda op: not (layers_of(op) or op._is_helper)),
                 bits=target.kernel_bits,
-                check=_check_operator,
+                check=check_operator,
                 output_range=target.fixed_ranges.get(type),
                 shares_scale=type in target.shared_scale_operators,
             )
@@ -71,7 +71,7 @@ def _check_skip(conv: Operation, skip: Variable) -> str | None:
     return None if is_alike else "the other input is constant, or of another shape"
 
 
-def _check_operator(op: Operation) -> str | None:
+def check_operator(op: Operation) -> str | None:
     if op.type in ("add", "sub", "mul") and (len(op.inputs) != 2 or op.attrs.get("alpha", 1) != 1):
         return "it takes two tensors, and no factor"
     if op.type == "avg_pool2d" and (op["ceil_mode"] or op["divisor_override"] is not None):

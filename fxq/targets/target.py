@@ -55,8 +55,8 @@ class Target:
         saturates_pairs: whether it may run on the kernels that `fxq.numerics.pairs` describes.
         static_graph: whether it needs fixed shapes, and no control flow.
         file_format: what `export` writes by default: "qdq", "encodings" or "ncnn".
-        runtime: "onnxruntime" or "openvino" if `verify` can run its files there, otherwise "other". Files for
-            "onnxruntime" are laid out for that runtime's fusions, and steer clear of the faulty ones.
+        runtime: "onnxruntime", "openvino", "qnn", "qnn-int" or "ncnn" for that runtime's further kernels and its
+            workarounds, and for `verify` to run there. "other" has none, and follows ONNX to the letter.
         kernels: further ones, which are tried before those that the other fields stand for.
 
     Raises:
@@ -184,7 +184,8 @@ class Target:
 def _all_kernels(target: Target) -> tuple[Kernel, ...]:
     own = (dataclasses.replace(kernel, bits=kernel.bits or target.kernel_bits) for kernel in target.kernels)
     listed = kernels_of_fields(target)
-    return (*own, *target._runtime.kernels(target, listed), *listed)
+    special = {kernel.name: kernel for kernel in target._runtime.kernels(target, listed)}
+    return (*own, *special.values(), *(kernel for kernel in listed if kernel.name not in special))
 
 
 def _fits(scheme: Scheme, own: Scheme) -> bool:

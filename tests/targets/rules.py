@@ -80,12 +80,16 @@ def qnn(file):
     assert not file.nodes("If", "Loop")
     assert all(size.dim_value for value in file.graph.input for size in value.type.tensor_type.shape.dim)
     assert {file.code_type(node) for node in file.quantizers} <= {Types.UINT8, Types.UINT16}
-    assert all(file.array(node.input[1]).size == 1 for node in file.weights("MatMul"))
+    for layer in file.nodes("ConvTranspose"):
+        assert attributes(layer).get("group", 1) == 1 or file.array(file.dequantizer(layer, 1).input[1]).size == 1
     for node in (node for node in file.quantizers if file.code_type(node) == Types.UINT16):
         source = file.producers.get(node.input[0], node)
         grid = {"Sigmoid": [2**-16, 0], "Tanh": [2**-15, 32768]}.get(source.op_type)
         if grid and file.dequantizer(source, 0):
             assert [file.array(name) for name in node.input[1:]] == grid
+
+
+qnn_int = qnn
 
 
 def ncnn(file):

@@ -17,11 +17,18 @@ CHOICES = [
     for scheme in target.schemes or (UNRESTRICTED if name == "onnxruntime" else ["w8a8"])
 ]
 MODELS = [name for name, make in CASES.items() if make().expect != "refuses"]
+REFUSED = {
+    "ncnn": ["bn_grouped_deconv"],
+    "qnn-int": [
+        "bn_batch_statistics", "half_precision", "inplace_through_alias", "lstm_bidirectional", "padded_pooling",
+        "slice_assignment",
+    ],
+}  # fmt: skip
 MATRIX = [
     pytest.param(model, *choice, marks=() if (row - column) % len(MODELS) == 0 else pytest.mark.exhaustive)
     for row, model in enumerate(MODELS)
     for column, choice in enumerate(CHOICES)
-    if (model, choice[0]) != ("bn_grouped_deconv", "ncnn")
+    if model not in REFUSED.get(choice[0], ())
 ]
 
 

@@ -1,0 +1,69 @@
+"""Changes to an ONNX graph that steer it clear of what the NPU refuses or miscomputes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+
+def steer_clear(graph: ir.Graph) -> None:
+    known = set[ir.Value](graph.initializers.values())  # what the runtime folds
+    for node in list(graph):
+        inputs = [value for value in node.inputs if value]
+        if node.op_type == "Shape" or known.issuperset(inputs):
+            known.update(node.outputs if node.op_type != "DequantizeLinear" else ())
+        elif node.op_type == "GatherND" and inputs[1] in known and not node.attributes.get_int("batch_dims", 0):
+            _gather_from_flat(graph, node, *inputs)
+        elif node.op_type == "Transpose" and _is_identity(node):  # the provider crashes on one next to a Gather
+            node.outputs[0].replace_all_uses_with(inputs[0], replace_graph_outputs=True)
+            graph.remove(node, safe=True)
+        elif node.op_type == "Add":
+            for port, value in enumerate(inputs):
+                if not ((source := value.producer()) and source.op_type == "DequantizeLinear"):
+                    _repeat_for_batch(graph, node, port)
+
+
+def _is_identity(transpose: ir.Node) -> bool:
+    order = list(transpose.attributes.get_ints("perm", [1, 0]))
+    return order == sorted(order)
+
+
+def _gather_from_flat(graph: ir.Graph, node: ir.Node, data: ir.Value, indices: ir.Value) -> None:
+    """GatherND, which transformers' masks use, takes no booleans and fails to compile for most integers."""
+    if data.shape is None or indices.shape is None or data.shape.is_dynamic() or indices.shape.is_dynamic():
+        return
+    result, sizes, depth = node.outputs[0], data.shape.numpy(), indices.shape.numpy()[-1]
+    strides = [math.prod(sizes[axis + 1 : depth]) for axis in range(depth)]
+    add = functools.partial(_before, graph, node)
+    steps = add("Mul", add("Mod", indices, sizes[:depth]), strides)
+    rows = add("Gather", add("Reshape", data, [-1, *sizes[depth:]]), add("ReduceSum", steps, [-1], keepdims=0))
+    rows.type, rows.shape = result.type, result.shape
+    result.replace_all_uses_with(rows, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+
+
+def _repeat_for_batch(graph: ir.Graph, node: ir.Node, port: int) -> None:
+    """In float16 it miscomputes a LayerNorm after the addition of a constant that the samples of a batch share."""
+    constant, shape = node.inputs[port], node.outputs[0].shape
+    if not (constant and constant.dtype == ir.DataType.FLOAT and shape is not None and shape.is_static()):
+        return
+    is_shared = (
+        constant.shape is not None and len(shape) > 2 and list(constant.shape) in ([1, *shape[1:]], [*shape[1:]])
+    )
+    if is_shared and shape[0] != 1:
+        one = _before(graph, node, "Reshape", constant, [1, *shape.numpy()[1:]])
+        node.replace_input_with(port, _before(graph, node, "Concat", *[one] * shape.numpy()[0], axis=0))
+
+
+def _before(
+    graph: ir.Graph, node: ir.Node, type: str, *inputs: ir.Value | Sequence[int], **attributes: Any
+) -> ir.Value:
+    values = [
+        own if isinstance(own, ir.Value) else _before(graph, node, "Constant", value=ir.tensor(np.array(own, np.int64)))
+        for own in inputs
+    ]
+    graph.insert_before(node, added := ir.node(type, values, attributes, name=f"{node.name}/{type}"))
+    return added.outputs[0]

@@ -1,0 +1,67 @@
+"""Weight scales with which a chip without float16 rescales a layer's sums rightly.
+
+It rounds the factor between a sum and the output to 11 bits, but adds the zero point as if it had not. At 16 bits that
+shifts each channel by up to 16 steps, which costs all-MiniLM-L6-v2 over 5 dB. And with a tiny factor, as in a pruned
+channel, the zero point overflows. Neither remedy moves an output by more than the chip's own rounding would.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+_FACTOR_BITS = 11
+_SMALLEST_FACTOR = 2.0**-20
+_ANNOTATION = "quant_parameter_tensor_names"
+
+
+def fit_factors(graph: ir.Graph) -> None:
+    for layer in graph:
+        if layer.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            continue
+        operands, last = list(layer.inputs), layer
+        if layer.op_type == "MatMul" and (addition := _sole_reader(layer, "Add")):
+            operands, last = [*operands, addition.inputs[1]], addition
+        site, sources = _sole_reader(last, "QuantizeLinear"), [own and own.producer() for own in operands]
+        grids = [own for own in sources if own and own.op_type == "DequantizeLinear"]
+        stored = [own for own in grids if _input(own, 0).is_initializer()]
+        if site and len(grids) == len(sources) and stored and stored == grids[1:] and not _array(stored[0], 2).any():
+            factors = _array(grids[0], 1) * _array(stored[0], 1) / _array(site, 1)
+            fitted = np.maximum(factors, _SMALLEST_FACTOR)
+            if _input(site, 2).dtype == ir.DataType.UINT16:
+                fractions, exponents = np.frexp(fitted)
+                fitted = np.ldexp(np.round(fractions * 2**_FACTOR_BITS), exponents - _FACTOR_BITS)
+            for dequantizer in stored if (fitted != factors).any() else ():  # the weight's and the bias's
+                _rescale(graph, dequantizer, fitted / factors, requantize=bool((factors < _SMALLEST_FACTOR).any()))
+
+
+def _rescale(graph: ir.Graph, dequantizer: ir.Node, growth: np.ndarray, *, requantize: bool) -> None:
+    _replace(graph, dequantizer, 1, _array(dequantizer, 1) * growth)
+    if requantize:
+        codes = np.moveaxis(_array(dequantizer, 0), axis := dequantizer.attributes.get_int("axis", 0), -1)
+        _replace(graph, dequantizer, 0, np.moveaxis(np.round(codes / growth), -1, axis))
+    codes_value, scale, zero_point = (_input(dequantizer, port) for port in range(3))
+    codes_value.meta[_ANNOTATION] = {"SCALE_TENSOR": scale.name, "ZERO_POINT_TENSOR": zero_point.name}
+
+
+def _replace(graph: ir.Graph, node: ir.Node, port: int, values: np.ndarray) -> None:
+    """With a tensor of its own, since another layer may share the old one."""
+    old = _input(node, port)
+    assert old.dtype is not None
+    name = f"{old.name}.{len(graph.initializers)}"
+    tensor = ir.Tensor(np.asarray(values).astype(old.dtype.numpy(), order="C"), old.dtype, name=name)
+    graph.register_initializer(new := ir.val(name, old.dtype, tensor.shape, const_value=tensor))
+    node.replace_input_with(port, new)
+
+
+def _sole_reader(node: ir.Node, type: str) -> ir.Node | None:
+    readers = node.outputs[0].consumers()
+    return readers[0] if [own.op_type for own in readers] == [type] else None
+
+
+def _input(node: ir.Node, port: int) -> ir.Value:
+    value = node.inputs[port]
+    assert value is not None
+    return value
+
+
+def _array(node: ir.Node, port: int) -> np.ndarray:
+    return _input(node, port).const_value.numpy().astype(np.float64)  # type: ignore[union-attr]
