@@ -26,7 +26,7 @@ from fxq.execution.feeds import Feed
 from fxq.execution.figures import OutputError, excerpt, output_errors, worst_of
 from fxq.execution.meter import ErrorMeter, compared, sqnr_between
 from fxq.execution.sample import feeds_from, pieces, resized, samples_in
-from fxq.export import ncnn_files
+from fxq.export import float16, ncnn_files
 from fxq.export.divergence import Tapped
 from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_file import write_onnx
@@ -187,14 +187,17 @@ def verify(
     agreements = [sqnr_between(graph, *each) for each in zip(simulated, actual, feeds, strict=True)]
     opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
     export = functools.partial(write_onnx, graph, target, file_format=runnable_format(target), opset=opset, sizes=sizes)
+    is_narrowed = float16.has_float16_scales(model)
+    if runtime.is_strongly_typed and not is_narrowed and not float_type:
+        export = functools.partial(export, float_type=None if graph._has_integer_outputs else torch.float32)
     parted = altered or _first_altered(model, export)
-    if parted is None and not is_ncnn:
+    if parted is None and not (is_ncnn or is_narrowed):
         # A simulator's own arithmetic moves many codes by a step, so it is judged by its outputs alone.
         with Tapped(graph, model, (runtime if runtime.runs_here else Runtime()).open, True) as tapped:
             suspects = dict.fromkeys([feeds[0], feeds[agreements.index(min(agreements))]])
             found = (tapped.first_divergence(feed, with_outputs=False) for feed in suspects)
             parted = next((own.tensor for own in found if own), None)
-    expected = min(predicted, runtime.exact_db)
+    expected = min(predicted, float16.EXACT_DB if is_narrowed else runtime.exact_db)
     is_off = min(agreements) < expected - _LARGEST_GAP_FOR_A_SIZE_DB
     if parted is None and (is_off or sqnr < expected - _LARGEST_GAP_DB):
         parted = next(iter(graph.outputs))

@@ -18,7 +18,7 @@ from fxq.ir.layers import all_layers
 from fxq.targets.ncnn import NCNN
 from fxq.targets.ncnn.network import Network, Weight
 
-# Values that round the other way spread through a deep network, so the two agree little better than each does with float.
+# Values that round the other way spread through a deep network, until the two agree no better than either with float.
 _MARGIN_DB, _ENOUGH_DB = 6.0, 30.0
 
 
@@ -99,11 +99,11 @@ def _repeat_lone_axes(model: ir.Model) -> None:
 def _account_for(graph: Graph, converted: int) -> None:
     """A layer that ncnn would run in float is never left unmentioned."""
     layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
-    declined = [layer.name for layer in layers if NCNN._runtime.declines(layer)]
+    declined = [layer.name for layer in layers if NCNN._runtime.declines(layer, NCNN._scheme("w8a8"))]
     if converted < len(layers) - len(declined):
         raise FxqError(
-            f"pnnx turns only {converted} of {len(layers) - len(declined)} quantized layers into ones that ncnn runs on "
-            "int8. Nothing was written. Keep the others float with overrides; they may be fused with their neighbours."
+            f"pnnx turns only {converted} of {len(layers) - len(declined)} quantized layers into ncnn's int8 ones. "
+            "Nothing was written. Keep the others float with overrides; they may be fused with their neighbours."
         )
     if converted < len(layers):
         warn(f"ncnn will run {some(declined)} in float, on rounded weights, since it has no int8 layer for them.")

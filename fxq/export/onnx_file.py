@@ -1,17 +1,19 @@
 """Writing an ONNX file, which takes the old one's place only once it has passed its check."""
 
 import dataclasses
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 
 from fxq._support.files import PathLike, replacing, writable
 from fxq._support.leftovers import side_files_of
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
-from fxq.errors import FxqError, NotRunWarning, check_choice, suggest, warn
-from fxq.export import ncnn_files, opsets, side_files
+from fxq.errors import FxqError, NotRunWarning, SpeedWarning, check_choice, suggest, warn
+from fxq.export import float16, ncnn_files, opsets, side_files
 from fxq.export.checking import FileCheck
 from fxq.export.onnx_model import build_model, save_model
 from fxq.ir.float32 import with_float_interface
@@ -58,10 +60,26 @@ def write_onnx(
         not_run = FileCheck(graph, target, file_format, opset).run(model, scratch) if check else None
         if check and is_ncnn and ncnn_files.can_convert():
             not_run = ncnn_files.check_ncnn(graph, scratch)
+        wants_float16 = target._runtime.is_strongly_typed and file_format == "qdq" and float_type != torch.float32
+        if wants_float16 and opset >= float16.LOWEST_OPSET:
+            _save_in_float16(graph, model, scratch, check=check and not not_run)
     if is_ncnn and not ncnn_files.can_convert():
         warn(f"{path} is only a float graph. For ncnn's int8 files and table, install the 'ncnn' extra.", NotRunWarning)
     elif not_run:
         warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)
+
+
+def _save_in_float16(graph: Graph, model: ir.Model, path: Path, *, check: bool) -> None:
+    """In place of the float32 file, on which the check could tell a fault from rounding."""
+    float16.narrow_floats(model)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        save_model(model, narrow := Path(folder, path.name))
+        if check and not float16.is_as_accurate(graph, model, narrow):
+            warn("This model overflows or loses accuracy in float16, so the file keeps float32.", SpeedWarning)
+            return
+        path.with_name(f"{path.name}.data").unlink(missing_ok=True)
+        for file in narrow.parent.iterdir():
+            file.replace(path.with_name(file.name))
 
 
 def _check_format(graph: Graph, file_format: str, path: Path) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxq._support.deferred import loaded
 
-_ANNOTATION = "quant_parameter_tensor_names"  # where onnx_ir keeps a value's quantization_annotation
+ANNOTATION = "quant_parameter_tensor_names"  # where onnx_ir keeps a value's quantization_annotation
 
 
 class NodeWriter:
@@ -57,9 +57,9 @@ class NodeWriter:
         return self._stored.get(_key(_array(tensor, dtype)))
 
     def _annotate(self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value | None = None) -> None:
-        codes.meta[_ANNOTATION] = {"SCALE_TENSOR": scale.name}
+        codes.meta[ANNOTATION] = {"SCALE_TENSOR": scale.name}
         if zero_point is not None:
-            codes.meta[_ANNOTATION]["ZERO_POINT_TENSOR"] = zero_point.name
+            codes.meta[ANNOTATION]["ZERO_POINT_TENSOR"] = zero_point.name
 
 
 def _array(tensor: Tensor, dtype: ir.DataType) -> np.ndarray:

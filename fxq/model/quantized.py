@@ -81,12 +81,13 @@ class QuantizedModel(nn.Module):
             path: a file or, for a transformers model, a folder: one that exists, or a name that ends in a slash. That
                 also gets the configuration and the tokenizer. A model that generates is written with its cache.
             format: "qdq" has QuantizeLinear and DequantizeLinear nodes. "encodings" and "ncnn" write a float graph,
-                and beside it a file that ends in `.encodings` or `.table`. By default, what the target reads.
+                and beside it `.encodings`, or ncnn's `.param`, `.bin` and `.table`. By default, what the target reads.
                 For a folder, "standard" keeps to the operators of ONNX itself.
             opset: 13 to 21.
             sizes: fixes dynamic axes by name, such as `{"batch": 1}`. A target that needs static shapes has the
                 others fixed at the first batch's.
             float_type: that of the float inputs and outputs, such as `torch.float32`. By default, the model's own.
+                For TensorRT, `torch.float32` also keeps the inside of the file from becoming float16.
             check: whether to run the file in ONNX Runtime, beside the simulation, before it is kept.
 
         Raises:

@@ -70,7 +70,7 @@ class Placement:
         if why is None and not self.for_training:  # checkpoints hold a scale for each of the model's own operators
             for layer in (layer for layer, scheme in schemes.items() if _takes_bytes(scheme)):
                 fold_normalization(layer)
-            overridden = respell(graph, target, overridden)
+            overridden = respell(graph, target, self.scheme, overridden)
             if respell_for_integers(graph, target, schemes, overridden):
                 schemes, reasons = select_schemes(graph, target, self.scheme, overridden, self.ends)
         for layer in stranded_helpers(graph, target, schemes, overridden):
@@ -192,7 +192,7 @@ class _Placer:
             return self._static_format(match.layers[0])
         scheme = self.overridden.get(match.root) or self.placement.scheme
         format = scheme.activations if match.kernel.quantizes_inputs and not scheme.dynamic else None
-        return format if format and match.kernel._takes(format) else None
+        return format if format and match.kernel._suits(match, format) else None
 
     def _width(self, op: Operation) -> Format | None:
         """In which an NPU computes `op`. What follows the last layer is small, and may mix ranges, so it is widest."""

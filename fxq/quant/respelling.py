@@ -12,10 +12,10 @@ from fxq.targets.target import Target
 
 
 def respell(
-    graph: Graph, target: Target, overridden: Mapping[Operation, Scheme | None]
+    graph: Graph, target: Target, scheme: Scheme, overridden: Mapping[Operation, Scheme | None]
 ) -> dict[Operation, Scheme | None]:
     """Returns the overrides, which pass from an operation to its parts. What the user keeps float stays as it is."""
-    overridden, rules = dict(overridden), target._runtime.respellings(target)
+    overridden, rules = dict(overridden), target._runtime.respellings(target, scheme)
     if not rules:
         return overridden
     spared = {op for op, choice in overridden.items() if choice is None} | taken_by_own_kernels(graph, target)

@@ -39,7 +39,7 @@ def select_schemes(
             continue
         if layer.kind not in target.layers:
             reasons[layer.op.name] = "the target does not quantize its kind"
-        elif reason := runtime.declines(layer):
+        elif reason := runtime.declines(layer, chosen):
             reasons[layer.op.name] = reason
         elif layer.op in known:
             reasons[layer.op.name] = BEFOREHAND

@@ -142,6 +142,10 @@ class Kernel:
     def _takes(self, format: Format) -> bool:
         return format.bits <= (self.bits or 8) and not format.exponent_bits
 
+    def _suits(self, match: Match, format: Format) -> bool:
+        """Whether a kernel that quantizes its own inputs should do so here."""
+        return self._takes(format)
+
     def _must_quantize(self, variable: Variable) -> bool:
         return variable.is_tensor and variable.dtype.is_floating_point and not variable.is_constant
 

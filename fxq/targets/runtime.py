@@ -10,6 +10,7 @@ from fxq.ir.views import Operation, Variable
 from fxq.numerics.formats import Format
 from fxq.rewrite.pattern import Rule
 from fxq.targets.kernels import Kernel
+from fxq.targets.schemes import Scheme
 from fxq.targets.sessions import PlainSession, Session
 
 
@@ -21,6 +22,7 @@ class Runtime:
     exact_db = 80.0  # beyond this, its own arithmetic decides
     has_float = True
     has_float8 = True
+    is_strongly_typed = False  # whether what is not quantized runs in the file's type, which should then be float16
     prefers_integers = False  # whether every operator belongs on integers, with more bits as the remedy for error
     packs_weights = False  # whether its integer kernels read 4-bit weights as such
     ties_grids_to_names = False  # whether equal codes of two tensors would take one scale, if they were stored once
@@ -35,7 +37,7 @@ class Runtime:
         """They are tried before the `listed` ones, which the fields of `target` describe, and replace namesakes."""
         return []
 
-    def respellings(self, target: Any) -> Sequence[Rule]:
+    def respellings(self, target: Any, scheme: Scheme) -> Sequence[Rule]:
         """Rules that spell operators as its kernels take them. Each sweeps the graph once."""
         return ()
 
@@ -51,7 +53,7 @@ class Runtime:
         """Whether it runs an operation that reads and writes only integers and booleans."""
         return True
 
-    def declines(self, layer: Layer) -> str | None:
+    def declines(self, layer: Layer, scheme: Scheme) -> str | None:
         """Why it would leave a layer float, though it quantizes others of its kind."""
         return None
 

@@ -55,8 +55,8 @@ class Target:
         saturates_pairs: whether it may run on the kernels that `fxq.numerics.pairs` describes.
         static_graph: whether it needs fixed shapes, and no control flow.
         file_format: what `export` writes by default: "qdq", "encodings" or "ncnn".
-        runtime: "onnxruntime", "openvino", "qnn", "qnn-int" or "ncnn" for that runtime's further kernels and its
-            workarounds, and for `verify` to run there. "other" has none, and follows ONNX to the letter.
+        runtime: "onnxruntime", "openvino", "tensorrt", "qnn", "qnn-int" or "ncnn" for that runtime's further kernels
+            and its workarounds, and for `verify` to run there if it can. "other" follows ONNX to the letter.
         kernels: further ones, which are tried before those that the other fields stand for.
 
     Raises:

@@ -7,6 +7,7 @@ from fxq.ir.layers import Layer
 from fxq.numerics.formats import Format
 from fxq.targets.ncnn.session import NcnnSession
 from fxq.targets.runtime import RUNTIMES, Runtime
+from fxq.targets.schemes import Scheme
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target
 
@@ -14,7 +15,7 @@ from fxq.targets.target import Target
 class _Ncnn(Runtime):
     title, runs_here = "ncnn", True
 
-    def declines(self, layer: Layer) -> str | None:
+    def declines(self, layer: Layer, scheme: Scheme) -> str | None:
         """Only these become layers that read a table. It has no batch axis, so a matrix is one row to it."""
         if layer.kind == "conv":
             is_planar = len(layer.input.shape) == len(layer.weight.shape) == 4

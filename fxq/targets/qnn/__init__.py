@@ -14,6 +14,7 @@ from fxq.targets.beforehand import known_beforehand
 from fxq.targets.kernels import Kernel
 from fxq.targets.qnn import forms, kernels, simulator
 from fxq.targets.runtime import RUNTIMES, Runtime
+from fxq.targets.schemes import Scheme
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target
 
@@ -41,7 +42,7 @@ class _Npu(Runtime):
     def kernels(self, target: Target, listed: Sequence[Kernel]) -> list[Kernel]:
         return kernels.kernels(target, listed, has_float=self.has_float)
 
-    def respellings(self, target: Target) -> Sequence[Rule]:
+    def respellings(self, target: Target, scheme: Scheme) -> Sequence[Rule]:
         return forms.FORMS if self.has_float else (*forms.FORMS, *forms.FORMS_WITHOUT_FLOAT)
 
     def for_training(self, target: Target) -> Target:
