@@ -58,7 +58,7 @@ def test_each_export_removes_the_side_files_of_the_last(quantized, path, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr("fxq.export.onnx_model._MOST_EMBEDDED_BYTES", 1000)
         quantized.export(path, format="ncnn")
-    assert contents(path.parent).keys() == {"model.onnx", "model.onnx.data", "model.table"}
+    assert contents(path.parent).keys() == {"model.onnx", "model.onnx.data", "model.param", "model.bin", "model.table"}
     quantized.export(path, format="encodings")
     assert contents(path.parent).keys() == {"model.onnx", "model.encodings"}
     quantized.export(path, format="qdq")

@@ -37,7 +37,6 @@ from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.model.quantized import QuantizedModel
 from fxq.model.summary import describe_float_regions
-from fxq.targets.runtime import Runtime
 from fxq.targets.sessions import Session
 
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
@@ -191,9 +190,9 @@ def verify(
     if runtime.is_strongly_typed and not is_narrowed and not float_type:
         export = functools.partial(export, float_type=None if graph._has_integer_outputs else torch.float32)
     parted = altered or _first_altered(model, export)
-    if parted is None and not (is_ncnn or is_narrowed):
-        # A simulator's own arithmetic moves many codes by a step, so it is judged by its outputs alone.
-        with Tapped(graph, model, (runtime if runtime.runs_here else Runtime()).open, True) as tapped:
+    # An NPU's arithmetic and float16 move many codes by a step, and ncnn shows none. Their outputs alone are judged.
+    if parted is None and not (is_ncnn or is_narrowed or target._runtime.prefers_integers):
+        with Tapped(graph, model, runtime.open, True) as tapped:
             suspects = dict.fromkeys([feeds[0], feeds[agreements.index(min(agreements))]])
             found = (tapped.first_divergence(feed, with_outputs=False) for feed in suspects)
             parted = next((own.tensor for own in found if own), None)

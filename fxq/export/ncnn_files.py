@@ -17,6 +17,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.targets.ncnn import NCNN
 from fxq.targets.ncnn.network import Network, Weight
+from fxq.targets.ncnn.session import NcnnSession
 
 # Values that round the other way spread through a deep network, until the two agree no better than either with float.
 _MARGIN_DB, _ENOUGH_DB = 6.0, 30.0
@@ -30,7 +31,7 @@ def one_sample(graph: Graph) -> dict[str, int]:
     """The size of each dynamic axis that ncnn's files are converted for."""
     inputs = graph._signature.inputs
     sizes = {name: own.shape[axis] for own in inputs for axis, name in own.axes.items()}
-    return sizes | ({inputs[0].axes[0]: 1} if 0 in inputs[0].axes else {})
+    return sizes | {own.axes[0]: 1 for own in inputs if 0 in own.axes and own.shape[0] == inputs[0].shape[0]}
 
 
 def write_ncnn(graph: Graph, model: ir.Model, table: str, path: Path) -> None:
@@ -76,7 +77,7 @@ def check_ncnn(graph: Graph, path: Path) -> str | None:
     reference, simulated = (Executor(graph, quantized=acts)(feed) for acts in (False, True))
     way_out = "Nothing was written. Use other operators or, to keep the files anyway, pass check=False."
     try:
-        pairs = zip(NCNN._runtime.open(path)(feed.inputs), simulated, strict=True)
+        pairs = zip(NcnnSession(path)(feed.inputs), simulated, strict=True)
         actual = [own.reshape(wanted.shape).to(wanted) for own, wanted in pairs]
     except (ValueError, RuntimeError) as error:
         raise FxqError(f"ncnn would not run this model as pnnx converts it: {first_line(error)}. {way_out}") from error
@@ -92,7 +93,7 @@ def _repeat_lone_axes(model: ir.Model) -> None:
         axes = node.inputs[1] if node.op_type.startswith("Reduce") and len(node.inputs) > 1 else None
         if axes and axes.const_value is not None and axes.const_value.size == 1:
             twice = ir.tensor(axes.const_value.numpy().repeat(2), name=f"repeated_axis_{index}")
-            model.graph.register_initializer(value := ir.val(twice.name, twice.dtype, twice.shape, const_value=twice))
+            model.graph.register_initializer(value := ir.val(twice.name, twice.dtype, [2], const_value=twice))
             node.replace_input_with(1, value)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from fxq._support.files import PathLike, replacing, writable
 from fxq._support.leftovers import side_files_of
@@ -60,6 +61,10 @@ def write_onnx(
         not_run = FileCheck(graph, target, file_format, opset).run(model, scratch) if check else None
         if check and is_ncnn and ncnn_files.can_convert():
             not_run = ncnn_files.check_ncnn(graph, scratch)
+        if file_format == "qdq" and target._runtime.compensate(model.graph):
+            RemoveUnusedNodesPass()(model)
+            scratch.with_name(f"{scratch.name}.data").unlink(missing_ok=True)
+            save_model(model, scratch)
         wants_float16 = target._runtime.is_strongly_typed and file_format == "qdq" and float_type != torch.float32
         if wants_float16 and opset >= float16.LOWEST_OPSET:
             _save_in_float16(graph, model, scratch, check=check and not not_run)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import torch
 
 from fxq.capture.ends import BOTH_ENDS, Ends
-from fxq.errors import FxqError, some
+from fxq.errors import FxqError
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
@@ -27,6 +27,7 @@ from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, Quantizer, WeightQuantizer
 from fxq.quant.bytes import BYTE_RANGE, bytes_behind, centring_steps, fold_normalization
 from fxq.quant.ownership import leaders_of
+from fxq.quant.refusal import computes_floats, refuse_float
 from fxq.quant.regions import respell_for_integers, stranded_helpers
 from fxq.quant.respelling import respell
 from fxq.quant.selection import select_schemes
@@ -80,10 +81,10 @@ class Placement:
         prefer_channels_last(graph)
         placer = _Placer(graph, dataclasses.replace(self, target=target), schemes, overridden)
         placer.run()
-        reasons |= {op.name: BEFOREHAND for op in placer.known if _computes_floats(op)}
+        reasons |= {op.name: BEFOREHAND for op in placer.known if computes_floats(op)}
         graph._adopt(survey(graph, self.target, {name: (why or {}).get(name, own) for name, own in reasons.items()}))
         if not target._runtime.has_float:
-            _refuse_float(graph, self, placer.unplaced)
+            refuse_float(graph, target, placer.unplaced, for_training=self.for_training)
         for layer in schemes:  # last, since sharing a scale replaces quantizers
             if layer.bias and layer.bias.is_parameter and layer.bias.shape == (layer.channels,):
                 quantize_bias(layer, layer.bias, layer.op._choice._bias_bits)
@@ -362,29 +363,6 @@ def _constant_quantizer(constant: Variable, format: Format) -> WeightQuantizer:
     low, high = (values.clamp(min=MASKED) if only_softmax_reads(constant) else values).aminmax()
     quantizer.to(values.device).set_range(low, high.where(values.abs().amax() > _NEGLIGIBLE, 1.0))
     return quantizer
-
-
-def _computes_floats(op: Operation) -> bool:
-    return any(own.is_tensor and own.dtype.is_floating_point for own in (*op.inputs, *op.outputs))
-
-
-def _refuse_float(graph: Graph, placement: Placement, unplaced: set[Operation]) -> None:
-    """For a chip that computes nothing but integers."""
-    runtime, lacking = placement.target._runtime, list[Operation]()
-    for op in graph.operations.values():
-        if not (op.quantizer or op in unplaced or op._choice.kernel or not op.output.is_tensor):
-            lacking += [op] * (_computes_floats(op) or not runtime.takes_indices(op))
-    # What follows a float operation may be float only for that reason.
-    if causes := [op for op in lacking if op._choice.reason and not set(op.parents) & set(lacking)] or lacking:
-        first, others = causes[0], {op.type for op in causes} - {causes[0].type}
-        raise FxqError(
-            f"The target {placement.target.name!r} computes only integers, and cannot run {locate(first)}: "
-            f"{first._choice.reason}. {f'Nor can it run {some(sorted(others))}. ' if others else ''}"
-            + "Training keeps the model's own operators, so `quantize` may take what `prepare_qat` does not. "
-            * placement.for_training
-            + "Use other operators there, quantize the parts around it with submodules=[...], or use a target that has "
-            "float, such as 'qnn'."
-        )
 
 
 def _takes_bytes(scheme: Scheme) -> bool:

@@ -82,6 +82,13 @@ class Runtime:
     def polish(self, graph: Any) -> None:
         """Last changes to an ONNX graph with quantizers."""
 
+    def compensate(self, graph: Any) -> bool:
+        """Make up for its own arithmetic in a checked ONNX graph, which is then a little off by ONNX's rules.
+
+        Returns whether anything changed.
+        """
+        return False
+
     def at_hand(self) -> "Runtime":
         """Itself, or what stands in where it is not installed."""
         return self

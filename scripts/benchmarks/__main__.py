@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import comparison, distillation, generation, models, plot, pytorch, scaling, training
+from benchmarks import comparison, devices, distillation, generation, models, plot, pytorch, scaling, training
 from benchmarks.workloads import WORKLOADS
 
 
@@ -31,6 +31,12 @@ def main() -> None:
     add = command(pytorch.in_pytorch, needs_data=True)
     add("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
     add("--compiled", action="store_true", help="also under torch.compile")
+    add = command(devices.on_npu, needs_data=True)
+    add("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
+    add("--target", choices=["qnn-int", "qnn"], default="qnn-int")
+    add("--scheme", default="w8a8")
+    add("--samples", type=int, default=16)
+    command(devices.in_ncnn, needs_data=True)("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
     command(pytorch.tokens_in_pytorch, needs_data=False)
     command(generation.language_model, needs_data=True)("--effort", default="balanced")
     for task in (generation.translation, generation.transcription):

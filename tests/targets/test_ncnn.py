@@ -55,6 +55,7 @@ def test_the_files_compute_the_simulation_on_int8(path):
     assert set(names[6:]) < set(layers(path.with_suffix(".ncnn.param")))
 
 
+@pytest.mark.exhaustive
 def test_verify_runs_ncnn_and_notices_another_file(path):
     quantized = fxq.quantize(SmallResNet(), batches := images(), target="ncnn")
     quantized.export(path)

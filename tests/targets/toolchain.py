@@ -26,20 +26,6 @@ def apply_encodings(path):
     return _saved(model, path)
 
 
-def apply_table(path):
-    model, lines = onnx.load(path), path.with_suffix(".table").read_text().splitlines()
-    table = {name: np.array(values, float) for name, *values in map(str.split, lines)}
-    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    for node in [node for node in model.graph.node if node.name in table]:
-        weight, factors = stored[node.input[1]], table.pop(f"{node.name}_param_0")
-        codes = (weight.T if node.op_type == "MatMul" else weight).reshape(len(factors), -1) * factors[:, None]
-        assert _is_on_grid(codes) and abs(codes).max() < 128.5
-        [factor] = table.pop(node.name)
-        _insert(model.graph, node.input[0], [node], 1 / factor, -127, 127, "half_away_from_zero")
-    assert not table
-    return _saved(model, path)
-
-
 def _is_on_grid(codes):
     return np.allclose(codes, codes.round(), atol=1e-2, rtol=1e-6)
 

@@ -23,7 +23,7 @@ class NcnnSession:
         self._lines, self._net = Network.read(*files).lines, self._ncnn.Net()
         self._net.opt.num_threads = torch.get_num_threads()
         if self._net.load_param(str(files[0])) or self._net.load_model(str(files[1])):
-            raise ValueError("ncnn does not load it")
+            raise ValueError("it lacks a layer or one of its settings, and has printed which")
         blobs = {name for line in self._lines for name in line.blobs}
         self._outputs = sorted((own for own in blobs if own.startswith("out")), key=lambda own: int(own[3:]))
 

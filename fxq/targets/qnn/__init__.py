@@ -72,6 +72,11 @@ class _Npu(Runtime):
         if not self.has_float:
             rescaling.fit_factors(graph)
 
+    def compensate(self, graph: Any) -> bool:
+        from fxq.targets.qnn import rescaling
+
+        return not self.has_float and rescaling.offset_biases(graph)
+
     def at_hand(self) -> Runtime:
         return self if simulator.is_installed() else RUNTIMES["other"]
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from fxq.targets.qnn.rescaling import is_strided_depthwise
+
 
 def steer_clear(graph: ir.Graph) -> None:
     known = set[ir.Value](graph.initializers.values())  # what the runtime folds
@@ -20,6 +22,8 @@ def steer_clear(graph: ir.Graph) -> None:
         elif node.op_type == "Transpose" and _is_identity(node):  # the provider crashes on one next to a Gather
             node.outputs[0].replace_all_uses_with(inputs[0], replace_graph_outputs=True)
             graph.remove(node, safe=True)
+        elif is_strided_depthwise(node) and max(node.attributes.get_ints("kernel_shape", [0])) > 3:
+            _pad_beforehand(graph, node, inputs[0])
         elif node.op_type == "Add":
             for port, value in enumerate(inputs):
                 if not ((source := value.producer()) and source.op_type == "DequantizeLinear"):
@@ -43,6 +47,17 @@ def _gather_from_flat(graph: ir.Graph, node: ir.Node, data: ir.Value, indices: i
     rows.type, rows.shape = result.type, result.shape
     result.replace_all_uses_with(rows, replace_graph_outputs=True)
     graph.remove(node, safe=True)
+
+
+def _pad_beforehand(graph: ir.Graph, convolution: ir.Node, image: ir.Value) -> None:
+    """At 16 bits, such a convolution fills part of its own border with something else than zero."""
+    source, pads = image.producer(), list(convolution.attributes.get_ints("pads", ()))
+    grid = [own for own in source.inputs[1:] if own] if source and source.op_type == "DequantizeLinear" else []
+    if any(pads) and grid and grid[-1].dtype == ir.DataType.UINT16:
+        add, half = functools.partial(_before, graph, convolution), len(pads) // 2
+        codes = add("QuantizeLinear", add("Pad", image, [0, 0, *pads[:half], 0, 0, *pads[half:]]), *grid)
+        convolution.replace_input_with(0, add("DequantizeLinear", codes, *grid))
+        del convolution.attributes["pads"]
 
 
 def _repeat_for_batch(graph: ir.Graph, node: ir.Node, port: int) -> None:

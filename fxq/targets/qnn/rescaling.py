@@ -1,22 +1,54 @@
-"""Weight scales with which a chip without float16 rescales a layer's sums rightly.
+"""Scales and biases with which a chip without float16 rescales a layer's sums rightly.
 
 It rounds the factor between a sum and the output to 11 bits, but adds the zero point as if it had not. At 16 bits that
 shifts each channel by up to 16 steps, which costs all-MiniLM-L6-v2 over 5 dB. And with a tiny factor, as in a pruned
 channel, the zero point overflows. Neither remedy moves an output by more than the chip's own rounding would.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 
 _FACTOR_BITS = 11
 _SMALLEST_FACTOR = 2.0**-20
+_MEAN_LOSS = 256  # of a sum, as measured on the simulator
 _ANNOTATION = "quant_parameter_tensor_names"
 
 
 def fit_factors(graph: ir.Graph) -> None:
-    for layer in graph:
-        if layer.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-            continue
+    for _, source, stored, site in _integer_layers(graph):
+        factors = _array(source, 1) * _array(stored[0], 1) / _array(site, 1)
+        fitted = np.maximum(factors, _SMALLEST_FACTOR)
+        if _input(site, 2).dtype == ir.DataType.UINT16:
+            fractions, exponents = np.frexp(fitted)
+            fitted = np.ldexp(np.round(fractions * 2**_FACTOR_BITS), exponents - _FACTOR_BITS)
+        for dequantizer in stored if (fitted != factors).any() else ():
+            _rescale(graph, dequantizer, fitted / factors, requantize=bool((factors < _SMALLEST_FACTOR).any()))
+
+
+def offset_biases(graph: ir.Graph) -> bool:
+    """At 16 bits it drops the low byte of each part of a sum. That shows in a channel whose input is quiet."""
+    changed = False
+    for layer, _, stored, site in _integer_layers(graph):
+        if len(stored) == 2 and _input(site, 2).dtype == ir.DataType.UINT16 and not is_strided_depthwise(layer):
+            annotation = _input(stored[1], 0).meta[_ANNOTATION]
+            _replace(graph, stored[1], 0, _array(stored[1], 0) + _MEAN_LOSS)
+            _input(stored[1], 0).meta[_ANNOTATION], changed = annotation, True
+    return changed
+
+
+def is_strided_depthwise(layer: ir.Node) -> bool:
+    """These run on another unit of the chip, which sums exactly."""
+    source = _input(layer, 1).producer() if layer.op_type == "Conv" else None
+    shape = _input(source, 0).shape if source else None
+    is_depthwise = shape is not None and shape[1] == 1 and layer.attributes.get_int("group", 1) > 1
+    return is_depthwise and max(layer.attributes.get_ints("strides", [1])) > 1
+
+
+def _integer_layers(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Node, list[ir.Node], ir.Node]]:
+    """Each with what dequantizes its input, and its weight and bias, and with what quantizes its output."""
+    for layer in (node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")):
         operands, last = list(layer.inputs), layer
         if layer.op_type == "MatMul" and (addition := _sole_reader(layer, "Add")):
             operands, last = [*operands, addition.inputs[1]], addition
@@ -24,13 +56,7 @@ def fit_factors(graph: ir.Graph) -> None:
         grids = [own for own in sources if own and own.op_type == "DequantizeLinear"]
         stored = [own for own in grids if _input(own, 0).is_initializer()]
         if site and len(grids) == len(sources) and stored and stored == grids[1:] and not _array(stored[0], 2).any():
-            factors = _array(grids[0], 1) * _array(stored[0], 1) / _array(site, 1)
-            fitted = np.maximum(factors, _SMALLEST_FACTOR)
-            if _input(site, 2).dtype == ir.DataType.UINT16:
-                fractions, exponents = np.frexp(fitted)
-                fitted = np.ldexp(np.round(fractions * 2**_FACTOR_BITS), exponents - _FACTOR_BITS)
-            for dequantizer in stored if (fitted != factors).any() else ():  # the weight's and the bias's
-                _rescale(graph, dequantizer, fitted / factors, requantize=bool((factors < _SMALLEST_FACTOR).any()))
+            yield layer, grids[0], stored, site
 
 
 def _rescale(graph: ir.Graph, dequantizer: ir.Node, growth: np.ndarray, *, requantize: bool) -> None:
