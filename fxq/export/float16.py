@@ -40,7 +40,7 @@ def narrow_floats(model: ir.Model) -> None:
         is_half = is_reached and node.op_type not in _FLOAT32_ONLY
         for port, value in enumerate(node.inputs):
             if value in narrowed and not is_half:
-                node.replace_input_with(port, in_type(value, _FLOAT, node))  # type: ignore[arg-type]
+                node.replace_input_with(port, in_type(value, _FLOAT, node))
             elif is_half and value and value.dtype == _FLOAT and (node.op_type, port) != ("Resize", 2):
                 is_scale = node.op_type in _QUANTIZING and port == 1
                 node.replace_input_with(port, in_type(value, _HALF, node, is_scale=is_scale))
@@ -85,7 +85,7 @@ def _stored(graph: ir.Graph, value: ir.Value, is_scale: bool) -> ir.Value | None
     wide, name = value.const_value.numpy(), f"{value.name}.float16"
     clipped = np.clip(wide, _LIMITS.smallest_subnormal if is_scale else _LIMITS.min, _LIMITS.max)
     tensor = ir.tensor(np.where(np.isfinite(wide), clipped, wide).astype(np.float16), name=name)
-    graph.register_initializer(stored := ir.val(name, _HALF, tensor.shape, const_value=tensor))
+    graph.register_initializer(stored := ir.val(name, _HALF, wide.shape, const_value=tensor))
     return stored
 
 

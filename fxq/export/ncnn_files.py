@@ -81,7 +81,7 @@ def check_ncnn(graph: Graph, path: Path) -> str | None:
         actual = [own.reshape(wanted.shape).to(wanted) for own, wanted in pairs]
     except (ValueError, RuntimeError) as error:
         raise FxqError(f"ncnn would not run this model as pnnx converts it: {first_line(error)}. {way_out}") from error
-    agreement, expected = (sqnr_between(graph, *pair, feed) for pair in ((simulated, actual), (reference, simulated)))
+    agreement, expected = (sqnr_between(graph, simulated, own, feed) for own in (actual, reference))
     if not agreement >= min(expected - _MARGIN_DB, _ENOUGH_DB):
         raise FxqError(f"ncnn would compute something else ({agreement:.1f} dB from the simulation). {way_out}")
     return None
