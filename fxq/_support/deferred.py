@@ -6,6 +6,7 @@ import platform
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,10 @@ _MOST_VALUES_AT_ONCE = 1 << 21
 _kept: dict["_Source", Tensor] = {}
 
 
+@dataclass(frozen=True, eq=False)
 class _Source:
-    def __init__(self, read: Callable[[], Tensor]) -> None:
-        self.read = read
+    read: Callable[[], Tensor]
+    is_computed: bool = False  # so that what it gives belongs to the reader
 
 
 class Deferred(Tensor):
@@ -55,13 +57,20 @@ class Deferred(Tensor):
 
     def load(self) -> Tensor:
         if (tensor := _kept.pop(self._source, None)) is None or tensor.device != self.device:
-            while _kept and sum(own.nbytes for own in _kept.values()) + self.nbytes > _MOST_BYTES_KEPT:
-                del _kept[next(iter(_kept))]
-            if self.nbytes > _MOST_BYTES_KEPT:
-                _return_free_memory()
-            tensor = self._source.read().to(self.device).to(self.dtype)
+            tensor = self._read(copy=False)
         _kept.update({self._source: tensor} if self.nbytes <= _MOST_BYTES_KEPT else {})
         return tensor
+
+    def scratch(self) -> Tensor:
+        """Its values, to be overwritten."""
+        return self.load().clone() if self.nbytes <= _MOST_BYTES_KEPT else self._read(copy=not self._source.is_computed)
+
+    def _read(self, *, copy: bool) -> Tensor:
+        while _kept and sum(own.nbytes for own in _kept.values()) + self.nbytes > _MOST_BYTES_KEPT:
+            del _kept[next(iter(_kept))]
+        if self.nbytes > _MOST_BYTES_KEPT:
+            _return_free_memory()
+        return self._source.read().to(self.device).to(self.dtype, copy=copy)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         twin = self.detach()
@@ -97,6 +106,7 @@ def spilled(tensor: Tensor) -> Tensor:
     def read() -> Tensor:
         return torch.from_numpy(np.load(path))
 
+    _return_free_memory()
     weakref.finalize(read, Path(path).unlink, missing_ok=True)
     return Deferred.of(read, tensor.shape, tensor.dtype, tensor.device)
 
@@ -117,7 +127,7 @@ def transformed(tensor: Tensor, function: Callable[[Tensor], Tensor], axis: int 
     if not isinstance(tensor, Deferred):
         return of(tensor)
     source = tensor._source
-    return Deferred.of(lambda: of(source.read()), tensor.shape, dtype, device)
+    return Deferred.of(_Source(lambda: of(source.read()), is_computed=True), tensor.shape, dtype, device)
 
 
 def slices_at_once(tensor: Tensor, axis: int = 0) -> int:

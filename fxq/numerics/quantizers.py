@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq._support import internals
-from fxq._support.deferred import Deferred, slices_at_once, spilled, zeros_beside
+from fxq._support.deferred import Deferred, loaded, slices_at_once, spilled, zeros_beside
 from fxq.numerics.formats import Format, allowed_scale, fake_quantize, fit_grid, quantize, round_through
 from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
 
@@ -133,14 +133,17 @@ class WeightQuantizer(GridQuantizer):
         )
 
     def codes(self, weight: Tensor) -> Tensor:
-        nearest = quantize(weight.detach(), *self.grid(), self.format)
-        if isinstance(weight, Deferred):  # the sum would first make floats of all offsets
-            rows = slices_at_once(weight)
-            for part, offsets in zip(nearest.split(rows), self.code_offsets.split(rows), strict=True):
-                part += offsets
-        else:
-            nearest += self.code_offsets
-        return nearest.clamp_(self.format.lowest, self.format.highest)
+        def chosen(values: Tensor, scale: Tensor, zero_point: Tensor, offsets: Tensor) -> Tensor:
+            nearest = quantize(values, scale, zero_point, self.format)
+            return nearest.add_(offsets).clamp_(self.format.lowest, self.format.highest)
+
+        if not isinstance(weight, Deferred):
+            return chosen(weight.detach(), *self.grid(), self.code_offsets)
+        # A few rows at a time, and in place: a head may take a good share of all memory.
+        tensors = (codes := weight.scratch(), *self.grid(), loaded(self.code_offsets))
+        for part in zip(*(own.expand_as(codes).split(slices_at_once(codes)) for own in tensors), strict=True):
+            part[0].copy_(chosen(*part))
+        return codes
 
     def set_codes(self, weight: Tensor, codes: Tensor) -> None:
         codes = limit_pairs(codes) if self.paired else codes

@@ -1,5 +1,6 @@
 """Which passes each effort tries."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from fxq.errors import FxqError, check_choice
@@ -49,8 +50,14 @@ def steps_of_effort(
     late_clipping = Step(ClipRanges(), clips_last)
     balanced = [
         Step(balancing, samples=None, credit=_CREDIT, rescales=True),
-        Step(Rotate(), lambda trials: has_narrow_blocks, credit=_CREDIT, rescales=True),
-        Step(Widen(placement, overrides), lambda trials: has_narrow_blocks and effort == "best", rescales=True),
+        # By itself, rotation harms: it spreads the rounding error onto loud inputs, from which GPTQ then takes it.
+        Step(Rotate(), lambda trials: has_narrow_blocks, credit=math.inf, rescales=True),
+        Step(
+            Widen(placement, overrides),
+            lambda trials: has_narrow_blocks and effort == "best",
+            credit=math.inf,
+            rescales=True,
+        ),
         Step(ClipRanges(), clips_first, credit=_CREDIT),
         Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
         Step(Gptq(sequential=True, descends=effort == "best"), lambda trials: trials.is_narrow),

@@ -32,7 +32,8 @@ class Step:
     Attributes:
         when: whether it is worth trying.
         samples: how many it works from, at 8 bits and below; None for all.
-        credit: the dB that it may lose by itself, in the hope that later steps win more.
+        credit: the dB that it may lose by itself, in the hope that later steps win more. If that is infinite, it is
+            measured only together with them.
         least_gain: the dB that it must win, if it has a price.
         rescales: whether it may change the float values inside the graph, so that only the outputs can judge it.
         serves: a later step, whose observers join this one's run of the float model.
@@ -120,7 +121,11 @@ class Trials:
         later = step.serves.work.observers(graph) if step.serves and step.serves.when(self) else None
         if not run_pass(step.work, graph, Samples(feeds, later)):
             return False
-        trial = self._measured(graph, (*self.latest.steps, step.work.name))
+        steps = (*self.latest.steps, step.work.name)
+        if step.credit == math.inf:
+            self.latest = dataclasses.replace(self.latest, graph=graph, steps=steps)
+            return False
+        trial = self._measured(graph, steps)
         _log.debug("%s: %.2f dB, score %.2f", step.work.name, trial.sqnr, trial.score)
         if trial.score > self.best.score + step.least_gain and trial.sqnr > self._floor:
             self.best = trial
