@@ -1,15 +1,18 @@
 """What `fxq._support.internals` assumes of PyTorch, and that no other module assumes anything."""
 
 import re
+import traceback
 from pathlib import Path
 
 import pytest
 import torch
 from torch import fx, nn
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
 
 import fxq
 from fxq._support import internals
+from fxq._support.deferred import Deferred
 
 aten = torch.ops.aten
 SOURCES = sorted(Path(fxq.__file__).parent.rglob("*.py"))
@@ -126,3 +129,34 @@ def test_a_ceil_mode_pool_keeps_no_guard_on_its_last_window():
         example = exported(nn.AvgPool2d(2, 3, 1, ceil_mode=True), torch.ones(2, 2, 9, 9))
     guards, symbols = internals.size_guards(example), [internals.expression_of(size) for size in example.shape]
     assert all(guard.subs(dict.fromkeys(filter(None, symbols), size)) for guard in guards for size in range(7, 13))
+
+
+def test_a_tensor_without_storage_sends_its_operators_to_its_class():
+    lazy = Deferred.of(lambda: torch.arange(6.0).view(2, 3), (2, 3), torch.float32, torch.device("cpu"))
+    assert type(lazy.sum()) is torch.Tensor and lazy.sum() == 15 and type(lazy.detach()) is Deferred
+
+
+def test_the_active_modes_are_listed_innermost_last():
+    with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        assert internals.function_modes()[-2:] == [outer, inner]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_shows_what_it_will_run_again(reentrant):
+    found, passes = [], []
+
+    def function(values):
+        passes.append(internals.is_in_backward())
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        found.extend(getattr(*own) for own in map(internals.recomputation, frames) if own and not passes[-1])
+        return values.sin()
+
+    checkpoint(function, torch.ones(2, requires_grad=True), use_reentrant=reentrant).sum().backward()
+    assert passes == [False, True] and len(found) == 1 and callable(found[0])
+
+
+def test_a_module_shows_its_hooks():
+    module = nn.ReLU()
+    module.register_forward_pre_hook(print)
+    module.register_full_backward_hook(repr)
+    assert internals.hooks_of(module) == [print, repr]

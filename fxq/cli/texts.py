@@ -10,7 +10,12 @@ from fxq._support.extras import require
 from fxq.errors import FxqError, first_line, suggest
 
 _MOST_BYTES = 1 << 30
-_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
+_TABLES = {
+    ".csv": "UTF-8, with commas and a header",
+    ".tsv": "UTF-8, with tabs and a header",
+    ".jsonl": "UTF-8, with one object a line",
+    ".parquet": "Parquet",
+}
 _OTHER_TABLES = (".json", ".xlsx", ".xls", ".ods")
 # Columns that data sets are known to hold their samples in.
 _USUAL = (
@@ -40,44 +45,41 @@ def read_texts(path: Path, columns: Sequence[str]) -> Texts:
         return Texts(_rows(path, _table(path), columns))
     if columns:
         raise FxqError(f"{path} is read as plain text, which has no columns. Leave out --column.")
+    text = _text(path)
+    if not (lines := [(stripped,) for line in text.split("\n") if (stripped := line.strip())]):
+        raise FxqError(f"{path} holds no text. Write one sample on each line.")
+    return Texts(lines, text)
+
+
+def _text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise FxqError(f"Cannot read {path} as UTF-8 text: {first_line(error)}. Save it as UTF-8.") from error
     if "\0" in text:
         raise FxqError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    if not (lines := [(stripped,) for line in text.split("\n") if (stripped := line.strip())]):
-        raise FxqError(f"{path} holds no text. Write one sample on each line.")
-    return Texts(lines, text)
+    return text
 
 
 def _table(path: Path) -> Any:
     arrow, suffix = require("pyarrow", "transformers"), path.suffix.lower()
-    csv, json, parquet = (require(f"pyarrow.{name}", "transformers") for name in ("csv", "json", "parquet"))
     try:
-        if suffix == ".parquet":
-            return parquet.read_table(path)
-        if suffix == ".jsonl":
-            return json.read_json(path, json.ReadOptions(block_size=_MOST_BYTES))
-        # TSV has no quoting, and text does start with quotation marks.
-        options = (
-            csv.ParseOptions(delimiter="\t", quote_char=False)
-            if suffix == ".tsv"
-            else csv.ParseOptions(newlines_in_values=True)
-        )
-        table = csv.read_csv(path, parse_options=options)
-        if any(arrow.types.is_binary(column.type) for column in table.columns) or "\0" in "".join(table.column_names):
-            raise ValueError("it is not UTF-8")
-    except (arrow.ArrowException, OSError, ValueError) as error:
-        way_out = {
-            ".csv": "UTF-8, with commas and a header",
-            ".tsv": "UTF-8, with tabs and a header",
-            ".jsonl": "UTF-8, with one object a line",
-        }
-        raise FxqError(
-            f"Cannot read {path}: {first_line(error)}. Save it as {way_out.get(suffix, 'Parquet')}."
-        ) from error
-    return table
+        content = path.read_bytes() if suffix == ".parquet" else _text(path).encode()
+        return _parsed(arrow.BufferReader(content), suffix)
+    except (arrow.ArrowException, OSError) as error:
+        raise FxqError(f"Cannot read {path}: {first_line(error)}. Save it as {_TABLES[suffix]}.") from error
+
+
+def _parsed(file: Any, suffix: str) -> Any:
+    csv, json, parquet = (require(f"pyarrow.{name}", "transformers") for name in ("csv", "json", "parquet"))
+    if suffix == ".parquet":
+        return parquet.read_table(file)
+    if suffix == ".jsonl":
+        return json.read_json(file, json.ReadOptions(block_size=_MOST_BYTES))
+    # TSV has no quoting, and text does start with quotation marks.
+    dialect = {"delimiter": "\t", "quote_char": False} if suffix == ".tsv" else {"newlines_in_values": True}
+    options = csv.ParseOptions(**dialect, invalid_row_handler=lambda row: "error" if row.text.strip() else "skip")
+    return csv.read_csv(file, csv.ReadOptions(use_threads=False), options)
 
 
 def _rows(path: Path, table: Any, asked: Sequence[str]) -> list[tuple[Any, ...]]:
@@ -93,7 +95,7 @@ def _rows(path: Path, table: Any, asked: Sequence[str]) -> list[tuple[Any, ...]]
         listed = ", ".join(repr(name[:40]) for name in table.column_names[:20])
         raise FxqError(
             f"Cannot tell which column of {path} holds the text. Its first row names {listed}. Name one "
-            "with --column, or two for pairs."
+            "with --column, or two for pairs. If that row is a sample, add a header."
         )
     rows = zip(*(table.column(names.index(name)).to_pylist() for name in chosen), strict=True)
     cleaned = (tuple(own.strip() if isinstance(own, str) else own for own in row) for row in rows)
@@ -110,7 +112,7 @@ def _holds_samples(kind: Any) -> bool:
 
 def _guess(usable: Sequence[str]) -> Sequence[str]:
     candidates = [name for name in usable if name not in _NOT_SAMPLES and not name.endswith("_id")]
-    if len(candidates) == 1 and not set(candidates[0]) & set(";\t|"):  # or else the delimiter is another
+    if len(candidates) == 1 and not set(candidates[0]) & set(",;\t|"):  # or else the delimiter is another
         return candidates
     fitting = [own for own in _USUAL if set(own) <= set(usable)]
     return fitting[0] if fitting and all(set(own) <= set(fitting[0]) for own in fitting) else ()
