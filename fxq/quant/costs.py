@@ -6,6 +6,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layer_of, unquantized
 from fxq.ir.plan import Plan
 from fxq.ir.views import Operation, passes_scale
+from fxq.targets.beforehand import BEFOREHAND
 from fxq.targets.target import Target
 from fxq.targets.work import CONVERSION, FLOAT_VALUE, USUAL_COST, products, size, work_in_float
 
@@ -40,7 +41,7 @@ def float_regions(graph: Graph, plan: Plan[Target]) -> list[tuple[list[Operation
     """The connected sets of operations that run in float, each with whether it lies between two quantizers."""
     regions: dict[Operation, list[Operation]] = {}
     for op in graph.operations.values():
-        if not op.quantizer and _holds_floats(op) and not plan[op].kernel:
+        if not op.quantizer and _holds_floats(op) and not plan[op].kernel and plan[op].reason != BEFOREHAND:
             parents = {id(regions[parent]): regions[parent] for parent in op.parents if parent in regions}
             joined = max(parents.values(), key=len, default=[])
             for other in ([op], *(own for own in parents.values() if own is not joined)):
