@@ -51,7 +51,8 @@ def finish_model(model: ir.Model, graph: Graph, opset: int) -> None:
     _describe(model, graph.name, opset)
 
 
-def save_model(model: ir.Model, path: Path, most_embedded: int = _MOST_EMBEDDED_BYTES) -> None:
+def save_model(model: ir.Model, path: Path, most_embedded: int | None = None) -> None:
+    most_embedded = _MOST_EMBEDDED_BYTES if most_embedded is None else most_embedded
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > most_embedded else None)
 
