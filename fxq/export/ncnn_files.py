@@ -21,6 +21,7 @@ from fxq.targets.ncnn.session import NcnnSession
 
 # Values that round the other way spread through a deep network, until the two agree no better than either with float.
 _MARGIN_DB, _ENOUGH_DB = 6.0, 30.0
+_MOST_BYTES = 2_000_000_000  # in one protobuf. pnnx reads no tensors from beside it
 
 
 def can_convert() -> bool:
@@ -47,7 +48,7 @@ def write_ncnn(graph: Graph, model: ir.Model, table: str, path: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_model(model, source := Path(folder, "model.onnx"))
         _repeat_lone_axes(copy := ir.load(source))
-        save_model(copy, source := Path(folder, "for_pnnx.onnx"))
+        save_model(copy, source := Path(folder, "for_pnnx.onnx"), _MOST_BYTES)
         network = Network.converted(source)
     done = network.quantize(weights)
     _account_for(graph, len(done))
