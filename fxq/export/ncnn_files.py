@@ -46,7 +46,7 @@ def write_ncnn(graph: Graph, model: ir.Model, table: str, path: Path) -> None:
         and (stored := weight.const_value) is not None
     ]
     with tempfile.TemporaryDirectory() as folder:
-        save_model(model, source := Path(folder, "model.onnx"))
+        save_model(model, source := Path(folder, "model.onnx"), _MOST_BYTES)
         _repeat_lone_axes(copy := ir.load(source))
         save_model(copy, source := Path(folder, "for_pnnx.onnx"), _MOST_BYTES)
         network = Network.converted(source)
