@@ -18,7 +18,8 @@ from fxq._support import internals
 from fxq._support.internals import tree_map_only
 
 _aten = torch.ops.aten
-_MOST_BYTES_KEPT = 192 << 20  # of those read last, for the next batch or the next step on the same weight
+# Those read last are kept, for the next batch or the next step on the same weight: one large one, or several small.
+_MOST_BYTES_KEPT, _MOST_BYTES_TOGETHER = 256 << 20, 64 << 20
 _MOST_VALUES_AT_ONCE = 1 << 21
 _kept: dict["_Source", Tensor] = {}
 
@@ -66,10 +67,10 @@ class Deferred(Tensor):
         return self.load().clone() if self.nbytes <= _MOST_BYTES_KEPT else self._read(copy=not self._source.is_computed)
 
     def _read(self, *, copy: bool) -> Tensor:
-        while _kept and sum(own.nbytes for own in _kept.values()) + self.nbytes > _MOST_BYTES_KEPT:
+        while _kept and sum(own.nbytes for own in _kept.values()) + self.nbytes > _MOST_BYTES_TOGETHER:
             del _kept[next(iter(_kept))]
         if self.nbytes > _MOST_BYTES_KEPT:
-            _return_free_memory()
+            return_free_memory(beside=self)
         return self._source.read().to(self.device).to(self.dtype, copy=copy)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -106,7 +107,6 @@ def spilled(tensor: Tensor) -> Tensor:
     def read() -> Tensor:
         return torch.from_numpy(np.load(path))
 
-    _return_free_memory()
     weakref.finalize(read, Path(path).unlink, missing_ok=True)
     return Deferred.of(read, tensor.shape, tensor.dtype, tensor.device)
 
@@ -135,7 +135,7 @@ def slices_at_once(tensor: Tensor, axis: int = 0) -> int:
     return max(1, _MOST_VALUES_AT_ONCE * tensor.shape[axis] // max(1, tensor.numel()))
 
 
-def _return_free_memory() -> None:
-    """glibc keeps what is freed in the middle of its heap, which after a run of the model is most of a gigabyte."""
-    if platform.libc_ver()[0] == "glibc":
+def return_free_memory(*, beside: Tensor) -> None:
+    """If that tensor is deferred. glibc keeps what is freed amid its heap: after a run, most of a gigabyte."""
+    if isinstance(beside, Deferred) and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

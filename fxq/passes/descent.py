@@ -10,7 +10,7 @@ from fxq.numerics.quantizers import WeightQuantizer, in_half_precision
 
 _ROUNDS = 2
 _PANEL = 64
-_MOST_VALUES_AT_ONCE = 1 << 25
+_MOST_VALUES_AT_ONCE = 1 << 23
 _RIDGE = 1e-4
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fxq._support.deferred import return_free_memory
 from fxq._support.precision import full_precision
 from fxq._support.progress import track
 from fxq.calibration.calibrator import fit_weight, make_room_for_biases
@@ -42,15 +43,15 @@ _PRODUCTS_TO_FACTOR, _PRODUCTS_TO_FACTOR_AT_8_BITS = 1 << 37, 1 << 29
 _MOST_WEIGHTS_AT_8_BITS = 1 << 26  # only a language model's head has more, and rounding takes ten copies
 _ROWS, _ROWS_AT_8_BITS = 32768, 6144
 _VALUES_GATHERED_AT_8_BITS = 1 << 24  # for each layer; a wide depthwise one would take longer than the model's run
-_PRODUCTS_TO_TRY_SCALES = 1 << 34  # for each layer
+_PRODUCTS_TO_TRY_SCALES, _PRODUCTS_TO_DESCEND = 1 << 34, 1 << 32  # for each layer
 _BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one stretch of the run
 
 
 class Gptq(Pass):
-    """If it `descends`, matrices in blocks are then improved as `fxq.passes.descent` describes."""
+    """Narrow matrices in blocks are then improved as `fxq.passes.descent` describes; large ones only if `thorough`."""
 
-    def __init__(self, *, sequential: bool = False, descends: bool = False) -> None:
-        self._sequential, self._descends = sequential, descends
+    def __init__(self, *, sequential: bool = False, thorough: bool = False) -> None:
+        self._sequential, self._thorough = sequential, thorough
 
     @property
     def name(self) -> str:
@@ -61,7 +62,8 @@ class Gptq(Pass):
         covariances = (_covariances_in_sequence if self._sequential else _covariances)(graph, samples, users)
         with full_precision(graph.device):
             for layers, covariance in zip(track(users, "Rounding weights"), covariances, strict=True):
-                _round(layers, covariance, descends=self._descends)
+                is_cheap = _inputs(layers[0]) * math.prod(layers[0].weight.shape) <= _PRODUCTS_TO_DESCEND
+                _round(layers, covariance, descends=_is_narrow(layers[0]) and (is_cheap or self._thorough))
         layers = [layers[0] for layers in users]
         note_limit("GPTQ on separate blocks of inputs", (own for own in layers if _inputs(own) > _widest(own)))
         note_limit("GPTQ with one try of scales", (own for own in layers if _gains(own) and not _may_try_gains(own)))
@@ -147,6 +149,7 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
             # Where a router picks the rows, the quantized model may have picked others.
             covariance.update(layer, actual, feed, wanted if None not in layer.input.shape else None)
         covariance.finish()
+        return_free_memory(beside=layer.weight.value)
         yield covariance
         quantized.refresh(layer.op["weight"].producer)
 
@@ -157,12 +160,7 @@ def _round(layers: list[Layer], covariance: Covariance, *, descends: bool) -> No
     format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
     power = covariance.moments.diagonal(dim1=1, dim2=2)
     if format.bits < 8:
-        importance = (
-            covariance.from_blocks(power.unsqueeze(1)).expand(-1, len(weight) // groups, -1).reshape(weight.shape)
-        )
-        quantizer.set_range(
-            *weight_range(quantizer.grouped(weight), format, clip=True, importance=quantizer.grouped(importance))
-        )
+        _clip(quantizer, weight, covariance.from_blocks(power.unsqueeze(1)))
     elif not (quantizer.paired or is_small) and layers[0].op._choice._saturates:
         quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
         fit_weight(layers[0], clip=False)
@@ -193,12 +191,19 @@ def _round(layers: list[Layer], covariance: Covariance, *, descends: bool) -> No
         noise = (errors * (_reordered(covariance, order) @ errors)).sum(1).unflatten(1, (len(gains), -1))
         quantizer.scale = quantizer.scale * gains[noise.argmin(1)].view_as(quantizer.scale)
         make_room_for_biases(layers)
-    codes = _sweep(weights, steps(), lowest, highest, feedback)
-    unsorted = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes + offsets)
-    codes = covariance.from_blocks(unsorted.mT).reshape(weight.shape)
+    codes = _sweep(weights, steps(), lowest, highest, feedback).add_(offsets)
+    del weights, offsets, feedback, lowest, highest  # each is as large as the weight
+    codes = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes)
+    codes = covariance.from_blocks(codes.mT).reshape(weight.shape)
     if descends and covariance.blocks == 1 and may_descend(quantizer, covariance.inputs):
         codes = descend(quantizer, codes, wanted, _damped(covariance.moments.clone(), _SHRINKAGE, covariance.rows)[0])
     quantizer.set_codes(weight, codes)
+
+
+def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor) -> None:
+    """`power` is that of each group's inputs."""
+    importance = quantizer.grouped(power.expand(-1, len(weight) // len(power), -1).reshape(weight.shape))
+    quantizer.set_range(*weight_range(quantizer.grouped(weight), quantizer.format, clip=True, importance=importance))
 
 
 def _gains(layer: Layer) -> tuple[float, float, int] | None:
