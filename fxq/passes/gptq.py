@@ -28,7 +28,7 @@ from fxq.passes.covariance import Covariance
 from fxq.passes.descent import descend, may_descend
 from fxq.passes.protocol import Pass, Samples
 
-_DAMPING = 0.01
+_DAMPING, _LEAST_TYPICAL = 0.01, 1e-4
 _PANEL = 64
 _PLENTY_FOR_AN_INPUT = 64  # rows
 # How far to damp a covariance whose rows are scarce: for feedback, for regression, and for inputs that seemed quiet.
@@ -159,25 +159,23 @@ def _round(layers: list[Layer], covariance: Covariance, *, descends: bool) -> No
     assert quantizer is not None
     format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
     power = covariance.moments.diagonal(dim1=1, dim2=2)
+    order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
+    feedback, unexplained = _feedback(covariance, order)
     if format.bits < 8:
+        # Within a block, an input matters as far as no later one can make up for it.
+        power = torch.empty_like(power).scatter_(1, order, unexplained) if format.block else power
         _clip(quantizer, weight, covariance.from_blocks(power.unsqueeze(1)))
     elif not (quantizer.paired or is_small) and layers[0].op._choice._saturates:
         quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
         fit_weight(layers[0], clip=False)
     make_room_for_biases(layers)
 
-    order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
-
     def columns(tensor: Tensor) -> Tensor:
         """(blocks, inputs, outputs), in that order."""
         blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
         return blocks[torch.arange(len(order), device=order.device)[:, None], order]
 
-    weights, offsets, feedback = (
-        columns(wanted := _compensated(weight, covariance)),
-        columns(quantizer.grid()[1]),
-        _feedback(covariance, order),
-    )
+    weights, offsets = columns(wanted := _compensated(weight, covariance)), columns(quantizer.grid()[1])
     lowest, highest = format.lowest - offsets, format.highest - offsets
 
     def steps() -> Tensor:
@@ -196,7 +194,7 @@ def _round(layers: list[Layer], covariance: Covariance, *, descends: bool) -> No
     codes = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes)
     codes = covariance.from_blocks(codes.mT).reshape(weight.shape)
     if descends and covariance.blocks == 1 and may_descend(quantizer, covariance.inputs):
-        codes = descend(quantizer, codes, wanted, _damped(covariance.moments.clone(), _SHRINKAGE, covariance.rows)[0])
+        codes = descend(quantizer, codes, wanted, _damped(covariance.moments.clone(), _SHRINKAGE, covariance)[0])
     quantizer.set_codes(weight, codes)
 
 
@@ -225,25 +223,26 @@ def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
     """The weight that gives the float output from the quantized input, by ridge regression."""
     if covariance.drift is None:
         return weight
-    factor, failed = _damped_factor(covariance.moments.clone(), _RIDGE, covariance.rows)
+    factor, failed = _damped_factor(covariance.moments.clone(), _RIDGE, covariance)
     change = torch.cholesky_solve(covariance.drift, factor).where(~failed, 0)
     return weight + covariance.from_blocks(change.mT).reshape(weight.shape)
 
 
-def _damped_factor(moments: Tensor, shrinkage: float, rows: int) -> tuple[Tensor, Tensor]:
+def _damped_factor(moments: Tensor, shrinkage: float, covariance: Covariance) -> tuple[Tensor, Tensor]:
     """The Cholesky factors, and where there is none. This overwrites `moments`."""
-    factor, failures = torch.linalg.cholesky_ex(_damped(moments, shrinkage, rows))
+    factor, failures = torch.linalg.cholesky_ex(_damped(moments, shrinkage, covariance))
     return factor, failures[:, None, None] != 0
 
 
-def _damped(moments: Tensor, shrinkage: float, rows: int) -> Tensor:
+def _damped(moments: Tensor, shrinkage: float, covariance: Covariance) -> Tensor:
     power = moments.diagonal(dim1=1, dim2=2)
     # The fewer rows were seen for each input, the less the correlations are to be trusted, and the likelier it is that
     # an input only seemed quiet. The median tells how loud it may be, since outliers set the mean.
-    scarcity, typical = moments.shape[1] / max(1, rows), power.quantile(0.5, dim=1, keepdim=True)
-    power += scarcity * (shrinkage * power + _VARIANCE_FLOOR * min(scarcity, 1) * typical) + _DAMPING * power.mean(
-        1, keepdim=True
-    )
+    scarcity, typical = moments.shape[1] / max(1, covariance.rows), power.quantile(0.5, dim=1, keepdim=True)
+    level = power.mean(1, keepdim=True)
+    if covariance.is_for_blocks:  # as in a language model, where a few tokens make some inputs a million times as loud
+        level = power + typical.maximum(level * _LEAST_TYPICAL)
+    power += scarcity * (shrinkage * power + _VARIANCE_FLOOR * min(scarcity, 1) * typical) + _DAMPING * level
     power += torch.finfo(torch.float32).tiny ** 0.5
     return moments
 
@@ -253,11 +252,15 @@ def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
     return covariance.moments[block, order[:, :, None], order[:, None, :]]
 
 
-def _feedback(covariance: Covariance, order: Tensor) -> Tensor:
-    """Element (j, i), for i before j: the share of the error of input i that input j takes on."""
-    factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _SHRINKAGE, covariance.rows)
-    shares = (factor / factor.diagonal(dim1=1, dim2=2).unsqueeze(1)).flip(1, 2).mT
-    return shares.where(~failed, 0).contiguous()
+def _feedback(covariance: Covariance, order: Tensor) -> tuple[Tensor, Tensor]:
+    """Element (j, i), for i before j: the share of the error of input i that input j takes on.
+
+    And for each input, the part of its power that those after it do not explain.
+    """
+    factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _SHRINKAGE, covariance)
+    diagonal = factor.diagonal(dim1=1, dim2=2)
+    shares = (factor / diagonal.unsqueeze(1)).flip(1, 2).mT
+    return shares.where(~failed, 0).contiguous(), diagonal.flip(1).square().where(~failed[:, 0], 1)
 
 
 def _sweep(weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor) -> Tensor:
