@@ -40,6 +40,7 @@ class Origin(TypedDict, total=False):
     respelled: bool  # whether a rule made this layer of an operator that hid its weight
     is_helper: bool  # whether an integer form added it, to scale each channel
     smooths: bool  # whether smoothing or equalization put it there
+    parted_from: str  # for a table, the layer that it was tied to
     call: int  # which of the user's torch calls made it, if those were recorded
 
 

@@ -5,15 +5,13 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.passes.protocol import Pass, Samples
 
-_PARTED_FROM = "parted_from"
-
 
 def untie(layer: Layer) -> None:
     """Give `layer` a copy of its weight. A table that it leaves need no longer keep to its kernel's limits."""
     readers = [own for site in layer.weight.consumers for op in site.children for own in layers_of(op)]
     layer.op["weight"].producer.set_input(0, layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value))
     for table in (own for own in readers if own.kind == "embedding" and own.weight_quantizer):
-        table.op._origin[_PARTED_FROM], table.weight_quantizer.paired = layer.op.name, False  # type: ignore[union-attr]
+        table.op._origin["parted_from"], table.weight_quantizer.paired = layer.op.name, False  # type: ignore[union-attr]
         fit_weight(table, clip=False)
 
 
@@ -23,7 +21,7 @@ def parted(graph: Graph) -> dict[Layer, Layer]:
     return {
         table: layer
         for table in layers.values()
-        if (layer := layers.get(table.op._origin.get(_PARTED_FROM, "")))
+        if (layer := layers.get(table.op._origin.get("parted_from", "")))
         and table.weight.shape == layer.weight.shape
         and table.weight_quantizer.format == layer.weight_quantizer.format  # type: ignore[union-attr]
     }
@@ -42,5 +40,5 @@ class Tie(Pass):
             own.paired, own.scale, own.zero_point = theirs.paired, theirs.scale.clone(), theirs.zero_point.clone()
             own.code_offsets = theirs.code_offsets.clone()
             graph.insert_after(table.op.output, "mul", [factors], name="shrink")._origin["module"] = table.op.module
-            del table.op._origin[_PARTED_FROM]
+            del table.op._origin["parted_from"]
         return bool(pairs)
