@@ -78,9 +78,11 @@ def _tokens(graph: Graph, feed: Feed) -> Tensor:
 
 def _unpadded(graph: Graph, feed: Feed, most_tokens: int) -> Feed:
     """Its padding counts as tokens."""
-    described = graph._signature.inputs[next(i for i, own in enumerate(feed.inputs) if own is _tokens(graph, feed))]
+    prefix = "decoder_" if "decoder_input_ids" in graph.inputs else ""
+    # Tracing may not see that a mask is as long as its tokens, and give its axis another name.
+    lengths = [own.axes[1] for own in graph._signature.inputs if own.name.startswith(prefix) and 1 in own.axes]
     inputs = [
         torch.ones_like(own) if name.endswith("attention_mask") else own
         for name, own in zip(graph.inputs, feed.inputs, strict=True)
     ]
-    return resized(graph, inputs, {described.axes.get(1, ""): min(most_tokens, _tokens(graph, feed).shape[1])})
+    return resized(graph, inputs, dict.fromkeys(lengths, min(most_tokens, _tokens(graph, feed).shape[1])))

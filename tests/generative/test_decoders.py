@@ -40,6 +40,11 @@ def prompts():
     return [{"input_ids": ids} for ids in torch.randint(3, 100, (4, 2, 20))]
 
 
+def with_masks(batches):
+    """Longer than the check on export takes."""
+    return [{"input_ids": own["input_ids"].repeat(1, 2), "attention_mask": torch.ones(2, 40).long()} for own in batches]
+
+
 def in_genai(folder, ids, prompt):
     model = genai.Model(str(folder))
     parameters = genai.GeneratorParams(model)
@@ -55,7 +60,7 @@ def in_genai(folder, ids, prompt):
 def test_each_architecture_steps_through_its_cache(name, tmp_path):
     family, settings, rotates = FAMILIES[name]
     model, batches = tiny_decoder(family, **settings), prompts()
-    fxq.quantize(model, batches, scheme="w8", effort="fast").export(tmp_path)
+    fxq.quantize(model, with_masks(batches), scheme="w8", effort="fast").export(tmp_path)
 
     ids = batches[1]["input_ids"][0]
     assert sqnr(model(ids[None]).logits[0, 8:], in_genai(tmp_path, ids, 9)) > 25
