@@ -56,6 +56,10 @@ def with_own_code(skeleton: Skeleton, graph: Graph, make: Maker, **settings: Any
         if layer.weight_quantizer:
             by_module[layer.op.module].append(layer)
     first_paths = _first_paths(model)
+    tables = {first_paths.get(f"{path}.weight"): own for path, own in by_module.items() if own[0].kind == "embedding"}
+    for path, module in model.named_modules():  # T5 keeps its table once more, in a module that never runs
+        if isinstance(module, nn.Embedding) and (tied := tables.get(first_paths.get(f"{path}.weight", ""))):
+            by_module.setdefault(path, tied)
     for path, layers in by_module.items():
         module = model.get_submodule(path)
         if any(layer.is_helper for layer in layers) or not path:
