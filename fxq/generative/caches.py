@@ -98,7 +98,18 @@ def decoder_graph(model: Any, *, only_last_logits: bool) -> Graph:
         )
         inputs[f"{PAST}.{name}"] = _Input(torch.zeros(_BATCH, heads, length, width), {0: "batch_size", 2: axis})
     step = _Step(model, list(inputs), only_last_logits)
-    return _captured(step, inputs, ["logits", *(f"{PRESENT}.{name}" for name in shapes)])
+    graph = _captured(step, inputs, ["logits", *(f"{PRESENT}.{name}" for name in shapes)])
+    if model.config.is_encoder_decoder:
+        _spell_out_sizes(graph)
+    return graph
+
+
+def _spell_out_sizes(graph: Graph) -> None:
+    """After the first step no state of the encoder is new, and a size of -1 cannot be worked out from nothing."""
+    for op in [own for own in graph.operations.values() if own.type == "reshape" and -1 in own["shape"]]:
+        axis = op["shape"].index(-1)
+        if (size := op.output.shape[axis]) is not None:
+            op.attrs["shape"] = [*op["shape"][:axis], size, *op["shape"][axis + 1 :]]
 
 
 def encoder_graph(model: Any, example: Mapping[str, Tensor]) -> Graph:
@@ -171,15 +182,18 @@ def _cache(tensors: Sequence[Tensor]) -> Any:
 
 
 def _passing_over(model: nn.Module, states: Tensor, count: Any) -> ExitStack:
-    """Inside, the layers that read `states` get only the positions from `count` on."""
+    """Inside, blocks get only the positions of `states` from `count` on. Their stack, which makes masks, gets all."""
 
-    def shortened(_: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
-        return states.narrow(1, count, states.shape[1] - count) if len(args) == 1 and args[0] is states else None
+    def cut(value: Any) -> Any:
+        return states.narrow(1, count, states.shape[1] - count) if value is states else value
+
+    def shortened(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return tuple(map(cut, args)), {name: cut(own) for name, own in kwargs.items()}
 
     stack = ExitStack()
     for module in model.modules():
-        if hasattr(module, "weight"):
-            stack.enter_context(module.register_forward_pre_hook(shortened))
+        if not any(isinstance(own, nn.ModuleList) for own in module.modules()):
+            stack.enter_context(module.register_forward_pre_hook(shortened, with_kwargs=True))
     return stack
 
 

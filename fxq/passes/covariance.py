@@ -27,7 +27,6 @@ class Covariance:
         self.width = math.ceil(self.inputs / self.blocks)
         self.moments = layer.weight.value.new_zeros(layer.groups * self.blocks, self.width, self.width)
         self.rows = 0
-        self.is_for_blocks = bool(layer.weight_quantizer and layer.weight_quantizer.format.block)
         self.drift: Tensor | None = None
         self._rows_per_feed, self._random = rows_per_feed, torch.Generator().manual_seed(0)
 

@@ -60,7 +60,7 @@ def steps_of_effort(
         ),
         Step(ClipRanges(), clips_first, credit=_CREDIT),
         Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
-        Step(Gptq(sequential=True, thorough=effort == "best"), lambda trials: trials.is_narrow),
+        Step(Gptq(sequential=True), lambda trials: trials.is_narrow),
         late_clipping,
         Step(
             remedy(placement, overrides),

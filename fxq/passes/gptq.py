@@ -25,10 +25,9 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, note_limit
 from fxq.numerics.quantizers import WeightQuantizer
 from fxq.passes.covariance import Covariance
-from fxq.passes.descent import descend, may_descend
 from fxq.passes.protocol import Pass, Samples
 
-_DAMPING, _LEAST_TYPICAL = 0.01, 1e-4
+_DAMPING = 0.01
 _PANEL = 64
 _PLENTY_FOR_AN_INPUT = 64  # rows
 # How far to damp a covariance whose rows are scarce: for feedback, for regression, and for inputs that seemed quiet.
@@ -43,15 +42,13 @@ _PRODUCTS_TO_FACTOR, _PRODUCTS_TO_FACTOR_AT_8_BITS = 1 << 37, 1 << 29
 _MOST_WEIGHTS_AT_8_BITS = 1 << 26  # only a language model's head has more, and rounding takes ten copies
 _ROWS, _ROWS_AT_8_BITS = 32768, 6144
 _VALUES_GATHERED_AT_8_BITS = 1 << 24  # for each layer; a wide depthwise one would take longer than the model's run
-_PRODUCTS_TO_TRY_SCALES, _PRODUCTS_TO_DESCEND = 1 << 34, 1 << 32  # for each layer
+_PRODUCTS_TO_TRY_SCALES = 1 << 34  # for each layer
 _BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one stretch of the run
 
 
 class Gptq(Pass):
-    """Narrow matrices in blocks are then improved as `fxq.passes.descent` describes; large ones only if `thorough`."""
-
-    def __init__(self, *, sequential: bool = False, thorough: bool = False) -> None:
-        self._sequential, self._thorough = sequential, thorough
+    def __init__(self, *, sequential: bool = False) -> None:
+        self._sequential = sequential
 
     @property
     def name(self) -> str:
@@ -62,8 +59,7 @@ class Gptq(Pass):
         covariances = (_covariances_in_sequence if self._sequential else _covariances)(graph, samples, users)
         with full_precision(graph.device):
             for layers, covariance in zip(track(users, "Rounding weights"), covariances, strict=True):
-                is_cheap = _inputs(layers[0]) * math.prod(layers[0].weight.shape) <= _PRODUCTS_TO_DESCEND
-                _round(layers, covariance, descends=_is_narrow(layers[0]) and (is_cheap or self._thorough))
+                _round(layers, covariance)
         layers = [layers[0] for layers in users]
         note_limit("GPTQ on separate blocks of inputs", (own for own in layers if _inputs(own) > _widest(own)))
         note_limit("GPTQ with one try of scales", (own for own in layers if _gains(own) and not _may_try_gains(own)))
@@ -154,28 +150,30 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
         quantized.refresh(layer.op["weight"].producer)
 
 
-def _round(layers: list[Layer], covariance: Covariance, *, descends: bool) -> None:
+def _round(layers: list[Layer], covariance: Covariance) -> None:
     quantizer, weight, groups = layers[0].weight_quantizer, layers[0].weight.value, layers[0].groups
     assert quantizer is not None
     format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
     power = covariance.moments.diagonal(dim1=1, dim2=2)
-    order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
-    feedback, unexplained = _feedback(covariance, order)
     if format.bits < 8:
-        # Within a block, an input matters as far as no later one can make up for it.
-        power = torch.empty_like(power).scatter_(1, order, unexplained) if format.block else power
         _clip(quantizer, weight, covariance.from_blocks(power.unsqueeze(1)))
     elif not (quantizer.paired or is_small) and layers[0].op._choice._saturates:
         quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
         fit_weight(layers[0], clip=False)
     make_room_for_biases(layers)
 
+    order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
+
     def columns(tensor: Tensor) -> Tensor:
         """(blocks, inputs, outputs), in that order."""
         blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
         return blocks[torch.arange(len(order), device=order.device)[:, None], order]
 
-    weights, offsets = columns(wanted := _compensated(weight, covariance)), columns(quantizer.grid()[1])
+    weights, offsets, feedback = (
+        columns(_compensated(weight, covariance)),
+        columns(quantizer.grid()[1]),
+        _feedback(covariance, order),
+    )
     lowest, highest = format.lowest - offsets, format.highest - offsets
 
     def steps() -> Tensor:
@@ -192,10 +190,7 @@ def _round(layers: list[Layer], covariance: Covariance, *, descends: bool) -> No
     codes = _sweep(weights, steps(), lowest, highest, feedback).add_(offsets)
     del weights, offsets, feedback, lowest, highest  # each is as large as the weight
     codes = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes)
-    codes = covariance.from_blocks(codes.mT).reshape(weight.shape)
-    if descends and covariance.blocks == 1 and may_descend(quantizer, covariance.inputs):
-        codes = descend(quantizer, codes, wanted, _damped(covariance.moments.clone(), _SHRINKAGE, covariance)[0])
-    quantizer.set_codes(weight, codes)
+    quantizer.set_codes(weight, covariance.from_blocks(codes.mT).reshape(weight.shape))
 
 
 def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor) -> None:
@@ -223,28 +218,23 @@ def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
     """The weight that gives the float output from the quantized input, by ridge regression."""
     if covariance.drift is None:
         return weight
-    factor, failed = _damped_factor(covariance.moments.clone(), _RIDGE, covariance)
+    factor, failed = _damped_factor(covariance.moments.clone(), _RIDGE, covariance.rows)
     change = torch.cholesky_solve(covariance.drift, factor).where(~failed, 0)
     return weight + covariance.from_blocks(change.mT).reshape(weight.shape)
 
 
-def _damped_factor(moments: Tensor, shrinkage: float, covariance: Covariance) -> tuple[Tensor, Tensor]:
+def _damped_factor(moments: Tensor, shrinkage: float, rows: int) -> tuple[Tensor, Tensor]:
     """The Cholesky factors, and where there is none. This overwrites `moments`."""
-    factor, failures = torch.linalg.cholesky_ex(_damped(moments, shrinkage, covariance))
-    return factor, failures[:, None, None] != 0
-
-
-def _damped(moments: Tensor, shrinkage: float, covariance: Covariance) -> Tensor:
     power = moments.diagonal(dim1=1, dim2=2)
     # The fewer rows were seen for each input, the less the correlations are to be trusted, and the likelier it is that
     # an input only seemed quiet. The median tells how loud it may be, since outliers set the mean.
-    scarcity, typical = moments.shape[1] / max(1, covariance.rows), power.quantile(0.5, dim=1, keepdim=True)
-    level = power.mean(1, keepdim=True)
-    if covariance.is_for_blocks:  # as in a language model, where a few tokens make some inputs a million times as loud
-        level = power + typical.maximum(level * _LEAST_TYPICAL)
-    power += scarcity * (shrinkage * power + _VARIANCE_FLOOR * min(scarcity, 1) * typical) + _DAMPING * level
+    scarcity, typical = moments.shape[1] / max(1, rows), power.quantile(0.5, dim=1, keepdim=True)
+    power += scarcity * (shrinkage * power + _VARIANCE_FLOOR * min(scarcity, 1) * typical) + _DAMPING * power.mean(
+        1, keepdim=True
+    )
     power += torch.finfo(torch.float32).tiny ** 0.5
-    return moments
+    factor, failures = torch.linalg.cholesky_ex(moments)
+    return factor, failures[:, None, None] != 0
 
 
 def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
@@ -252,15 +242,11 @@ def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
     return covariance.moments[block, order[:, :, None], order[:, None, :]]
 
 
-def _feedback(covariance: Covariance, order: Tensor) -> tuple[Tensor, Tensor]:
-    """Element (j, i), for i before j: the share of the error of input i that input j takes on.
-
-    And for each input, the part of its power that those after it do not explain.
-    """
-    factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _SHRINKAGE, covariance)
-    diagonal = factor.diagonal(dim1=1, dim2=2)
-    shares = (factor / diagonal.unsqueeze(1)).flip(1, 2).mT
-    return shares.where(~failed, 0).contiguous(), diagonal.flip(1).square().where(~failed[:, 0], 1)
+def _feedback(covariance: Covariance, order: Tensor) -> Tensor:
+    """Element (j, i), for i before j: the share of the error of input i that input j takes on."""
+    factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _SHRINKAGE, covariance.rows)
+    shares = (factor / factor.diagonal(dim1=1, dim2=2).unsqueeze(1)).flip(1, 2).mT
+    return shares.where(~failed, 0).contiguous()
 
 
 def _sweep(weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor) -> Tensor:

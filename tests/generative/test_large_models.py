@@ -54,3 +54,12 @@ def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, 
     assert sqnr(model(ids).logits, without_quantizers(quantized.graph)(ids).logits) > 80
     assert (sqnr(model(ids).logits, quantized(ids).logits) > before + 1) == rotates
     assert sqnr(quantized(ids).logits, quantized.convert()(ids, use_cache=True).logits) > 22
+
+
+def test_the_best_effort_gives_8_bits_to_the_layer_that_matters():
+    model, batches = tiny_decoder("llama", num_hidden_layers=2), list(torch.randint(100, (4, 4, 24)))
+    with torch.no_grad():
+        model.model.layers[1].self_attn.v_proj.weight *= 8
+    quantized = fxq.quantize(model, batches, scheme="w4", effort="best", steps=2)
+    widened = next(line for line in quantized.summary().splitlines() if line.startswith("At 8 bits"))
+    assert "layers.1.self_attn.v_proj" in widened and quantized.sqnr > fxq.quantize(model, batches, scheme="w4").sqnr
