@@ -77,12 +77,17 @@ def _tokens(graph: Graph, feed: Feed) -> Tensor:
 
 
 def _unpadded(graph: Graph, feed: Feed, most_tokens: int) -> Feed:
-    """Its padding counts as tokens."""
-    prefix = "decoder_" if "decoder_input_ids" in graph.inputs else ""
+    """Of one sample. Padding that cannot be cut off counts as tokens."""
+    described, named = graph._signature.inputs, dict(zip(graph.inputs, feed.inputs, strict=True))
+    mask = named.get("attention_mask")
+    inputs = []
+    for own, tensor in zip(described, feed.inputs, strict=True):
+        is_masked = mask is not None and tensor.shape == mask.shape and not own.name.startswith("decoder_")
+        if is_masked and 1 in own.axes and (real := mask.bool().any(0)).sum() > 1:  # type: ignore[union-attr]
+            tensor = tensor[:, real]
+        inputs.append(torch.ones_like(tensor) if own.name.endswith("attention_mask") else tensor)
+    prefix = "decoder_" if "decoder_input_ids" in named else ""
     # Tracing may not see that a mask is as long as its tokens, and give its axis another name.
-    lengths = [own.axes[1] for own in graph._signature.inputs if own.name.startswith(prefix) and 1 in own.axes]
-    inputs = [
-        torch.ones_like(own) if name.endswith("attention_mask") else own
-        for name, own in zip(graph.inputs, feed.inputs, strict=True)
-    ]
-    return resized(graph, inputs, dict.fromkeys(lengths, min(most_tokens, _tokens(graph, feed).shape[1])))
+    lengths = [own.axes[1] for own in described if own.name.startswith(prefix) and 1 in own.axes]
+    length = min(most_tokens, _tokens(graph, Feed(tuple(inputs))).shape[1])
+    return resized(graph, inputs, dict.fromkeys(lengths, length))

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-import shutil
 import statistics
 import subprocess
 import tempfile
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
 from fxq.analysis.timing import megabytes
@@ -33,7 +31,7 @@ def _quantized(name: str, data: Path, folder: Path, *options: str) -> Path:
 
 @torch.no_grad()
 def language_model(data: Path, effort: str) -> None:
-    """SmolLM2 at w4, stepped through its cache; and llama.cpp, if its programs are on the PATH"""
+    """SmolLM2 at w4, stepped through its cache"""
     texts, model = data / "wikitext2", transformers.AutoModelForCausalLM.from_pretrained(_LANGUAGE_MODEL).float()
     ids = transformers.AutoTokenizer.from_pretrained(_LANGUAGE_MODEL)((texts / "test.txt").read_text("utf-8")).input_ids
     with tempfile.TemporaryDirectory() as scratch:
@@ -44,28 +42,6 @@ def language_model(data: Path, effort: str) -> None:
             errors.append(logit_error("logits", model(window).logits[0, _WINDOW // 2 :], actual))
         kl, same = (statistics.fmean(getattr(own, name) for own in errors) for name in ("kl", "agreement"))
         print(f"fxq: KL {kl:.4f}, same top token {same:.1%}, {megabytes(folder):.1f} MB")
-    if shutil.which("llama-quantize"):
-        llama_cpp(texts)
-
-
-def llama_cpp(texts: Path) -> None:
-    def run(*command: object) -> str:
-        return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
-
-    with tempfile.TemporaryDirectory() as scratch:
-        whole, importance, logits, narrow = (Path(scratch, own) for own in ("f32.gguf", "i.gguf", "logits", "q.gguf"))
-        source = snapshot_download(_LANGUAGE_MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
-        run("convert_hf_to_gguf.py", source, "--outtype", "f32", "--outfile", whole)
-        run("llama-imatrix", "-m", whole, "-f", texts / "valid.txt", "-c", _WINDOW, "--chunks", 32, "-o", importance)
-        scoring = "-f", texts / "test.txt", "-c", _WINDOW, "--chunks", _WINDOWS, "--kl-divergence-base", logits
-        run("llama-perplexity", "-m", whole, *scoring)
-        for kind in ("Q4_0", "IQ4_NL", "Q4_K_M"):
-            run("llama-quantize", "--imatrix", importance, whole, narrow, kind)
-            report = run("llama-perplexity", "-m", narrow, *scoring, "--kl-divergence")
-            kl, same = (re.findall(rf"{own}:\s+([\d.]+)", report)[0] for own in (r"Mean\s+KLD", "Same top p"))
-            print(
-                f"llama.cpp {kind}: KL {kl}, same top token {same}%, {narrow.stat().st_size / 1e6:.1f} MB", flush=True
-            )
 
 
 def _sentences(data: Path, split: str, count: int) -> list[str]:

@@ -149,3 +149,13 @@ def test_scales_in_16_bits_are_right_without_the_runtimes_optimizations(tmp_path
     }
     [logits] = session.run(["logits"], {name: own.numpy() for name, own in feed.items()})
     assert sqnr(quantized(input_ids=ids).logits[:, -1:], torch.tensor(logits)) > 25
+
+
+@SLOW
+def test_padding_is_cut_off_before_a_folder_is_stepped_through(tmp_path):
+    batches = with_masks(prompts())
+    for batch in batches:
+        batch["attention_mask"][:, 30:] = 0
+    (quantized := fxq.quantize(tiny_decoder("llama"), batches, scheme="w8", effort="fast")).export(tmp_path)
+    found = fxq.verify(quantized, tmp_path, batches, samples=2)
+    assert found and found.output_errors[0].choices == 2 * 16
