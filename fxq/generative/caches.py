@@ -100,16 +100,16 @@ def decoder_graph(model: Any, *, only_last_logits: bool) -> Graph:
     step = _Step(model, list(inputs), only_last_logits)
     graph = _captured(step, inputs, ["logits", *(f"{PRESENT}.{name}" for name in shapes)])
     if model.config.is_encoder_decoder:
-        _spell_out_sizes(graph)
+        _spell_out_heads(graph)
     return graph
 
 
-def _spell_out_sizes(graph: Graph) -> None:
-    """After the first step no state of the encoder is new, and a size of -1 cannot be worked out from nothing."""
-    for op in [own for own in graph.operations.values() if own.type == "reshape" and -1 in own["shape"]]:
-        axis = op["shape"].index(-1)
-        if (size := op.output.shape[axis]) is not None:
-            op.attrs["shape"] = [*op["shape"][:axis], size, *op["shape"][axis + 1 :]]
+def _spell_out_heads(graph: Graph) -> None:
+    """After the first step no state of the encoder is new, and a number of -1 cannot be worked out from nothing."""
+    for op in [own for own in graph.operations.values() if own.type == "reshape"]:
+        before, after = op["self"].shape, op.output.shape
+        if (len(before), len(after)) == (3, 4) and before[:2] == after[:2] and op["shape"][2] == -1:
+            op.attrs["shape"] = [*op["shape"][:2], *after[2:]]
 
 
 def encoder_graph(model: Any, example: Mapping[str, Tensor]) -> Graph:
