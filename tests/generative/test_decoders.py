@@ -33,7 +33,7 @@ FAMILIES = {
     "opt": ("opt", {"ffn_dim": 64}, 0),
     "bloom": ("bloom", {}, None),
 }
-QUICK = ("gemma2", "mixtral")
+QUICK = ("gemma2",)
 
 
 def prompts():
