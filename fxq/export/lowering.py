@@ -170,9 +170,8 @@ class Lowering(NodeWriter):
             return rows
         if format.block or format.bits < 8 or format.exponent_bits:
             return self.node("Gather", self._weight(marker), indices)
-        readers = (own for site in layer.weight.consumers for op in site.children for own in layers_of(op))
         # A table that is tied to a packed layer stands once in the file.
-        kernels = ((own, kernel_of(own.op, self.plan)) for own in readers if format.bits == 8)
+        kernels = ((own, kernel_of(own.op, self.plan)) for own in layer.tied if format.bits == 8)
         packed = (kernel._write_codes(self, layer, own) for own, kernel in kernels if kernel)
         shared = next((codes for codes in packed if codes is not None), None)
         dtype = _container(format, packed=False) if shared is None else ir.DataType.UINT8

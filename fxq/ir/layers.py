@@ -52,6 +52,12 @@ class Layer:
         return quantizer if isinstance(quantizer, WeightQuantizer) else None
 
     @property
+    def tied(self) -> list[Layer]:
+        """The quantized layers that read its float weight, this one among them."""
+        readers = (own for site in self.weight.consumers for op in site.children for own in layers_of(op))
+        return [own for own in readers if own.weight == self.weight]
+
+    @property
     def takes_bias(self) -> bool:
         return self.kind in ("conv", "conv_transpose", "linear")
 

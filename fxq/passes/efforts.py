@@ -1,6 +1,5 @@
 """Which passes each effort tries."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from fxq.errors import FxqError, check_choice
@@ -51,11 +50,11 @@ def steps_of_effort(
     balanced = [
         Step(balancing, samples=None, credit=_CREDIT, rescales=True),
         # By itself, rotation harms: it spreads the rounding error onto loud inputs, from which GPTQ then takes it.
-        Step(Rotate(), lambda trials: has_narrow_blocks, credit=math.inf, rescales=True),
+        Step(Rotate(), lambda trials: has_narrow_blocks, prepares=True, rescales=True),
         Step(
             Widen(placement, overrides),
             lambda trials: has_narrow_blocks and effort == "best",
-            credit=math.inf,
+            prepares=True,
             rescales=True,
         ),
         Step(ClipRanges(), clips_first, credit=_CREDIT),

@@ -76,7 +76,7 @@ def _users_of_weights(graph: Graph) -> list[list[Layer]]:
 
 def is_worth_rounding(layer: Layer) -> bool:
     """A weight that is tied to an embedding keeps the table's codes, so that the file holds them once."""
-    is_tied = any(op.type == "embedding" for site in layer.weight.consumers for op in site.children)
+    is_tied = any(own.kind == "embedding" for own in layer.tied)
     format = layer.weight_quantizer.format  # type: ignore[union-attr]
     is_vast = format.bits == 8 and math.prod(layer.weight.shape) > _MOST_WEIGHTS_AT_8_BITS
     return not (is_tied or is_vast or layer.is_helper) and format.bits <= 8 and not format.exponent_bits

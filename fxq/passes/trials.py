@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
 from fxq.passes.protocol import Pass, Samples, run_pass
+from fxq.targets.work import size
 
 _MOST_HELD_OUT = 32
 _ENOUGH_TO_JUDGE = 16  # samples, if each has many outputs
@@ -32,8 +32,8 @@ class Step:
     Attributes:
         when: whether it is worth trying.
         samples: how many it works from, at 8 bits and below; None for all.
-        credit: the dB that it may lose by itself, in the hope that later steps win more. If that is infinite, it is
-            measured only together with them.
+        credit: the dB that it may lose by itself, in the hope that later steps win more.
+        prepares: whether it only prepares later steps, and so is measured only together with them.
         least_gain: the dB that it must win, if it has a price.
         rescales: whether it may change the float values inside the graph, so that only the outputs can judge it.
         serves: a later step, whose observers join this one's run of the float model.
@@ -44,6 +44,7 @@ class Step:
     when: Callable[["Trials"], object] = lambda trials: True
     samples: tuple[int, int] | None = (64, 128)
     credit: float = 0.0
+    prepares: bool = False
     least_gain: float = 0.0
     rescales: bool = False
     serves: "Step | None" = None
@@ -122,7 +123,7 @@ class Trials:
         if not run_pass(step.work, graph, Samples(feeds, later)):
             return False
         steps = (*self.latest.steps, step.work.name)
-        if step.credit == math.inf:
+        if step.prepares:
             self.latest = dataclasses.replace(self.latest, graph=graph, steps=steps)
             return False
         trial = self._measured(graph, steps)
@@ -150,7 +151,7 @@ class Trials:
         """By the output of the last wide layer, which is steadier than a few logits."""
         graph = self.latest.graph
         least = 4 * _steady_size(graph)
-        wide = [layer.op for layer in all_layers(graph) if layer.takes_bias and _size(layer.op.output.shape) >= least]
+        wide = [layer.op for layer in all_layers(graph) if layer.takes_bias and size(layer.op.output) >= least]
         if wide:
             self._reference = Reference(graph, self._held_out, wide[-1].name)
             self.latest = dataclasses.replace(self.latest, score=self._reference.measure(graph).score)
@@ -162,12 +163,9 @@ def _is_narrow(module: object) -> bool:
 
 
 def _steady_size(graph: Graph) -> int:
-    return _FEWEST_STEADY_VALUES * _size(graph._signature.inputs[0].shape[:1])
+    first = graph._signature.inputs[0].shape
+    return _FEWEST_STEADY_VALUES * ((first[0] or 1) if first else 1)
 
 
 def _has_few_outputs(graph: Graph) -> bool:
-    return sum(_size(output.shape) for output in graph.outputs.values()) < _steady_size(graph)
-
-
-def _size(shape: tuple[int | None, ...]) -> int:
-    return math.prod(size or 1 for size in shape)
+    return sum(map(size, graph.outputs.values())) < _steady_size(graph)

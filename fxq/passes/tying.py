@@ -2,15 +2,15 @@
 
 from fxq.calibration.calibrator import fit_weight
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, layers_of
+from fxq.ir.layers import Layer, all_layers
 from fxq.passes.protocol import Pass, Samples
 
 
 def untie(layer: Layer) -> None:
     """Give `layer` a copy of its weight. A table that it leaves need no longer keep to its kernel's limits."""
-    readers = [own for site in layer.weight.consumers for op in site.children for own in layers_of(op)]
+    tables = [own for own in layer.tied if own.kind == "embedding" and own.weight_quantizer]
     layer.op["weight"].producer.set_input(0, layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value))
-    for table in (own for own in readers if own.kind == "embedding" and own.weight_quantizer):
+    for table in tables:
         table.op._origin["parted_from"], table.weight_quantizer.paired = layer.op.name, False  # type: ignore[union-attr]
         fit_weight(table, clip=False)
 
