@@ -1,5 +1,6 @@
 """The one way to run a graph, or a stretch of it, on samples."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
 from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
+from fxq.ir.sums import exact_linear, summing_sites
 from fxq.ir.views import Operation, Variable, locate
 from fxq.numerics.quantizers import Quantizer, WeightQuantizer
 
@@ -114,16 +116,27 @@ class Executor:
         self.advance(values, feed, steps, observers)
         return [values[output] for output in self._outputs]
 
+    def _acts(self, quantizer: object) -> bool:
+        return self.quantized if isinstance(self.quantized, bool) else quantizer in self.quantized
+
+    def _summing(self, op: Operation) -> list[object]:
+        """The two quantizers of a linear layer, if both act."""
+        sites = summing_sites(op)
+        are_acting = all(self._acts(site.quantizer) and site not in self.stand_ins for site in sites)
+        return [site.quantizer for site in sites if are_acting]
+
     def _results(self, op: Operation, values: Values, in_place: bool) -> dict[Variable, Any]:
         args, kwargs = op._call(values.__getitem__)
         function = self.stand_ins.get(op) or op._operator
         if isinstance(function, Quantizer):
-            if not (self.quantized if isinstance(self.quantized, bool) else function in self.quantized):
+            if not self._acts(function):
                 return op._results(args[0])
         elif op._is_helper and op.type != "mul" and op not in self.stand_ins:
             function = _scale_and_shift
         elif in_place:
             function = _IN_PLACE.get(function, function)
+        elif function is _aten.linear.default and (quantizers := self._summing(op)):
+            function = functools.partial(exact_linear, *quantizers)
         # A quantized run keeps the simulation's kernels, since another order of summation would move some codes.
         elif function is _aten.linear.default and self.quantized is False and _is_faster_as_convolution(*args):
             function = _linear_as_convolution

@@ -63,7 +63,7 @@ def _saturates() -> bool:
     """Whether this processor's kernels add pairs of products in 16 bits, as `fxq.numerics.pairs` describes."""
     weight, codes = torch.full((16, 64), 127, dtype=torch.int8), torch.full((16, 64), 255, dtype=torch.uint8)
     return (
-        float(_onednn_product(codes, 1.0, 0, _onednn.qlinear_prepack(weight, None), torch.ones(16), None)[0, 0])
+        float(_onednn_product(codes, 0, _onednn.qlinear_prepack(weight, None), torch.ones(16), None)[0, 0])
         != 64 * 127 * 255
     )
 
@@ -75,12 +75,10 @@ def _would_saturate(codes: Tensor) -> bool:
     return bool(pairs.sum(-1).abs().amax() > LARGEST_PAIR)
 
 
-def _onednn_product(
-    codes: Tensor, scale: float, zero: int, weight: Tensor, scales: Tensor, bias: Tensor | None
-) -> Tensor:
+def _onednn_product(codes: Tensor, zero: int, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     zeros = torch.zeros(scales.shape, dtype=torch.int64)
     return _onednn.qlinear_pointwise(
-        codes, scale, zero, weight, scales, zeros, bias, 1.0, 0, torch.float32, "none", [], ""
+        codes, 1.0, zero, weight, scales, zeros, bias, 1.0, 0, torch.float32, "none", [], ""
     )
 
 
@@ -92,19 +90,20 @@ def _product_result(values: Tensor, weight: Tensor, *_: object) -> Tensor:
 def int8_linear(
     codes: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, scale: Tensor, zero: Tensor
 ) -> Tensor:
-    """Of uint8 codes and a symmetric weight, with one of `scales` for each row."""
-    rows = codes.reshape(-1, width := codes.shape[-1]).contiguous()
+    """Of uint8 codes and a symmetric weight, with one of `scales` for each row. It scales as `fxq.ir.sums` does."""
+    rows, steps = codes.reshape(-1, width := codes.shape[-1]).contiguous(), scales * scale
 
     def lay_out() -> Tensor | None:
         return None if _would_saturate(signed := _signed(weight, width)) else _onednn.qlinear_prepack(signed, None)
 
     if len(rows) and rows.is_cpu and HAS_ONEDNN and (packed := _laid_out("linear", lay_out, weight)) is not None:
-        result = _onednn_product(rows, float(scale), int(zero), packed, scales, bias)
+        result = _onednn_product(rows, int(zero), packed, steps, bias)
     elif len(rows) and rows.is_cuda and not (width % 8 or len(weight) % 8):
-        result = product_of_signed_bytes(rows, weight, zero) * (scales * scale)
+        result = product_of_signed_bytes(rows, weight, zero) * steps
         result = result if bias is None else result.add_(bias)
     else:
-        result = F.linear((rows - zero) * scale, _signed(weight, width) * scales[:, None], bias)
+        result = F.linear(rows - zero, _signed(weight, width).float()).mul_(steps)
+        result = result if bias is None else result.add_(bias)
     return result.view(*codes.shape[:-1], len(weight))
 
 
@@ -171,7 +170,7 @@ def _product_in_two_digits(rows: Tensor, weight: Tensor, scales: Tensor) -> Tens
     coarse = exact.round()
     digits = torch.cat([coarse, exact.sub_(coarse).mul_(_DIGIT - 1).round_()]).add_(64).to(torch.uint8)
     packed = _laid_out("digits", lambda: _onednn.qlinear_prepack(weight, None), weight)
-    first, second = _onednn_product(digits, 1.0, 64, packed, scales, None).chunk(2)
+    first, second = _onednn_product(digits, 64, packed, scales, None).chunk(2)
     return torch.add(first, second, alpha=1 / (_DIGIT - 1)).mul_(step)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from fxq._support.files import PathLike
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError
-from fxq.ir import archive, codec, factory, inspection, storage, wiring
+from fxq.ir import archive, codec, factory, inspection, storage, sums, wiring
 from fxq.ir.plan import Plan
 from fxq.ir.signature import Input, Parameters, Signature
 from fxq.ir.trees import Tree
@@ -102,7 +102,8 @@ class Graph(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._signature.flatten(self._signature.parameters.bind(args, kwargs))
         with self._precision():
-            outputs = self._compiled()(*inputs)
+            module = self._compiled()
+            outputs = self._exact_forward(module, *inputs)
         # Convolutions may run channels-last inside, which a caller's `view` would trip over.
         return self._signature.result.build(out.contiguous() if isinstance(out, Tensor) else out for out in outputs)
 
@@ -232,7 +233,7 @@ class Graph(nn.Module):
         if self._stale:
             for inner in storage.graph_modules(self.module):
                 inner.recompile()
-            self._stale = False
+            self._exact_forward, self._stale = sums.exact_forward(self), False
         return self.module
 
     def _changed(self) -> None:
