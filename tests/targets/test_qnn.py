@@ -139,6 +139,29 @@ def test_a_narrow_signal_and_a_pruned_channel_are_rescaled_rightly(path):
     assert sqnr(model(batches[0])[:, 2:], on_npu(path, "qnn-int", batches[0])[:, 2:]) > 38
 
 
+@pytest.mark.parametrize("target", ["qnn-int", exhaustive("qnn")])
+def test_a_strided_depthwise_filter_pads_with_zeros(target, path):
+    model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.Hardswish(), nn.Conv2d(32, 32, 5, 2, 2, groups=32)).eval()
+    batches = noise(1, 3, 14, 14)
+    quantized = fxq.quantize(model, batches, target=target, scheme="w8a16", effort="fast")
+    quantized.export(path)
+    assert sqnr(quantized(batches[0]), on_npu(path, target, batches[0])) > 60
+
+
+@pytest.mark.parametrize("build", [lambda: nn.Conv1d(8, 64, 1), exhaustive(lambda: nn.Linear(8, 64))])
+def test_a_quiet_input_shifts_no_channel_by_over_half_a_unit_of_the_sum(build, path):
+    layer, batches = build(), noise(64, 8, 8)
+    loud = torch.zeros_like(batches[0]).index_fill(0, torch.tensor(0), 300)
+    with torch.no_grad():
+        layer.weight -= layer.weight.mean(1, keepdim=True)  # the loud sample widens only the input's range
+    quantized = fxq.quantize(layer, [*batches, loud], target="qnn-int", scheme="w8a16", effort="fast", ranges="minmax")
+    quantized.export(path)
+    errors = on_npu(path, "qnn-int", batches[0]) - quantized(batches[0])
+    shifts = errors.movedim(list(errors.shape[1:]).index(64) + 1, 0).flatten(1).mean(1)
+    units = 256 * (300 / 2**16) * layer.weight.flatten(1).abs().amax(1) / 127
+    assert 0.1 < (shifts / units).abs().max() < 0.6
+
+
 @pytest.mark.parametrize("constant", [-1e4, exhaustive(-torch.inf), exhaustive(torch.finfo(torch.float32).min)])
 def test_a_mask_does_not_ruin_a_range(constant, path):
     def attend(m, x):

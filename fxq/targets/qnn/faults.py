@@ -22,7 +22,7 @@ def steer_clear(graph: ir.Graph) -> None:
         elif node.op_type == "Transpose" and _is_identity(node):  # the provider crashes on one next to a Gather
             node.outputs[0].replace_all_uses_with(inputs[0], replace_graph_outputs=True)
             graph.remove(node, safe=True)
-        elif is_strided_depthwise(node) and max(node.attributes.get_ints("kernel_shape", [0])) > 3:
+        elif is_strided_depthwise(node) and 5 in node.attributes.get_ints("kernel_shape", ()):
             _pad_beforehand(graph, node, inputs[0])
         elif node.op_type == "Add":
             for port, value in enumerate(inputs):
@@ -50,13 +50,19 @@ def _gather_from_flat(graph: ir.Graph, node: ir.Node, data: ir.Value, indices: i
 
 
 def _pad_beforehand(graph: ir.Graph, convolution: ir.Node, image: ir.Value) -> None:
-    """At 16 bits, such a convolution fills part of its own border with something else than zero."""
+    """At 16 bits, a filter of 5 taps reads something else than the zero point in part of its left border.
+
+    The compiler folds a plain Pad back into the convolution. So the padded image gets a zero point that is one lower.
+    """
     source, pads = image.producer(), list(convolution.attributes.get_ints("pads", ()))
     grid = [own for own in source.inputs[1:] if own] if source and source.op_type == "DequantizeLinear" else []
-    if any(pads) and grid and grid[-1].dtype == ir.DataType.UINT16:
+    zero_point = grid[-1].const_value if grid and grid[-1].dtype == ir.DataType.UINT16 else None
+    if any(pads) and zero_point is not None and zero_point.numpy():
         add, half = functools.partial(_before, graph, convolution), len(pads) // 2
-        codes = add("QuantizeLinear", add("Pad", image, [0, 0, *pads[:half], 0, 0, *pads[half:]]), *grid)
-        convolution.replace_input_with(0, add("DequantizeLinear", codes, *grid))
+        lower = ir.tensor(np.array(zero_point.numpy() - 1, np.uint16), name=f"{convolution.name}/zero_point")
+        graph.register_initializer(stored := ir.val(lower.name, lower.dtype, lower.shape, const_value=lower))
+        codes = add("QuantizeLinear", add("Pad", image, [0, 0, *pads[:half], 0, 0, *pads[half:]]), grid[0], stored)
+        convolution.replace_input_with(0, add("DequantizeLinear", codes, grid[0], stored))
         del convolution.attributes["pads"]
 
 

@@ -12,13 +12,13 @@ import onnx_ir as ir
 
 _FACTOR_BITS = 11
 _SMALLEST_FACTOR = 2.0**-20
-_MEAN_LOSS = 256  # of a sum, as measured on the simulator
+_UNIT = 256
 _ANNOTATION = "quant_parameter_tensor_names"
 
 
 def fit_factors(graph: ir.Graph) -> None:
     for _, source, stored, site in _integer_layers(graph):
-        factors = _array(source, 1) * _array(stored[0], 1) / _array(site, 1)
+        factors = _factors(source, stored[0], site)
         fitted = np.maximum(factors, _SMALLEST_FACTOR)
         if _input(site, 2).dtype == ir.DataType.UINT16:
             fractions, exponents = np.frexp(fitted)
@@ -28,14 +28,32 @@ def fit_factors(graph: ir.Graph) -> None:
 
 
 def offset_biases(graph: ir.Graph) -> bool:
-    """At 16 bits it drops the low byte of each part of a sum. That shows in a channel whose input is quiet."""
+    """At 16 bits it counts a sum in units of 256, which shows in a channel whose input is quiet.
+
+    The products are rounded down, the term of the input's zero point to the nearest, and the bias together with the
+    output's zero point down again. Each bias is set so that the three come out nearest to the true sum.
+    """
     changed = False
-    for layer, _, stored, site in _integer_layers(graph):
+    for layer, source, stored, site in _integer_layers(graph):
         if len(stored) == 2 and _input(site, 2).dtype == ir.DataType.UINT16 and not is_strided_depthwise(layer):
+            shift = -_array(source, 2) * _channel_sums(layer, _array(stored[0], 0)) / _UNIT
+            offset = _array(site, 2) / _factors(source, stored[0], site)
+            units = np.round((_array(stored[1], 0) + offset) / _UNIT + shift - np.floor(shift + 0.5) + 0.5)
             annotation = _input(stored[1], 0).meta[_ANNOTATION]
-            _replace(graph, stored[1], 0, _array(stored[1], 0) + _MEAN_LOSS)
+            _replace(graph, stored[1], 0, np.round((units + 0.5) * _UNIT - offset))
             _input(stored[1], 0).meta[_ANNOTATION], changed = annotation, True
     return changed
+
+
+def _factors(source: ir.Node, weight: ir.Node, site: ir.Node) -> np.ndarray:
+    return _array(source, 1) * _array(weight, 1) / _array(site, 1)
+
+
+def _channel_sums(layer: ir.Node, codes: np.ndarray) -> np.ndarray:
+    if layer.op_type == "ConvTranspose":  # each position meets other weights
+        return np.zeros(())
+    has_channels_first = layer.op_type == "Conv" or layer.attributes.get_int("transB", 0)
+    return codes.reshape(len(codes), -1).sum(1) if has_channels_first else codes.sum(-2)
 
 
 def is_strided_depthwise(layer: ir.Node) -> bool:
