@@ -12,7 +12,7 @@ from fxq.quant.ownership import quantized_layers
 from fxq.quant.placement import Placement
 from fxq.targets.schemes import at_least
 
-_MOST_SHARE = 0.12  # of the narrow weights
+_MOST_SHARE = 0.2  # of the narrow weights, with which a file is as large as llama.cpp's Q4_K_M
 
 
 class Widen(Pass):

@@ -45,6 +45,8 @@ def telling_scores(scores: Tensor, axis: int, bits: int, *, may_be_masked: bool)
     peaks = scores.amax(axis, keepdim=True)
     floors = peaks - math.log(2**bits * scores.shape[axis])
     telling = scores.maximum(floors)
-    if may_be_masked:  # masked scores saturate, so they need that room even if calibration has none
+    # Masked scores saturate, so they need that room even if calibration has none. 16 bits can spare it anyway, and
+    # Qualcomm's NPU miscomputes a softmax whose input has steps below 2 ** -18.
+    if may_be_masked or bits > 8:
         telling.narrow(axis, 0, 1).copy_(floors.where(scores.narrow(axis, 0, 1) < peaks, peaks))
     return telling.where(~(peaks < MASKED / 2), 0)  # a row that is masked whole

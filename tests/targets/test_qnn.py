@@ -162,6 +162,20 @@ def test_a_quiet_input_shifts_no_channel_by_over_half_a_unit_of_the_sum(build, p
     assert 0.1 < (shifts / units).abs().max() < 0.6
 
 
+@pytest.mark.parametrize("shape", [(1, 16, 32), exhaustive((16, 32)), exhaustive((2, 1, 16, 32))])
+def test_a_norm_of_16_rows_feeds_a_product(shape, path):
+    model, batches = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)), noise(*shape)
+    quantized = fxq.quantize(model, batches, target="qnn-int", scheme="w8a16", effort="fast")
+    check(model, quantized, path, batches[0], least_db=40)
+
+
+def test_a_softmax_takes_scores_that_are_nearly_alike(path):
+    model = Lambda(lambda m, x: m.out((x @ x.mT / 1000).softmax(-1) @ x), out=nn.Linear(8, 8, bias=False))
+    batches = noise(1, 17, 8)
+    quantized = fxq.quantize(model, batches, target="qnn-int", scheme="w8a16", effort="fast")
+    check(model, quantized, path, batches[0], least_db=30)
+
+
 @pytest.mark.parametrize("constant", [-1e4, exhaustive(-torch.inf), exhaustive(torch.finfo(torch.float32).min)])
 def test_a_mask_does_not_ruin_a_range(constant, path):
     def attend(m, x):

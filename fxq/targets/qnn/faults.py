@@ -24,6 +24,8 @@ def steer_clear(graph: ir.Graph) -> None:
             graph.remove(node, safe=True)
         elif is_strided_depthwise(node) and 5 in node.attributes.get_ints("kernel_shape", ()):
             _pad_beforehand(graph, node, inputs[0])
+        elif node.op_type == "LayerNormalization":
+            _fold_16_rows(graph, node, inputs[0])
         elif node.op_type == "Add":
             for port, value in enumerate(inputs):
                 if not ((source := value.producer()) and source.op_type == "DequantizeLinear"):
@@ -54,16 +56,38 @@ def _pad_beforehand(graph: ir.Graph, convolution: ir.Node, image: ir.Value) -> N
 
     The compiler folds a plain Pad back into the convolution. So the padded image gets a zero point that is one lower.
     """
-    source, pads = image.producer(), list(convolution.attributes.get_ints("pads", ()))
-    grid = [own for own in source.inputs[1:] if own] if source and source.op_type == "DequantizeLinear" else []
-    zero_point = grid[-1].const_value if grid and grid[-1].dtype == ir.DataType.UINT16 else None
-    if any(pads) and zero_point is not None and zero_point.numpy():
+    grid, pads = _16_bit_grid(image.producer()), list(convolution.attributes.get_ints("pads", ()))
+    if any(pads) and grid and (zero_point := grid[1].const_value) is not None and zero_point.numpy():
         add, half = functools.partial(_before, graph, convolution), len(pads) // 2
         lower = ir.tensor(np.array(zero_point.numpy() - 1, np.uint16), name=f"{convolution.name}/zero_point")
         graph.register_initializer(stored := ir.val(lower.name, lower.dtype, lower.shape, const_value=lower))
-        codes = add("QuantizeLinear", add("Pad", image, [0, 0, *pads[:half], 0, 0, *pads[half:]]), grid[0], stored)
-        convolution.replace_input_with(0, add("DequantizeLinear", codes, grid[0], stored))
+        padded = add("Pad", image, [0, 0, *pads[:half], 0, 0, *pads[half:]])
+        convolution.replace_input_with(0, _rounded(graph, convolution, padded, [grid[0], stored]))
         del convolution.attributes["pads"]
+
+
+def _fold_16_rows(graph: ir.Graph, norm: ir.Node, rows: ir.Value) -> None:
+    """At 16 bits, it miscomputes a product after a LayerNorm of exactly 16 rows. As 4 by 4 they come out right."""
+    result, readers = norm.outputs[0], norm.outputs[0].consumers()
+    if result.shape is None or result.shape.is_dynamic() or (1, 1, *result.shape)[-3:-1] != (1, 16):
+        return
+    shape = result.shape.numpy()
+    if len(readers) == 1 and (before := _16_bit_grid(rows.producer())) and (after := _16_bit_grid(site := readers[0])):
+        folded = _before(graph, norm, "Reshape", rows, [-1, 4, 4, shape[-1]])
+        norm.replace_input_with(0, _rounded(graph, norm, folded, before))
+        norm.attributes["axis"], result.shape = ir.AttrInt64("axis", -1), None
+        site.replace_input_with(0, _before(graph, site, "Reshape", _rounded(graph, site, result, after), shape))
+
+
+def _16_bit_grid(node: ir.Node | None) -> list[ir.Value]:
+    """The scale and the zero point, if `node` converts to or from such codes."""
+    is_conversion = node is not None and node.op_type in ("QuantizeLinear", "DequantizeLinear")
+    grid = [own for own in node.inputs[1:] if own] if node and is_conversion else []
+    return grid if grid and grid[-1].dtype == ir.DataType.UINT16 else []
+
+
+def _rounded(graph: ir.Graph, node: ir.Node, values: ir.Value, grid: Sequence[ir.Value]) -> ir.Value:
+    return _before(graph, node, "DequantizeLinear", _before(graph, node, "QuantizeLinear", values, *grid), *grid)
 
 
 def _repeat_for_batch(graph: ir.Graph, node: ir.Node, port: int) -> None:

@@ -142,6 +142,20 @@ _GELU_BY_TANH = Pattern(
 )
 
 
+def _scales_scores(op: Operation) -> bool:
+    product, reader = op["self"].producer if isinstance(op["self"], Variable) else None, op.output.sole_consumer
+    if not (product and product.type == "matmul" and product.output.sole_consumer and reader):
+        return False
+    is_plain = isinstance(op["other"], int | float) and not op.attrs.get("rounding_mode")
+    return is_plain and reader.type == "softmax" and not any(own.is_constant for own in product.inputs)
+
+
+def _with_scaled_queries(op: Operation) -> Variable:
+    """The compiler would fold the factor into the softmax, whose input's steps may then be too fine for it."""
+    queries, keys = op["self"].producer.inputs
+    return call("matmul", call(op.type, queries, op["other"]), keys)
+
+
 def _mask_behind(weights: Variable) -> Variable | None:
     """The input of zeros and ones that `weights` is a cast and a view of."""
     while (op := weights.producer) and (passes_scale(op) or op.type in ("expand", "expand_as", "to")):
@@ -199,6 +213,7 @@ FORMS = (
     IN_PARTS,
     Rule("qnn_forms", _GELU_BY_TANH, lambda x: call("gelu", x, approximate="tanh")),
     Rule("qnn_forms", Pattern("div", _MASKED_SUM, name="op"), _masked_mean, _check_masked_mean),
+    _form(("mul", "div"), _with_scaled_queries, _scales_scores),
     _form("silu", lambda op: call("mul", op["self"], call("sigmoid", op["self"]))),
     _form("prelu", _prelu, lambda op: op["weight"].is_constant),
     _form("layer_norm", _affine_norm, lambda op: not (op["weight"] and op["bias"])),
