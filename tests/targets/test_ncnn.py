@@ -56,6 +56,13 @@ def test_the_files_compute_the_simulation_on_int8(path):
 
 
 @pytest.mark.exhaustive
+def test_groups_that_ncnn_miscomputes_stay_float(path):
+    model, batches = nn.Sequential(nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, groups=2)), images()
+    quantized = fxq.quantize(model, batches, target="ncnn", effort="fast")
+    quantized.export(path)
+    assert sqnr(model(batches[0]), in_ncnn(path, batches[0])) > 30 and "miscomputes groups" in quantized.summary()
+
+
 def test_verify_runs_ncnn_and_notices_another_file(path):
     quantized = fxq.quantize(SmallResNet(), batches := images(), target="ncnn")
     quantized.export(path)

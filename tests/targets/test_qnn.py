@@ -105,6 +105,7 @@ FUNCTIONS = {
     "prelu": nn.PReLU(8),
     "rms norm": lambda x: x * (x.pow(2).mean(1, keepdim=True) + 1e-2).rsqrt(),
     "roll": lambda x: x.roll((1, -2), (2, 3)),
+    "shift of zero": nn.Sequential(nn.MaxPool2d(2), nn.BatchNorm2d(8), nn.ReLU()).eval(),
     "softmax": lambda x: x.softmax(1),
     "stack": lambda x: torch.stack([x, x.tanh()], 2).flatten(2, 3),
     "strided depthwise": nn.Conv2d(8, 8, 5, stride=2, padding=2, groups=8),
@@ -139,9 +140,12 @@ def test_a_narrow_signal_and_a_pruned_channel_are_rescaled_rightly(path):
     assert sqnr(model(batches[0])[:, 2:], on_npu(path, "qnn-int", batches[0])[:, 2:]) > 38
 
 
-@pytest.mark.parametrize("target", ["qnn-int", exhaustive("qnn")])
-def test_a_strided_depthwise_filter_pads_with_zeros(target, path):
-    model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.Hardswish(), nn.Conv2d(32, 32, 5, 2, 2, groups=32)).eval()
+@pytest.mark.parametrize(
+    ("target", "own", "before"), [("qnn-int", 2, 0), exhaustive("qnn", 2, 0), exhaustive("qnn-int", 0, (1, 2, 1, 2))]
+)
+def test_a_strided_depthwise_filter_pads_with_zeros(target, own, before, path):
+    pads, depthwise = [nn.ZeroPad2d(before)] * bool(before), nn.Conv2d(32, 32, 5, 2, own, groups=32)
+    model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.Hardswish(), *pads, depthwise).eval()
     batches = noise(1, 3, 14, 14)
     quantized = fxq.quantize(model, batches, target=target, scheme="w8a16", effort="fast")
     quantized.export(path)

@@ -17,6 +17,8 @@ class _Ncnn(Runtime):
 
     def declines(self, layer: Layer, scheme: Scheme) -> str | None:
         """Only these become layers that read a table. It has no batch axis, so a matrix is one row to it."""
+        if layer.groups > 1 and not layer.channels // layer.groups % 8:
+            return "on x86, ncnn's int8 kernel miscomputes groups of 8 outputs, or of a multiple of 8"
         if layer.kind == "conv":
             is_planar = len(layer.input.shape) == len(layer.weight.shape) == 4
             return None if is_planar else "ncnn quantizes only convolutions of images"

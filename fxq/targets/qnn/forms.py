@@ -1,5 +1,6 @@
 """Operators that the NPU has no integer kernel for, spelled in those that it has."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -156,6 +157,13 @@ def _with_scaled_queries(op: Operation) -> Variable:
     return call("matmul", call(op.type, queries, op["other"]), keys)
 
 
+def _beside_zeros(op: Operation) -> Variable | None:
+    """What a constant of zeros is added to. The compiler would drop that addition, and a ReLU after it too."""
+    pairs = itertools.permutations(op.inputs, 2) if op["alpha"] == 1 else ()
+    found = (x for x, other in pairs if other.is_constant and other.is_tensor and not other.value.any())
+    return next((x for x in found if (x.shape, x.dtype) == (op.output.shape, op.output.dtype)), None)
+
+
 def _mask_behind(weights: Variable) -> Variable | None:
     """The input of zeros and ones that `weights` is a cast and a view of."""
     while (op := weights.producer) and (passes_scale(op) or op.type in ("expand", "expand_as", "to")):
@@ -197,7 +205,7 @@ def _masked_mean(op: Operation, total: Operation, x: Variable, weights: Variable
 
 def _form(
     types: str | tuple[str, ...],
-    rewrite: Callable[[Operation], Variable | list[Variable]],
+    rewrite: Callable[[Operation], Variable | list[Variable] | None],
     where: Callable[[Operation], object] = lambda op: True,
 ) -> Rule:
     def fits(op: Operation) -> bool:
@@ -214,6 +222,7 @@ FORMS = (
     Rule("qnn_forms", _GELU_BY_TANH, lambda x: call("gelu", x, approximate="tanh")),
     Rule("qnn_forms", Pattern("div", _MASKED_SUM, name="op"), _masked_mean, _check_masked_mean),
     _form(("mul", "div"), _with_scaled_queries, _scales_scores),
+    _form("add", _beside_zeros, _beside_zeros),
     _form("silu", lambda op: call("mul", op["self"], call("sigmoid", op["self"]))),
     _form("prelu", _prelu, lambda op: op["weight"].is_constant),
     _form("layer_norm", _affine_norm, lambda op: not (op["weight"] and op["bias"])),
