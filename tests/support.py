@@ -153,7 +153,8 @@ def tiny_decoder(family, **settings):
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 128}
     sizes |= {"vocab_size": 100, "max_position_embeddings": 128, "initializer_range": 0.08}
     sizes |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    sizes |= {"num_key_value_heads": 2, "head_dim": 16} if family not in ("bloom", "gpt2", "gpt_neox", "opt") else {}
+    is_older = family in ("bloom", "falcon", "gpt2", "gpt_neox", "opt")
+    sizes |= {} if is_older else {"num_key_value_heads": 2, "head_dim": 16}
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | settings))
     with torch.no_grad():
         for vector in (own for own in model.parameters() if own.dim() == 1):  # or a forgotten one would go unseen

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import sys
+import types
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,12 +33,22 @@ def is_transformers_model(model: object) -> bool:
 
 def is_plain_layer(module: nn.Module) -> bool:
     """Whether it computes one product with its own weight, and nothing else."""
-    makers = (cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    maker = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     return (
-        (maker := next(makers)).__name__ in _PLAIN_LAYERS
-        and maker.__module__.startswith(("torch.", "transformers."))
+        maker.__module__.startswith(("torch.", "transformers."))
+        and (maker.__name__ in _PLAIN_LAYERS or (issubclass(maker, nn.Linear) and _is_only_linear(maker)))
         and getattr(module, "padding_mode", "zeros") == "zeros"
     )
+
+
+def _is_only_linear(cls: Any) -> bool:
+    """Some subclasses only spell the product out. Others, such as routers, read more than a weight and a bias."""
+    values, weight, bias = torch.arange(-10.0, 11, device="cpu").view(7, 3).split([3, 3, 1])
+    try:
+        result = cls.forward(types.SimpleNamespace(weight=weight, bias=bias[0]), values)
+    except (AttributeError, TypeError):
+        return False
+    return isinstance(result, Tensor) and result.equal(nn.functional.linear(values, weight, bias[0]))
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from fxq.capture.exporting import export, in_mode, quiet_tracing, without_deferr
 from fxq.capture.mutation import make_pure
 from fxq.capture.packed import unpacking_sequences
 from fxq.capture.pixels import EXTENSION, Pixels
+from fxq.capture.skeleton import is_transformers_model
 from fxq.errors import FxqError, first_line
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
@@ -113,7 +114,7 @@ def _capture_module(
     model: nn.Module, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes
 ) -> Graph:
     parameters = binder_for(model, None).parameters
-    if "use_cache" in inspect.signature(model.forward).parameters and arguments.get("use_cache") is None:
+    if _takes_use_cache(model) and arguments.get("use_cache") is None:
         arguments = {**arguments, "use_cache": False}  # a key-value cache is an object, not a tensor
     tree = Tree.of(dict(arguments), "The argument ")
     leaves = (leaf.to(device_of(model)) for leaf in tree.flatten(arguments, "batch"))
@@ -150,6 +151,13 @@ def _capture_module(
             return graph
     assert failure is not None
     raise _refusal(failure) from failure
+
+
+def _takes_use_cache(model: nn.Module) -> bool:
+    """Some models of transformers take it only among their further keywords."""
+    takes = inspect.signature(model.forward).parameters
+    has_cache = getattr(getattr(model, "config", None), "use_cache", False) and {"cache", "past_key_values"} & {*takes}
+    return "use_cache" in takes or bool(has_cache and is_transformers_model(model))
 
 
 def _to_graph(

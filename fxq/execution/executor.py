@@ -119,7 +119,7 @@ class Executor:
     def _acts(self, quantizer: object) -> bool:
         return self.quantized if isinstance(self.quantized, bool) else quantizer in self.quantized
 
-    def _summing(self, op: Operation) -> list[object]:
+    def _summing(self, op: Operation) -> list[Any]:
         """The two quantizers of a linear layer, if both act."""
         sites = summing_sites(op)
         are_acting = all(self._acts(site.quantizer) and site not in self.stand_ins for site in sites)

@@ -78,8 +78,12 @@ class _Input:
     axes: Mapping[int, str]
 
 
-def decoder_graph(model: Any, *, only_last_logits: bool) -> Graph:
+def decoder_graph(model: Any, *, for_genai: bool) -> Graph:
+    """onnxruntime-genai needs only the last token's logits, and knows only one width for all tensors of the cache."""
     shapes, takes = cache_shapes(model), inspect.signature(model.forward).parameters
+    widths = [width for _, width in shapes.values()]
+    if for_genai and len({heads for heads, _ in shapes.values()}) == 1:
+        shapes = {name: (heads, max(widths)) for name, (heads, _) in shapes.items()}
 
     def tokens(length: int, axis: str) -> _Input:
         return _Input(torch.ones(_BATCH, length, dtype=torch.int64), {0: "batch_size", 1: axis})
@@ -97,7 +101,7 @@ def decoder_graph(model: Any, *, only_last_logits: bool) -> Graph:
             (_KNOWN_SOURCE, "past_encoder_sequence_length") if ".encoder." in name else (_PAST, "past_sequence_length")
         )
         inputs[f"{PAST}.{name}"] = _Input(torch.zeros(_BATCH, heads, length, width), {0: "batch_size", 2: axis})
-    step = _Step(model, list(inputs), only_last_logits)
+    step = _Step(model, list(inputs), widths, only_last_logits=for_genai)
     graph = _captured(step, inputs, ["logits", *(f"{PRESENT}.{name}" for name in shapes)])
     if model.config.is_encoder_decoder:
         _spell_out_heads(graph)
@@ -136,17 +140,21 @@ class _Step(nn.Module):
     """From new tokens and the past, to logits and the present.
 
     Of the encoder's states, the cache takes in only those that it lacks: all at the first step, and none after. So one
-    graph without a branch serves every step.
+    graph without a branch serves every step. `widths` are the model's own, of each tensor in the cache. One that is
+    given wider is padded.
     """
 
-    def __init__(self, model: nn.Module, names: Sequence[str], only_last_logits: bool) -> None:
+    def __init__(
+        self, model: nn.Module, names: Sequence[str], widths: Sequence[int], *, only_last_logits: bool
+    ) -> None:
         super().__init__()
         self.model: Any = model
-        self._names, self._only_last_logits = names, only_last_logits
+        self._names, self._widths, self._only_last_logits = names, widths, only_last_logits
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         given = dict(zip(self._names, tensors, strict=True))
-        past = {name: given.pop(name) for name in self._names if name.startswith(PAST)}
+        padded = {name: given.pop(name) for name in self._names if name.startswith(PAST)}
+        past = dict(zip(padded, map(_with_width, padded.values(), self._widths), strict=True))
         cache = _cache([own for name, own in past.items() if ".encoder." not in name])
         parts = [cache]
         with ExitStack() as stack:
@@ -169,7 +177,14 @@ class _Step(nn.Module):
             name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else PAST  # by the version
             logits = self.model(**given, **{name: cache}, use_cache=True).logits
         layers = zip(*(part.layers for part in parts), strict=True)
-        return [logits, *(tensor for alike in layers for layer in alike for tensor in (layer.keys, layer.values))]
+        present = (tensor for alike in layers for layer in alike for tensor in (layer.keys, layer.values))
+        return [logits, *map(_with_width, present, (own.shape[3] for own in padded.values()))]
+
+
+def _with_width(tensor: Tensor, width: int) -> Tensor:
+    if width > tensor.shape[3]:
+        return nn.functional.pad(tensor, (0, width - tensor.shape[3]))
+    return tensor if width == tensor.shape[3] else tensor[..., :width]
 
 
 def _cache(tensors: Sequence[Tensor]) -> Any:

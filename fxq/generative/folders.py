@@ -10,6 +10,7 @@ import torch
 from fxq._support.files import PathLike, replacing_folder
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
+from fxq.calibration.calibrator import activation_sites
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FolderWarning, FxqError, NotRunWarning, check_choice, warn
 from fxq.export import opsets
@@ -79,11 +80,13 @@ def _write_with_cache(
         # Spelled out, attention shows all that it does. A fused one may drop a soft cap.
         model: Any = with_own_code(skeleton, graph, stand_ins, attn_implementation="eager")
     except MisfitError as misfit:
+        way_out = "Try a scheme for weights alone, such as 'w8', or export" if activation_sites(graph) else "Export"
         raise FxqError(
-            f"{graph.name} cannot be given a cache: {misfit}. Use a scheme for weights alone, such as 'w8'."
+            f"{graph.name} cannot be given a key-value cache: {misfit}. {way_out} it as one file, which takes whole "
+            "sequences."
         ) from misfit
     is_alone = not model.config.is_encoder_decoder
-    graphs = {DECODER if is_alone else SECOND_HALF: decoder_graph(model, only_last_logits=is_alone and not is_standard)}
+    graphs = {DECODER if is_alone else SECOND_HALF: decoder_graph(model, for_genai=is_alone and not is_standard)}
     if not is_alone:
         graphs[ENCODER] = encoder_graph(model, dict(zip(graph.inputs, next(first_probes(graph)).inputs, strict=True)))
     for name, own in graphs.items():
@@ -96,6 +99,6 @@ def _write_with_cache(
             write_json(folder / "genai_config.json", config)
         elif is_alone:
             warn(
-                "The layers' caches differ in shape, so onnxruntime-genai cannot run this folder. ONNX Runtime can.",
+                "The layers' caches differ in heads, so onnxruntime-genai cannot run this folder. ONNX Runtime can.",
                 FolderWarning,
             )

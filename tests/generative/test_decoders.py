@@ -32,6 +32,9 @@ FAMILIES = {
     "cohere": ("cohere", {}, 1),
     "opt": ("opt", {"ffn_dim": 64}, 0),
     "bloom": ("bloom", {}, None),
+    "falcon": ("falcon", {}, 1),
+    "granitemoe": ("granitemoe", {"num_local_experts": 2, "num_experts_per_tok": 2}, 1),
+    "latent": ("deepseek_v3", {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "num_key_value_heads": 4}, None),
 }
 QUICK = ("gemma2",)
 

@@ -60,7 +60,7 @@ def _pad_beforehand(graph: ir.Graph, convolution: ir.Node, image: ir.Value) -> N
     if any(pads) and grid and (zero_point := grid[1].const_value) is not None and zero_point.numpy():
         add, half = functools.partial(_before, graph, convolution), len(pads) // 2
         lower = ir.tensor(np.array(zero_point.numpy() - 1, np.uint16), name=f"{convolution.name}/zero_point")
-        graph.register_initializer(stored := ir.val(lower.name, lower.dtype, lower.shape, const_value=lower))
+        graph.register_initializer(stored := ir.val(lower.name, lower.dtype, (), const_value=lower))
         padded = add("Pad", image, [0, 0, *pads[:half], 0, 0, *pads[half:]])
         convolution.replace_input_with(0, _rounded(graph, convolution, padded, [grid[0], stored]))
         del convolution.attributes["pads"]

@@ -52,7 +52,7 @@ def _factors(source: ir.Node, weight: ir.Node, site: ir.Node) -> np.ndarray:
 def _channel_sums(layer: ir.Node, codes: np.ndarray) -> np.ndarray:
     if layer.op_type == "ConvTranspose":  # each position meets other weights
         return np.zeros(())
-    has_channels_first = layer.op_type == "Conv" or layer.attributes.get_int("transB", 0)
+    has_channels_first = layer.op_type == "Conv" or layer.attributes.get_int("transB", 0) == 1
     return codes.reshape(len(codes), -1).sum(1) if has_channels_first else codes.sum(-2)
 
 
