@@ -57,7 +57,7 @@ def _companions_of(origin: str) -> dict[Path, Path]:
 
 
 def genai_config(model: ir.Model, config: Any, generation: Mapping[str, Any]) -> dict[str, Any] | None:
-    """What onnxruntime-genai reads. None where the layers' caches differ in shape, which it cannot describe."""
+    """What onnxruntime-genai reads. None where the caches differ in shape, which it cannot describe."""
     names, text = [str(value.name) for value in model.graph.inputs], config.get_text_config()
     past: list[Any] = [value for value in model.graph.inputs if str(value.name).startswith(PAST)]
     if len(shapes := {(value.shape[1], value.shape[3]) for value in past}) > 1:

@@ -33,6 +33,17 @@ def test_it_computes_what_the_simulation_does_for_any_number_of_rows(scheme):
     assert not any(own.dtype == torch.float32 and own.numel() > 4096 for own in converted.buffers())
 
 
+@pytest.mark.parametrize("has_kernels", [True, False])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_linear_layers_give_the_bits_of_the_simulation_in_any_batch(has_kernels, monkeypatch):
+    monkeypatch.setattr(operators, "HAS_ONEDNN", has_kernels and operators.HAS_ONEDNN)
+    model = nn.Sequential(nn.Linear(300, 200), nn.GELU(), nn.Linear(200, 200, bias=False), nn.ReLU(), nn.Linear(200, 9))
+    quantized, x = fxq.quantize(model, noise(32, 300), effort="fast"), torch.randn(100, 300)
+    with torch.no_grad():
+        assert quantized.convert()(x).equal(quantized(x)) and quantized(x[:1]).equal(quantized(x)[:1])
+    assert sqnr(model(x), quantized(x)) > 25
+
+
 def pooled_resnet():
     return nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU6(), nn.MaxPool2d(3, 1, 1), SmallResNet()).eval()
 
