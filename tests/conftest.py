@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 
@@ -28,6 +29,16 @@ def seeded():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.onnx"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("exhaustive"):
+            if seen[item.function] % sampled.args[0]:
+                item.add_marker("exhaustive")
+            seen[item.function] += 1
 
 
 def pytest_collection_finish():

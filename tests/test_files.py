@@ -65,6 +65,7 @@ def test_each_export_removes_the_side_files_of_the_last(quantized, path, monkeyp
     assert [file.name for file in path.parent.iterdir()] == ["model.onnx"]
 
 
+@pytest.mark.exhaustive
 def test_files_that_only_have_such_a_name_stay(quantized, path):
     quantized.export(path.with_suffix(".other"), format="encodings")
     path.with_suffix(".table").write_text("name score\nresnet 0.7\n")

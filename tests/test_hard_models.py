@@ -8,6 +8,7 @@ from tests.support import outputs, run, sqnr
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_is_right_in_the_runtime_and_after_loading_or_is_refused(name, path):
     case = CASES[name]()
     if case.expect == "refuses":

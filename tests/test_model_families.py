@@ -40,6 +40,7 @@ def test_padding_does_not_shape_the_ranges():
         *(pytest.param(*own, marks=pytest.mark.exhaustive) for own in (("gpt2", "w4"), ("llama", "w8a8"))),
     ],
 )
+@pytest.mark.sampled(3)
 def test_language_models_with_tied_embeddings(family, scheme, path):
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 96}
     config = transformers.AutoConfig.for_model(family, vocab_size=100, tie_word_embeddings=True, **sizes)
@@ -52,6 +53,7 @@ def test_language_models_with_tied_embeddings(family, scheme, path):
     assert sqnr(quantized(ids).logits, actual) - 6 > sqnr(model(ids).logits, actual) > (25 if scheme == "w8a8" else 14)
 
 
+@pytest.mark.exhaustive
 def test_a_hybrid_keeps_its_layers_on_integer_kernels(path):
     model = timm.models.ConvNeXt(depths=(1, 1, 1, 1), dims=(8, 8, 16, 16), num_classes=5, ls_init_value=0.5).eval()
     batches = images(size=32)
@@ -71,6 +73,7 @@ def test_recurrent_layers_take_any_length_and_pass_their_state(kind, path):
     assert session(path).get_outputs()[0].shape[1] != 5
 
 
+@pytest.mark.exhaustive
 def test_multihead_attention_takes_any_length(path):
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     quantized = fxq.quantize(model, noise(4, 6, 16))
@@ -99,6 +102,7 @@ def test_calibration_at_batch_size_one_leaves_the_batch_dynamic(path):
         lambda m, x: torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y.sin()), (torch.tensor(0), m.fc(x)))[1],
     ],
 )
+@pytest.mark.sampled(2)
 def test_control_flow_survives_with_its_subgraphs(function, path):
     model, batches = Lambda(function, fc=nn.Linear(6, 6)), noise(8, 6)
     fxq.quantize(model, batches).save(path.with_suffix(".fxq"))

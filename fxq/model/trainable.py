@@ -28,7 +28,10 @@ from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation
 from fxq.training.twins import Twins
 
 # What the transformers Trainer asks of a model.
-_FORWARDED = ("config", "gradient_checkpointing_disable", "gradient_checkpointing_enable")
+_FORWARDED = (
+    "config",
+    *(f"{kind}_checkpointing_{switch}" for kind in ("activation", "gradient") for switch in ("disable", "enable")),
+)
 
 
 class TrainableModel(QuantizedModel):

@@ -44,6 +44,7 @@ def test_a_right_file_is_measured_in_the_runtime(case, path):
         ),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_right_transformer_is_not_called_wrong(options, path):
     quantized = fxq.quantize(small_bert(), batches := [tokens(9) for _ in range(4)], **options)
     quantized.export(path)
@@ -51,6 +52,7 @@ def test_a_right_transformer_is_not_called_wrong(options, path):
 
 
 @pytest.mark.parametrize("name", ["block_2_relu_q.scale", "block.3.weight.scale"])
+@pytest.mark.sampled(2)
 def test_an_altered_scale_is_caught_and_named(case, name, path):
     def alter(graph):
         [tensor] = (tensor for tensor in graph.initializer if tensor.name == name)

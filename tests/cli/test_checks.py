@@ -33,6 +33,7 @@ def test_analyze_gates_on_the_sqnr(capsys, tmp_path):
     assert [main(["analyze", "model.fxq", *DATA, "--min-sqnr", str(sqnr + more)]) for more in (-1, 1)] == [0, 3]
 
 
+@pytest.mark.exhaustive
 def test_verify_fails_the_file_of_another_model(capsys):
     assert main(["verify", "model.fxq", "model.onnx", *DATA, "--json", "--allow-slower"]) == 0
     assert json.loads(capsys.readouterr().out)["is_wrong"] is False

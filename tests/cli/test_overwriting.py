@@ -80,6 +80,7 @@ def test_it_is_refused_and_nothing_changes(line, capsys):
     assert "would overwrite" in capsys.readouterr().err and contents() == before
 
 
+@pytest.mark.exhaustive
 def test_earlier_outputs_in_those_folders_are_replaced():
     for earlier in (outputs := [Path("bert/model.onnx"), Path("photos/model.onnx")]):
         earlier.write_bytes(b"")

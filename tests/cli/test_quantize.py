@@ -45,6 +45,7 @@ def test_a_transformers_model_uses_its_own_tokenizer(tmp_path, path):
     assert [value.name for value in onnx.load(path).graph.input][:2] == ["input_ids", "attention_mask"]
 
 
+@pytest.mark.exhaustive
 def test_an_exported_program_and_parts_of_a_model(tmp_path):
     torch.export.save(torch.export.export(SmallResNet(), (torch.from_numpy(PIXELS[:8]),)), "model.pt2")
     assert main(["quantize", "model.pt2", "--data", "x.npy", "-o", "whole.onnx", "--effort", "fast"]) == 0

@@ -22,6 +22,7 @@ CALLS = {
 
 @pytest.mark.parametrize("opset", [13, 21])
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.sampled(3)
 def test_attention_in_the_file_is_pytorchs(call, opset, path):
     def forward(m, x):
         heads = m.fc(x).reshape(-1, 6, 12, 8).transpose(1, 2)
@@ -36,6 +37,7 @@ def test_attention_in_the_file_is_pytorchs(call, opset, path):
 
 @pytest.mark.parametrize("opset", [13, 21])
 @pytest.mark.parametrize("mask", [None, ALLOWED], ids=["unmasked", "masked"])
+@pytest.mark.sampled(3)
 def test_attention_over_channels_follows_a_dynamic_length(mask, opset, path):
     def forward(m, x):
         channels = m.fc(x).mT.unsqueeze(1)

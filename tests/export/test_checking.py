@@ -22,6 +22,7 @@ def curved():
 
 @pytest.mark.parametrize("options", [{}, {"scheme": "w4"}, {"scheme": "w8a8-dynamic"}, {"target": "ncnn"}])
 @pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.sampled(3)
 def test_a_wrong_operator_is_named_and_the_old_file_stays(options, is_loaded, path, monkeypatch):
     quantized = fxq.quantize(curved(), noise(8, 16), **options)
     if is_loaded:
@@ -92,6 +93,7 @@ def test_a_saved_model_holds_none_of_the_users_data(path):
 
 
 @pytest.mark.parametrize(("own", "wanted"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float16)])
+@pytest.mark.sampled(2)
 def test_inputs_and_outputs_take_the_type_that_is_asked_for(own, wanted, path):
     model, batches = mlp(32, 32, 8).to(own), [x.to(own) for x in noise(8, 32)]
     (quantized := fxq.quantize(model, batches)).export(path, float_type=wanted)
@@ -101,6 +103,7 @@ def test_inputs_and_outputs_take_the_type_that_is_asked_for(own, wanted, path):
 
 
 @pytest.mark.parametrize(("dtype", "scheme"), [(torch.float32, "w8"), (torch.bfloat16, "w8a8"), (torch.bfloat16, "w4")])
+@pytest.mark.sampled(2)
 def test_verify_takes_weight_only_and_bfloat16_files(dtype, scheme, path):
     quantized = fxq.quantize(mlp(32, 32, 8).to(dtype), batches := [x.to(dtype) for x in noise(8, 32)], scheme=scheme)
     quantized.export(path)
@@ -108,6 +111,7 @@ def test_verify_takes_weight_only_and_bfloat16_files(dtype, scheme, path):
     assert not found.is_wrong and found.sqnr > 25
 
 
+@pytest.mark.exhaustive
 def test_verify_meets_a_size_that_comes_late(path, monkeypatch):
     batches = [*images(8), *images(1, size=12)]
     quantized = fxq.quantize(Lambda(lambda m, x: m.conv(x).mean([2, 3]), conv=nn.Conv2d(3, 8, 1)), batches)

@@ -57,6 +57,7 @@ SCHEMES = {
 @pytest.mark.parametrize(
     ("scheme", "kernel"), SCHEMES.items(), ids=lambda value: value if isinstance(value, str) else ""
 )
+@pytest.mark.sampled(2)
 def test_every_scheme_runs_as_simulated(scheme, kernel, path):
     convolutions = nn.Sequential(
         nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()
@@ -115,11 +116,13 @@ def patch_embedding(convolution):
     ("type", "kernel", "sizes"),
     [(nn.Conv1d, 4, [18]), (nn.Conv2d, 4, [8, 12]), (nn.Conv2d, (2, 3), [9, 8]), (nn.Conv3d, (1, 2, 2), [2, 4, 5])],
 )
+@pytest.mark.sampled(4)
 def test_a_patch_embedding_is_an_integer_product_with_a_float_result(type, kernel, sizes, options, path):
     ran = checked_kernels(patch_embedding(type(3, 16, kernel, kernel)), noise(8, 3, *sizes), path, **options)
     assert ran["MatMulIntegerToFloat"] + ran["QGemm"] == 2 and not ran.keys() & {"Conv", "QLinearConv", "MatMul"}
 
 
+@pytest.mark.exhaustive
 def test_a_patch_embedding_takes_images_of_other_sizes(path):
     model = patch_embedding(nn.Conv2d(3, 16, 4, 4))
     quantized = fxq.quantize(model, [*noise(8, 3, 16, 16), *noise(8, 3, 20, 24)], effort="fast")
@@ -139,6 +142,7 @@ def promoting():
 @pytest.mark.parametrize(
     "case", [lambda: (SmallResNet(), images()), lambda: (small_bert(), [tuple(tokens(9).values())]), promoting]
 )
+@pytest.mark.sampled(2)
 def test_skipping_the_exporters_second_trace_changes_no_result(case, monkeypatch, path):
     model, batches = case()
     quantized = fxq.quantize(model, batches, effort="fast")

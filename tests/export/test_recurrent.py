@@ -110,6 +110,7 @@ def test_packed_sequences_end_at_their_own_lengths(make, path):
         assert sqnr(model(*batch), run(path, *batch)) > 90
 
 
+@pytest.mark.exhaustive
 def test_a_packed_model_quantizes_saves_and_has_no_shapes_that_depend_on_data(path):
     model = Packing(nn.LSTM(6, 8, bidirectional=True))
     fxq.quantize(model, [ragged(2, 5, 3, steps=5) for _ in range(8)]).save(path.with_suffix(".fxq"))

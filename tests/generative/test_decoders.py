@@ -123,6 +123,7 @@ def test_a_wrong_folder_is_not_written_and_a_users_files_stay(tmp_path, monkeypa
     assert {own.name for own in folder.iterdir()} == {"README.md", "config.json", "fxq_files.txt"}
 
 
+@pytest.mark.exhaustive
 def test_a_table_takes_the_codes_of_its_smoothed_head(tmp_path):
     model, batches = tiny_decoder("llama", tie_word_embeddings=True, vocab_size=4000), prompts()
     with torch.no_grad():
@@ -138,6 +139,7 @@ def test_a_table_takes_the_codes_of_its_smoothed_head(tmp_path):
     assert (tmp_path / "out" / "model.onnx").stat().st_size < 4000 * 64 * 1.7
 
 
+@pytest.mark.exhaustive
 def test_scales_in_16_bits_are_right_without_the_runtimes_optimizations(tmp_path):
     model, batches = tiny_decoder("llama"), prompts()
     (quantized := fxq.quantize(model, batches, scheme="w4", effort="fast")).export(tmp_path)

@@ -56,6 +56,7 @@ def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, 
     assert sqnr(quantized(ids).logits, quantized.convert()(ids, use_cache=True).logits) > 22
 
 
+@pytest.mark.exhaustive
 def test_the_best_effort_gives_8_bits_to_the_layer_that_matters():
     model, batches = tiny_decoder("llama", num_hidden_layers=2), list(torch.randint(100, (4, 4, 24)))
     with torch.no_grad():

@@ -78,6 +78,7 @@ def test_a_convolutional_one_keeps_its_class_around_the_graph(path):
     assert sqnr(quantized(batches[0]).logits, converted(pixel_values=batches[0]).logits) > 45
 
 
+@pytest.mark.exhaustive
 def test_a_peft_model_quantizes_as_the_merged_one():
     adapted = peft.get_peft_model(tiny_decoder("llama"), peft.LoraConfig(r=4, init_lora_weights=False)).eval()
     batches, before = prompts(), copy.deepcopy(adapted.state_dict())

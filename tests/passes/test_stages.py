@@ -77,6 +77,7 @@ def test_smoothing_passes_through_attention_into_the_values():
         lambda m, x: nn.functional.silu(m.gate(x)) * m.up(x),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_loud_hidden_unit_is_split_into_copies(hidden, path):
     layers = {"up": nn.Linear(16, 768), "gate": nn.Linear(16, 768), "down": nn.Linear(768, 16)}
     model, batches = Lambda(lambda m, x: m.down(hidden(m, x)), **layers), noise(8, 20, 16, count=12)
@@ -97,6 +98,7 @@ def test_hidden_units_that_are_alike_are_not_split():
 
 
 @pytest.mark.parametrize("between", [lambda: nn.GroupNorm(16, 16, eps=1e-9), nn.GELU, nn.Hardswish])
+@pytest.mark.sampled(2)
 def test_smoothing_rescues_quiet_channels_where_equalization_cannot_pass(between, path):
     model, batches = nn.Sequential(nn.Conv2d(3, 16, 3), between(), nn.Conv2d(16, 8, 1)).eval(), images(16)
     for tensor in model[0].parameters():

@@ -64,6 +64,7 @@ def test_what_cannot_be_folded_is_computed(target, mean, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino", "qnn"])
+@pytest.mark.sampled(3)
 def test_integer_outputs_come_with_their_scales(target, tmp_path):
     def forward(self, x):
         features = self.net.stem(x)

@@ -152,6 +152,7 @@ def test_every_weight_becomes_a_layer_and_results_stay_at_other_sizes(name):
 
 
 @pytest.mark.parametrize("name", EXPORTED)
+@pytest.mark.sampled(2)
 def test_the_file_stores_them_as_integers(name, path):
     model, inputs = CASES[name]()
     quantized, batch = fxq.quantize(model, [[inputs(16)] for _ in range(8)]), inputs(3)

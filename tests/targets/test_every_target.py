@@ -43,6 +43,7 @@ def traced(name):
 
 @pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
 @pytest.mark.parametrize(("model", "target", "scheme"), MATRIX)
+@pytest.mark.sampled(2)
 def test_the_file_keeps_the_rules_and_computes_the_simulation(model, target, scheme, path):
     case, graph = traced(model)
     try:

@@ -49,6 +49,7 @@ def network(between):
 
 
 @pytest.mark.parametrize("name", BETWEEN)
+@pytest.mark.sampled(2)
 def test_no_large_tensor_leaves_the_integers(name, path):
     model, [unseen, *seen] = network(BETWEEN[name]()), images(9)
     quantized = fxq.quantize(model, seen)
@@ -119,6 +120,7 @@ class Detector(nn.Module):
         return torch.cat([640 * self.boxes(features).sigmoid(), self.scores(features).sigmoid()], 1).flatten(2)
 
 
+@pytest.mark.exhaustive
 def test_a_detector_is_on_integers_from_its_input_to_its_heads(path):
     model, [unseen, *seen] = Detector().eval(), images(9, size=16)
     quantized = fxq.quantize(model, seen)

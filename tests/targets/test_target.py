@@ -77,6 +77,7 @@ def test_operators_that_share_a_scale_have_one(path):
 
 
 @pytest.mark.parametrize("rounding", ["half_even", "half_up", "toward_zero"])
+@pytest.mark.sampled(2)
 def test_a_side_file_carries_all_that_the_simulation_computes(rounding, path):
     mine = replace(Target.named("qnn"), name="mine", activations=Format(rounding=rounding), bias_bits=16)
     model, batches = SmallResNet(), images()
@@ -129,6 +130,7 @@ def test_openvino_runs_its_file_on_integer_kernels(path):
     assert sum(found.integer_kernels.values()) == 4
 
 
+@pytest.mark.exhaustive
 def test_openvino_pools_integers(path):
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(16, 16, 3)).eval()
     quantized = fxq.quantize(model, batches := images(size=16), target="openvino", effort="fast")
@@ -152,6 +154,7 @@ def test_openvino_pools_integers(path):
         (nn.ConvTranspose2d(16, 16, 3), (16, 8, 8)),
     ],
 )
+@pytest.mark.sampled(2)
 def test_openvino_does_not_saturate_without_vnni(layer, shape, path):
     layer.reset_parameters()
     nn.init.uniform_(layer.weight, -0.5, 1)

@@ -62,6 +62,7 @@ def test_centring_changes_neither_dropout_nor_gradients(bias):
 
 
 @pytest.mark.parametrize("options", [{}, {"scales": "averaged"}, {"batch_norm": "updated"}])
+@pytest.mark.sampled(2)
 def test_training_wins_accuracy_back_and_exports_as_simulated(options, path):
     model, [unseen, *seen] = SmallResNet(), images(13)
     torch.optim.swa_utils.update_bn(seen, model)
@@ -147,6 +148,7 @@ def test_branches_on_training_work(path):
     check_export(model, trainable.eval(), path, batches[0])
 
 
+@pytest.mark.exhaustive
 def test_tied_weights_stay_tied(path):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=50, **sizes))
@@ -186,6 +188,7 @@ def test_accumulated_gradients_are_those_of_one_large_batch():
 
 
 @pytest.mark.parametrize("options", [{}, {"scales": "averaged", "batch_norm": "updated"}])
+@pytest.mark.sampled(2)
 def test_compiles_as_one_graph(options):
     eager = fxq.prepare_qat(SmallResNet(), batches := images(), **options)
     compiled = torch.compile(copy.deepcopy(eager), fullgraph=True, backend="aot_eager")
@@ -193,6 +196,7 @@ def test_compiles_as_one_graph(options):
     torch.testing.assert_close(train(compiled, steps), train(eager, steps), rtol=1e-3, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_a_transformer_compiles_as_one_graph():
     batches = [tokens(8) | {"labels": torch.tensor([0, 1, 1, 0])} for _ in range(4)]
     trainable = fxq.prepare_qat(small_bert("BertForSequenceClassification"), batches).eval()
