@@ -157,7 +157,7 @@ def _takes_use_cache(model: nn.Module) -> bool:
     """Some models of transformers take it only among their further keywords."""
     takes = inspect.signature(model.forward).parameters
     has_cache = getattr(getattr(model, "config", None), "use_cache", False) and {"cache", "past_key_values"} & {*takes}
-    return "use_cache" in takes or bool(has_cache and is_transformers_model(model))
+    return "use_cache" in takes or bool(has_cache and "kwargs" in takes and is_transformers_model(model))
 
 
 def _to_graph(

@@ -111,7 +111,8 @@ def test_a_layer_without_a_kernel_is_named():
     assert "2 x unpacked" in converted.summary() and sqnr(quantized(batches[0]), converted(batches[0])) > 100
 
 
-def test_the_product_for_cuda_is_exact():
+def test_the_product_for_cuda_is_exact(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # oneDNN saturates without VNNI, and CUDA does not
     codes, weight = torch.randint(256, (3, 16), dtype=torch.uint8), torch.randint(-127, 128, (8, 16), dtype=torch.int8)
     product = operators.product_of_signed_bytes(codes, weight, torch.tensor(37.0))
     assert torch.equal(product.long(), (codes.long() - 37) @ weight.long().T)

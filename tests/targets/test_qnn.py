@@ -89,7 +89,7 @@ FUNCTIONS = {
     **{name: getattr(F, name) for name in ("elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "silu")},
     **{name: getattr(torch, name) for name in ("abs", "cos", "exp", "neg", "sin", "tanh")},
     "amax": lambda x: x - x.amax(1, keepdim=True),
-    "argmax": lambda x: x * x.argmax(1, keepdim=True),
+    "argmax": lambda x: x * (x[:, :1] - x[:, 1:2]) * x[:, :2].argmax(1, keepdim=True),  # zero where a tie may flip
     "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     "causal attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "clamp": lambda x: x.clamp(0.1, 0.5),
