@@ -23,7 +23,8 @@ from fxq.execution.feeds import Feed
 from fxq.execution.sample import feeds_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, note_limit
-from fxq.ir.views import Operation, Variable, locate, site_of
+from fxq.ir.queries import locate
+from fxq.ir.views import Operation, Variable, site_of
 from fxq.numerics.pairs import is_quick_to_search, unbiased_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fxq.ir.layers import layer_of, unquantized
 from fxq.ir.operators import CLAMPS
-from fxq.ir.views import Operation, Variable, clamp_bounds, passes_scale
+from fxq.ir.queries import clamp_bounds
+from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.targets import masks
 

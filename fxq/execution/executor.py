@@ -14,8 +14,9 @@ from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
 from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
+from fxq.ir.queries import locate
 from fxq.ir.sums import exact_linear, summing_sites
-from fxq.ir.views import Operation, Variable, locate
+from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import Quantizer, WeightQuantizer
 
 # Sees a value and its batch, and must not change the value.
@@ -121,7 +122,7 @@ class Executor:
 
     def _summing(self, op: Operation) -> list[Any]:
         """The two quantizers of a linear layer, if both act."""
-        sites = summing_sites(op)
+        sites = summing_sites(op) if self.quantized else []
         are_acting = all(self._acts(site.quantizer) and site not in self.stand_ins for site in sites)
         return [site.quantizer for site in sites if are_acting]
 

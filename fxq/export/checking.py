@@ -22,7 +22,8 @@ from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_model import build_model
 from fxq.export.probes import first_probes, second_probes
 from fxq.ir.graph import Graph
-from fxq.ir.views import Operation, locate
+from fxq.ir.queries import locate
+from fxq.ir.views import Operation
 from fxq.numerics.quantizers import BiasQuantizer, DynamicQuantizer, WeightQuantizer
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target

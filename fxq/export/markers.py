@@ -17,7 +17,8 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layer_of, layers_of, unquantized
 from fxq.ir.operators import CLAMPS, CONVOLUTIONS
 from fxq.ir.plan import Plan
-from fxq.ir.views import Operation, Variable, clamp_bounds, passes_scale
+from fxq.ir.queries import clamp_bounds
+from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, WeightQuantizer
 from fxq.quant.bytes import BYTE_RANGE, bytes_behind
 from fxq.targets.kernels import Kernel

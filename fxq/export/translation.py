@@ -24,8 +24,9 @@ from fxq.errors import FxqError, first_line
 from fxq.export.attention import attention
 from fxq.export.operators import CORRECTIONS, corrected
 from fxq.ir import operators
+from fxq.ir.queries import locate
 from fxq.ir.signature import Input
-from fxq.ir.views import Operation, locate
+from fxq.ir.views import Operation
 
 _aten = torch.ops.aten
 _ORIGIN = "fxq_origin"

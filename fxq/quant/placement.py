@@ -22,7 +22,8 @@ from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.operators import CLAMPS
-from fxq.ir.views import Operation, Variable, clamp_bounds, locate, passes_scale, site_of
+from fxq.ir.queries import clamp_bounds, locate
+from fxq.ir.views import Operation, Variable, passes_scale, site_of
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, Quantizer, WeightQuantizer
 from fxq.quant.bytes import BYTE_RANGE, bytes_behind, centring_steps, fold_normalization

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from fxq.errors import FxqError, some
 from fxq.ir.graph import Graph
-from fxq.ir.views import Operation, locate
+from fxq.ir.queries import locate
+from fxq.ir.views import Operation
 from fxq.targets.target import Target
 
 

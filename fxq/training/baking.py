@@ -14,7 +14,8 @@ from fxq.errors import FxqError
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers, layer_of, unquantized
-from fxq.ir.views import Variable, locate
+from fxq.ir.queries import locate
+from fxq.ir.views import Variable
 from fxq.passes.smoothquant import smoothing_steps
 from fxq.quant.ownership import input_sites
 from fxq.quant.placement import prefer_channels_last

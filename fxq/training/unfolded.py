@@ -12,7 +12,8 @@ import torch
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
-from fxq.ir.views import Operation, Variable, locate
+from fxq.ir.queries import locate
+from fxq.ir.views import Operation, Variable
 from fxq.passes.smoothquant import smoothing_steps
 from fxq.quant.ownership import input_sites
 from fxq.rewrite.batch_norm import gain_and_shift

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fxq.ir.operators import CLAMPS
-from fxq.ir.views import Operation, Variable, clamp_bounds, passes_scale
+from fxq.ir.queries import clamp_bounds
+from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.rewrite.pattern import Pattern, Rule, call
 from fxq.targets.attention import IN_PARTS
 from fxq.targets.masks import MASKED

@@ -1,0 +1,21 @@
+"""Questions about one operation that several packages ask."""
+
+import math
+
+from fxq.ir.views import Operation, Variable
+
+
+def clamp_bounds(op: Operation) -> tuple[float, float] | None:
+    """The tightest bounds that a `relu` or `clamp` sets on any element, if they are constant."""
+    low, high = (0, None) if op.type == "relu" else (op["min"], op["max"])
+    if any(isinstance(bound, Variable) and not bound.is_constant for bound in (low, high)):
+        return None
+    return (
+        -math.inf if low is None else float(low.value.max()) if isinstance(low, Variable) else low,
+        math.inf if high is None else float(high.value.min()) if isinstance(high, Variable) else high,
+    )
+
+
+def locate(op: Operation) -> str:
+    """Where the user finds `op`, for messages."""
+    return f"{op.module or 'the model'} ({op.type}{f' at {op.source}' if op.source else ''})"
