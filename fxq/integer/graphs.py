@@ -21,6 +21,7 @@ from fxq.integer.layers import (
     integer_layer,
 )
 from fxq.integer.packing import Exact
+from fxq.integer.siblings import join_siblings
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of
@@ -69,6 +70,7 @@ class _Rewriter:
             if op not in self._fused and not is_stored:
                 self._operation(op)
         nodes.output(tuple(map(self._float, self._graph.outputs.values())))
+        join_siblings(self._module)
         self._module.recompile()
         return self._module
 

@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.integer import operators
+from fxq.integer.onednn import HAS_ONEDNN
 from fxq.integer.packing import Exact, PackedWeight
 from fxq.ir.layers import Layer
 from fxq.numerics.formats import Format, fit_grid
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
 UNPACKED = "unpacked at each call"
+# Around this, float32 has only whole numbers. Adding it rounds, half to even, and leaves the code in the lowest byte.
+_WHOLE = 1.5 * 2**23
 
 
 def fits_bytes(quantizer: object) -> bool:
@@ -48,7 +51,9 @@ class Grid(Exact):
 
 
 def _encoded(values: Tensor, scale: Tensor, zero_point: Tensor, highest: int) -> Tensor:
-    return (values.detach().float() / scale).round_().add_(zero_point).clamp_(0, highest).to(torch.uint8)
+    """Without the cast from floats to bytes, which PyTorch does not vectorize."""
+    raised = (values.detach().float() / scale).add_(_WHOLE).add_(zero_point)
+    return raised.clamp_(_WHOLE, _WHOLE + highest).view(torch.int32).to(torch.uint8)
 
 
 class Decode(nn.Module):
@@ -109,9 +114,9 @@ class IntegerLayer(Exact, Holder):
 
     def _codes(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """With their scale and zero point."""
-        if isinstance(self.input, Grid):
-            return self.input(values), self.input.scale, self.input.zero_point
-        grid = fit_grid(self.input.format, *F.pad(values.detach().float().flatten(), (0, 1)).aminmax())
+        if isinstance(rounding := self.input, Grid):
+            return rounding.forward(values), rounding.scale, rounding.zero_point
+        grid = fit_grid(rounding.format, *F.pad(values.detach().float().flatten(), (0, 1)).aminmax())
         return _encoded(values, *grid, 255), *grid
 
     def _rounded(self, values: Tensor) -> Tensor:
@@ -120,7 +125,8 @@ class IntegerLayer(Exact, Holder):
         return values.detach() if self.input is None else self.input(values.detach().float())
 
     def _scales(self) -> Tensor:
-        return self.packed.scale.flatten().expand(self.packed.shape[0]).contiguous()
+        scales, channels = self.packed.scale.flatten(), self.packed.shape[0]
+        return scales if scales.shape[0] == channels else scales.repeat(channels)
 
 
 class IntegerLinear(IntegerLayer):
@@ -140,7 +146,7 @@ class IntegerLinear(IntegerLayer):
         if is_cuda:
             return "int8 product" if self.runs_on_int8 and not any(size % 8 for size in weight.shape) else UNPACKED
         is_int8 = self.runs_on_int8 or (weight.fits_int8_kernels and weight.codes.dtype == torch.int8)
-        return "int8 product" if is_int8 and operators.HAS_ONEDNN else UNPACKED
+        return "int8 product" if is_int8 and HAS_ONEDNN else UNPACKED
 
     def forward(self, values: Tensor) -> Tensor:
         weight = self.packed
@@ -165,7 +171,7 @@ class IntegerConvolution(IntegerLayer):
 
     @property
     def kernel(self) -> str:
-        is_int8 = self.runs_on_int8 and operators.HAS_ONEDNN and self.packed.codes.is_cpu
+        is_int8 = self.runs_on_int8 and HAS_ONEDNN and self.packed.codes.is_cpu
         return "int8 convolution" if is_int8 else UNPACKED
 
     def forward(self, values: Tensor) -> Tensor:

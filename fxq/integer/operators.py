@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxq._support import internals
+from fxq.integer.onednn import HAS_ONEDNN, Product, product_with, would_saturate
 from fxq.integer.packing import dequantized, one_to_a_byte
-from fxq.numerics.pairs import LARGEST_PAIR
 
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 _onednn = torch.ops.onednn
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 # With more rows than these, unpacking the weight for a float product is the faster.
 _MOST_ROWS_AT_4_BITS, _MOST_ROWS_ON_BYTES = 48, 4
 _MOST_WEIGHTS_ON_BYTES = 1 << 22
@@ -58,30 +57,6 @@ def _signed(weight: Tensor, width: int) -> Tensor:
     return one_to_a_byte(weight, width).to(torch.int8) - 8 if weight.dtype == torch.uint8 else weight
 
 
-@functools.cache
-def _saturates() -> bool:
-    """Whether this processor's kernels add pairs of products in 16 bits, as `fxq.numerics.pairs` describes."""
-    weight, codes = torch.full((16, 64), 127, dtype=torch.int8), torch.full((16, 64), 255, dtype=torch.uint8)
-    return (
-        float(_onednn_product(codes, 0, _onednn.qlinear_prepack(weight, None), torch.ones(16), None)[0, 0])
-        != 64 * 127 * 255
-    )
-
-
-def _would_saturate(codes: Tensor) -> bool:
-    if not _saturates():
-        return False
-    pairs = F.pad(codes.movedim(1, -1).int(), (0, codes.shape[1] % 2)).unflatten(-1, (-1, 2))
-    return bool(pairs.sum(-1).abs().amax() > LARGEST_PAIR)
-
-
-def _onednn_product(codes: Tensor, zero: int, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    zeros = torch.zeros(scales.shape, dtype=torch.int64)
-    return _onednn.qlinear_pointwise(
-        codes, 1.0, zero, weight, scales, zeros, bias, 1.0, 0, torch.float32, "none", [], ""
-    )
-
-
 def _product_result(values: Tensor, weight: Tensor, *_: object) -> Tensor:
     return values.new_empty(*values.shape[:-1], weight.shape[0], dtype=torch.float32)
 
@@ -93,18 +68,18 @@ def int8_linear(
     """Of uint8 codes and a symmetric weight, with one of `scales` for each row. It scales as `fxq.ir.sums` does."""
     rows, steps = codes.reshape(-1, width := codes.shape[-1]).contiguous(), scales * scale
 
-    def lay_out() -> Tensor | None:
-        return None if _would_saturate(signed := _signed(weight, width)) else _onednn.qlinear_prepack(signed, None)
+    def lay_out() -> Product | None:
+        return None if would_saturate(signed := _signed(weight, width)) else product_with(signed, int(zero))
 
-    if len(rows) and rows.is_cpu and HAS_ONEDNN and (packed := _laid_out("linear", lay_out, weight)) is not None:
-        result = _onednn_product(rows, int(zero), packed, steps, bias)
+    if rows.numel() and rows.is_cpu and HAS_ONEDNN and (product := _laid_out("linear", lay_out, weight)):
+        result = product(rows, int(zero), steps, bias)
     elif len(rows) and rows.is_cuda and not (width % 8 or len(weight) % 8):
         result = product_of_signed_bytes(rows, weight, zero) * steps
         result = result if bias is None else result.add_(bias)
     else:
         result = F.linear(rows - zero, _signed(weight, width).float()).mul_(steps)
         result = result if bias is None else result.add_(bias)
-    return result.view(*codes.shape[:-1], len(weight))
+    return result.view(*codes.shape[:-1], weight.shape[0])
 
 
 def product_of_signed_bytes(rows: Tensor, weight: Tensor, zero: Tensor) -> Tensor:
@@ -169,8 +144,8 @@ def _product_in_two_digits(rows: Tensor, weight: Tensor, scales: Tensor) -> Tens
     exact = rows / step
     coarse = exact.round()
     digits = torch.cat([coarse, exact.sub_(coarse).mul_(_DIGIT - 1).round_()]).add_(64).to(torch.uint8)
-    packed = _laid_out("digits", lambda: _onednn.qlinear_prepack(weight, None), weight)
-    first, second = _onednn_product(digits, 64, packed, scales, None).chunk(2)
+    product = _laid_out("digits", lambda: product_with(weight, 64), weight)
+    first, second = product(digits, 64, scales, None).chunk(2)
     return torch.add(first, second, alpha=1 / (_DIGIT - 1)).mul_(step)
 
 
@@ -209,7 +184,7 @@ def int8_convolution(
         return _signed(weight, torch.Size(shape[1:]).numel()).reshape(shape)
 
     def lay_out() -> Tensor | None:
-        if shape[1] > 1 and _would_saturate(signed()):
+        if shape[1] > 1 and would_saturate(signed()):
             return None
         return _onednn.qconv_prepack(signed(), scales, float(scale), int(zero), *settings, list(codes.shape))
 

@@ -4,11 +4,16 @@ import io
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import fxq
 from fxq.errors import SpeedWarning
-from fxq.integer import operators
+from fxq.integer import onednn, operators
+from fxq.integer.layers import Grid
+from fxq.numerics.formats import Format, quantize
+from fxq.numerics.quantizers import ActivationQuantizer
 from tests.hard_models import CASES
 from tests.support import Lambda, SmallResNet, images, mlp, noise, outputs, sqnr
 
@@ -44,6 +49,46 @@ def test_linear_layers_give_the_bits_of_the_simulation_in_any_batch(has_kernels,
     assert sqnr(model(x), quantized(x)) > 25
 
 
+def siblings():
+    """Three layers that can be one product, beside one without a bias and one that runs twice."""
+
+    def forward(m, x):
+        return (
+            (m.first(x) * m.second(x)).view(-1, 4, 8).sum(1) + m.narrow(x) + m.bare(x) + m.twice(x) * m.twice(x.sin())
+        )
+
+    widths = {"first": 32, "second": 32, "narrow": 8, "bare": 8, "twice": 8}
+    return Lambda(forward, **{name: nn.Linear(32, width, bias=name != "bare") for name, width in widths.items()})
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w8a8-dynamic"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_layers_that_read_the_same_values_run_as_one(scheme):
+    quantized, x = fxq.quantize(siblings(), noise(32, 32), scheme=scheme, effort="fast"), torch.randn(7, 32)
+    converted = quantized.convert()
+    assert "4 x int8 product" in converted.summary() and sqnr(quantized(x), converted(x)) > 100
+
+
+@given(st.floats(1e-4, 1e3), st.integers(0, 255), st.lists(st.floats(allow_nan=False, width=32), max_size=20))
+def test_an_activation_gets_the_codes_of_the_simulation(scale, zero_point, extremes):
+    quantizer = ActivationQuantizer(Format(8))
+    quantizer.scale, quantizer.zero_point = torch.tensor(scale), torch.tensor(float(zero_point))
+    values = torch.cat([torch.arange(-300, 300, 0.5) * scale, torch.tensor(extremes)])
+    expected = quantize(values, quantizer.scale, quantizer.zero_point, quantizer.format)
+    assert Grid(quantizer)(values).equal(expected.to(torch.uint8))
+
+
+@pytest.mark.skipif(not onednn.HAS_ONEDNN, reason="needs an x86 processor")
+@pytest.mark.parametrize("lacks_vnni", [True, False])
+@pytest.mark.parametrize(("rows", "width", "channels"), [(1, 1, 1), (1, 70, 33), (9, 1, 5), (130, 64, 1), (17, 33, 40)])
+def test_both_products_of_onednn_are_exact_for_any_zero_point(rows, width, channels, lacks_vnni, monkeypatch):
+    monkeypatch.setattr(onednn, "_lacks_vnni", lambda: lacks_vnni)
+    codes, weight = torch.randint(256, (rows, width)), torch.randint(-64, 65, (channels, width))
+    product = onednn.product_with(weight.to(torch.int8), 100)
+    for zero in (0, 100, 255):
+        assert product(codes.byte(), zero, torch.ones(channels), None).long().equal((codes - zero) @ weight.T)
+
+
 def pooled_resnet():
     return nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU6(), nn.MaxPool2d(3, 1, 1), SmallResNet()).eval()
 
@@ -70,7 +115,8 @@ def test_hard_models(name):
 
 
 @pytest.mark.parametrize(
-    ("build", "shape", "scheme"), [(pooled_resnet, (8, 3, 8, 8), "w8a8"), (lambda: mlp(32, 64, 64, 4), (8, 32), "w4")]
+    ("build", "shape", "scheme"),
+    [(pooled_resnet, (8, 3, 8, 8), "w8a8"), (siblings, (8, 32), "w8a8"), (lambda: mlp(32, 64, 64, 4), (8, 32), "w4")],
 )
 def test_it_copies_compiles_exports_and_saves(build, shape, scheme, path):
     quantized, x = fxq.quantize(build(), noise(*shape), scheme=scheme, effort="fast"), torch.randn(shape)

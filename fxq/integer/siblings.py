@@ -1,0 +1,48 @@
+"""Linear layers that read the same values, such as attention's three, become one product."""
+
+import operator
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxq.integer.layers import Holder, IntegerLinear
+
+
+def join_siblings(module: fx.GraphModule) -> None:
+    """Each column is summed as before, so no bit of the result changes."""
+    holders = Counter(own.packed for own in module.modules() if isinstance(own, Holder))
+    families = defaultdict[object, dict[fx.Node, IntegerLinear]](dict)
+    for node in module.graph.nodes:
+        layer = module.get_submodule(node.target) if node.op == "call_module" else None
+        if isinstance(layer, IntegerLinear) and layer.runs_on_int8:
+            weight, suits_cuda = layer.packed, not layer.out_features % 8
+            if holders[weight] == 1 and weight.scale.numel() == layer.out_features:
+                families[node.args[0], weight.format, layer.bias is None, suits_cuda][node] = layer
+    for family in families.values():
+        if len(family) > 1:
+            _join(module, family)
+
+
+def _join(module: fx.GraphModule, family: dict[fx.Node, IntegerLinear]) -> None:
+    (first, *others), layers = family, list(family.values())
+    widths = [own.out_features for own in layers]
+    _stack(layers, "bias")
+    _stack([own.packed for own in layers], "codes", "scale", "zero_point")
+    layers[0].packed.shape = sum(widths), layers[0].in_features
+    with module.graph.inserting_before(first):
+        parts = module.graph.call_function(torch.split, (module.graph.node_copy(first), widths, -1))
+        for index, node in enumerate(family):
+            node.replace_all_uses_with(module.graph.call_function(operator.getitem, (parts, index)))
+    for node in family:
+        module.graph.erase_node(node)
+    for node in others:
+        module.delete_submodule(str(node.target))
+
+
+def _stack(owners: list[Any], *names: str) -> None:
+    """The first takes the rows of all."""
+    for name in names:
+        if getattr(owners[0], name) is not None:
+            setattr(owners[0], name, torch.cat([getattr(own, name) for own in owners]))
