@@ -177,7 +177,7 @@ class Lowering(NodeWriter):
         dtype = _container(format, packed=False) if shared is None else ir.DataType.UINT8
         codes, scale, zero_point = self._weight_tensors(layer, dtype, transposed=False)
         codes = codes if shared is None else shared
-        self._annotate(codes, scale, zero_point)
+        self._annotate(codes, scale, None if dtype.is_signed() else zero_point)
 
         def as_float(values: ir.Value) -> ir.Value:
             return self.node("Cast", values, to=ir.DataType.FLOAT)

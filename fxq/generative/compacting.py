@@ -1,10 +1,13 @@
 """Last changes to a decoder for ONNX Runtime, which make its file smaller and each token faster."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
+
+from fxq.export.writing import ANNOTATION
 
 _PRODUCT, _ATTENTION = "MatMulNBits", "GroupQueryAttention"
 
@@ -13,11 +16,15 @@ def compact(model: ir.Model) -> None:
     for node in list(model.graph):
         if node.op_type == _ATTENTION:
             _join_projections(model.graph, node)
-    for node in list(model.graph):
-        if node.op_type == _PRODUCT:
-            _shrink_scales(model.graph, node)
+    products = {node: node.inputs[1] for node in model.graph if node.op_type == _PRODUCT}
+    for node in products:
+        _drop_zero_points(model.graph, node)
+        _shrink_scales(model.graph, node)
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
+    for node, codes in products.items():
+        grid = zip(("SCALE_TENSOR", "ZERO_POINT_TENSOR"), node.inputs[2:], strict=False)
+        codes.meta[ANNOTATION] = {role: own.name for role, own in grid if own}  # type: ignore[union-attr]
 
 
 def _array(value: ir.Value | None) -> np.ndarray:
@@ -53,8 +60,29 @@ def _join_projections(graph: ir.Graph, attention: ir.Node) -> None:
     for port, value in enumerate((joined.outputs[0], None, None)):
         attention.replace_input_with(port, value)
     graph.remove(nodes, safe=True)
-    for value in (value for own in columns for value in own if value and not value.uses()):
-        graph.initializers.pop(str(value.name), None)
+    _forget(graph, (value for own in columns for value in own))
+
+
+def _drop_zero_points(graph: ir.Graph, product: ir.Node) -> None:
+    """Without loss, if `fxq.passes.centring` chose them. The kernel's is 8, and (q - 7) * s is (15 - q - 8) * -s."""
+    _, codes, scales, *rest = product.inputs
+    if not (rest and codes and scales and product.attributes.get_int("bits") == 4 and len(codes.uses()) == 1):
+        return
+    pairs, sizes = _array(rest[0]), _array(scales)
+    zero_points = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(sizes), -1)[:, : sizes.shape[1]]
+    if np.isin(zero_points, (7, 8)).all():
+        is_mirrored = zero_points == 7
+        codes.const_value = ir.tensor(np.where(is_mirrored[..., None], ~_array(codes), _array(codes)), name=codes.name)
+        product.replace_input_with(2, _stored(graph, str(scales.name), np.where(is_mirrored, -sizes, sizes)))
+        product.resize_inputs(3)
+        _forget(graph, [scales, *rest])
+
+
+def _forget(graph: ir.Graph, stored: Iterable[ir.Value | None]) -> None:
+    """At once, for the sake of memory."""
+    for value in stored:
+        if value and not value.uses():
+            graph.initializers.pop(str(value.name), None)
 
 
 def _shrink_scales(graph: ir.Graph, product: ir.Node) -> None:

@@ -6,6 +6,7 @@ from fxq.errors import FxqError, check_choice
 from fxq.passes.adaround import DEFAULT_STEPS, AdaRound
 from fxq.passes.balancing import Together
 from fxq.passes.bias_correction import CorrectBiases
+from fxq.passes.centring import centrable
 from fxq.passes.clipping import ClipRanges
 from fxq.passes.equalization import Equalize
 from fxq.passes.gptq import Gptq
@@ -26,6 +27,8 @@ EFFORTS = ("fast", "balanced", "best")
 _CREDIT = 1.5
 _RUINED_DB = 20.0
 _PRICE_OF_ONE_TABLE = 0.5  # the dB that it may cost to store tied weights once
+# Shares of the narrow weights: what the bytes of the zero points pay for, and what nears llama.cpp's Q4_K_M in size.
+_WIDENED_FOR_ZERO_POINTS, _WIDENED_AT_BEST = 0.035, 0.2
 
 
 def steps_of_effort(
@@ -52,14 +55,14 @@ def steps_of_effort(
         # By itself, rotation harms: it spreads the rounding error onto loud inputs, from which GPTQ then takes it.
         Step(Rotate(), lambda trials: has_narrow_blocks, prepares=True, rescales=True),
         Step(
-            Widen(placement, overrides),
-            lambda trials: has_narrow_blocks and effort == "best",
+            Widen(placement, overrides, _WIDENED_AT_BEST if effort == "best" else _WIDENED_FOR_ZERO_POINTS),
+            lambda trials: has_narrow_blocks and (effort == "best" or centrable(trials.latest.graph)),
             prepares=True,
             rescales=True,
         ),
         Step(ClipRanges(), clips_first, credit=_CREDIT),
         Step(Gptq(), _may_prefer_plain_gptq, serves=late_clipping),
-        Step(Gptq(sequential=True), lambda trials: trials.is_narrow),
+        Step(Gptq(sequential=True, centres=has_narrow_blocks and effort != "best"), lambda trials: trials.is_narrow),
         late_clipping,
         Step(
             remedy(placement, overrides),

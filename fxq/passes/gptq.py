@@ -24,6 +24,7 @@ from fxq.execution.frontier import Frontier
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, note_limit
 from fxq.numerics.quantizers import WeightQuantizer
+from fxq.passes.centring import centrable, centre
 from fxq.passes.covariance import Covariance
 from fxq.passes.protocol import Pass, Samples
 
@@ -47,19 +48,21 @@ _BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one
 
 
 class Gptq(Pass):
-    def __init__(self, *, sequential: bool = False) -> None:
-        self._sequential = sequential
+    """If it `centres`, the blocks of a language model do without zero points where they can."""
+
+    def __init__(self, *, sequential: bool = False, centres: bool = False) -> None:
+        self._sequential, self._centres = sequential, centres
 
     @property
     def name(self) -> str:
         return "sequential GPTQ" if self._sequential else "GPTQ"
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        users = _users_of_weights(graph)
+        users, centred = _users_of_weights(graph), centrable(graph) if self._centres else set()
         covariances = (_covariances_in_sequence if self._sequential else _covariances)(graph, samples, users)
         with full_precision(graph.device):
             for layers, covariance in zip(track(users, "Rounding weights"), covariances, strict=True):
-                _round(layers, covariance)
+                _round(layers, covariance, centres=layers[0].weight_quantizer in centred)
         layers = [layers[0] for layers in users]
         note_limit("GPTQ on separate blocks of inputs", (own for own in layers if _inputs(own) > _widest(own)))
         note_limit("GPTQ with one try of scales", (own for own in layers if _gains(own) and not _may_try_gains(own)))
@@ -150,30 +153,26 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
         quantized.refresh(layer.op["weight"].producer)
 
 
-def _round(layers: list[Layer], covariance: Covariance) -> None:
+def _round(layers: list[Layer], covariance: Covariance, *, centres: bool) -> None:
     quantizer, weight, groups = layers[0].weight_quantizer, layers[0].weight.value, layers[0].groups
     assert quantizer is not None
     format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
     power = covariance.moments.diagonal(dim1=1, dim2=2)
+    order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
+    feedback, left_over = _feedback(covariance, order)
     if format.bits < 8:
-        _clip(quantizer, weight, covariance.from_blocks(power.unsqueeze(1)))
+        _clip(quantizer, weight, covariance.from_blocks((left_over if centres else power)[:, None]), centres=centres)
     elif not (quantizer.paired or is_small) and layers[0].op._choice._saturates:
         quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
         fit_weight(layers[0], clip=False)
     make_room_for_biases(layers)
-
-    order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
 
     def columns(tensor: Tensor) -> Tensor:
         """(blocks, inputs, outputs), in that order."""
         blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
         return blocks[torch.arange(len(order), device=order.device)[:, None], order]
 
-    weights, offsets, feedback = (
-        columns(_compensated(weight, covariance)),
-        columns(quantizer.grid()[1]),
-        _feedback(covariance, order),
-    )
+    weights, offsets = columns(_compensated(weight, covariance)), columns(quantizer.grid()[1])
     lowest, highest = format.lowest - offsets, format.highest - offsets
 
     def steps() -> Tensor:
@@ -193,10 +192,12 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
     quantizer.set_codes(weight, covariance.from_blocks(codes.mT).reshape(weight.shape))
 
 
-def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor) -> None:
+def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor, *, centres: bool) -> None:
     """`power` is that of each group's inputs."""
     importance = quantizer.grouped(power.expand(-1, len(weight) // len(power), -1).reshape(weight.shape))
-    quantizer.set_range(*weight_range(quantizer.grouped(weight), quantizer.format, clip=True, importance=importance))
+    rows = quantizer.grouped(weight)
+    if not (centres and centre(quantizer, rows, importance)):
+        quantizer.set_range(*weight_range(rows, quantizer.format, clip=True, importance=importance))
 
 
 def _gains(layer: Layer) -> tuple[float, float, int] | None:
@@ -242,11 +243,15 @@ def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
     return covariance.moments[block, order[:, :, None], order[:, None, :]]
 
 
-def _feedback(covariance: Covariance, order: Tensor) -> Tensor:
-    """Element (j, i), for i before j: the share of the error of input i that input j takes on."""
+def _feedback(covariance: Covariance, order: Tensor) -> tuple[Tensor, Tensor]:
+    """Element (j, i), for i before j, is the share of the error of input i that input j takes on.
+
+    With it comes the power of each input that later ones cannot make up for, in the inputs' own order.
+    """
     factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _SHRINKAGE, covariance.rows)
-    shares = (factor / factor.diagonal(dim1=1, dim2=2).unsqueeze(1)).flip(1, 2).mT
-    return shares.where(~failed, 0).contiguous()
+    pivots = factor.diagonal(dim1=1, dim2=2)
+    left_over = torch.empty_like(pivots).scatter_(1, order.flip(1), pivots.square().where(~failed[:, 0], 1))
+    return (factor / pivots.unsqueeze(1)).flip(1, 2).mT.where(~failed, 0).contiguous(), left_over
 
 
 def _sweep(weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor) -> Tensor:

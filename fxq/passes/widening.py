@@ -12,23 +12,25 @@ from fxq.quant.ownership import quantized_layers
 from fxq.quant.placement import Placement
 from fxq.targets.schemes import at_least
 
-_MOST_SHARE = 0.2  # of the narrow weights, with which a file is as large as llama.cpp's Q4_K_M
-
 
 class Widen(Pass):
+    """`share` is the most of the narrow weights that it takes."""
+
     name = "8 bits for sensitive layers"
 
-    def __init__(self, placement: Placement, overrides: Overrides | None) -> None:
-        self._placement, self._overrides = placement, overrides
+    def __init__(self, placement: Placement, overrides: Overrides | None, share: float) -> None:
+        self._placement, self._overrides, self._share = placement, overrides, share
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        raiser, noise = Raiser(graph, self._placement, self._overrides, samples[:1]), predicted_noise(graph, samples)
+        if not any((noise := predicted_noise(graph, samples)).values()):
+            return False
+        raiser = Raiser(graph, self._placement, self._overrides, samples[:1])
         narrow = {
             op: (noise[quantizer], math.prod(layer.weight.shape))
             for op, [layer, *_] in quantized_layers(graph).items()
             if (quantizer := layer.weight_quantizer) and quantizer.format.bits < 8 and op.name not in raiser.held
         }
-        chosen, room = [], _MOST_SHARE * sum(size for _, size in narrow.values())
+        chosen, room = [], self._share * sum(size for _, size in narrow.values())
         for op, (harm, size) in sorted(narrow.items(), key=lambda item: -item[1][0] / item[1][1]):
             if harm and size <= room:
                 chosen.append(op)

@@ -25,13 +25,16 @@ from fxq.targets.shorthand import layer_pattern
 from fxq.targets.target import Target
 
 _INTEGER_NODES = ("QLinear", "QGemm", "QAttention", "MatMulInteger", "ConvInteger", "DynamicQuantizeM", "MatMulNBits")
+_ROWS_FOR_AN_INPUT_IN_A_HEAD = 20
 
 
 class _MatMulNBits(Kernel):
     """Unsigned weights in blocks, with 4-bit codes two to a byte. It rounds each block of its input to int8."""
 
     def _rounded_input(self, layer: Layer, weights: Format) -> Format | None:
-        block = weights.block or 32
+        rows, inputs = layer.weight.shape[0], layer.weight.shape[-1]
+        # The runtime reads a scale and a sum for each block. For a vocabulary, that is a good part of a token's time.
+        block = weights.block or (64 if rows >= _ROWS_FOR_AN_INPUT_IN_A_HEAD * inputs and not inputs % 64 else 32)
         fits = layer.kind == "linear" and self._takes(weights) and block in (16, 32, 64, 128, 256)
         return Format(8, symmetric=True, granularity=block) if fits else None
 

@@ -99,6 +99,23 @@ def test_a_loaded_model_exports_with_its_table_once(scheme, format, tmp_path):
     assert found and found.tokens_per_second > 0 and found.output_errors[0].kl < 0.05
 
 
+def test_centred_blocks_are_written_without_zero_points_and_give_the_same_logits(tmp_path, monkeypatch):
+    model, batches = tiny_decoder("llama", intermediate_size=80, vocab_size=4000), prompts()  # a short last block
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight[3] = 0
+    (quantized := fxq.quantize(model, batches, scheme="w4")).export(f"{tmp_path}/centred/")
+    monkeypatch.setattr("fxq.generative.compacting._drop_zero_points", lambda *_: None)
+    quantized.export(f"{tmp_path}/plain/")
+
+    centred, plain = (onnx.load(tmp_path / own / "model.onnx").graph for own in ("centred", "plain"))
+    operands = [{len(node.input) for node in own.node if node.op_type == "MatMulNBits"} for own in (centred, plain)]
+    assert operands == [{3}, {3, 4}]
+    named = {own.value for note in centred.quantization_annotation for own in note.quant_parameter_tensor_names}
+    assert named <= {own.name for own in centred.initializer} | {node.output[0] for node in centred.node}
+    ids = batches[0]["input_ids"][0]
+    assert sqnr(in_genai(tmp_path / "plain", ids, 9), in_genai(tmp_path / "centred", ids, 9)) > 45
+
+
 def test_a_model_without_a_cache_is_refused_by_name():
     config = transformers.MambaConfig(vocab_size=100, hidden_size=16, num_hidden_layers=1, state_size=4)
     with pytest.raises(fxq.FxqError, match="MambaForCausalLM has no plain key-value cache"):
