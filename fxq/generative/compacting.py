@@ -74,7 +74,7 @@ def _drop_zero_points(graph: ir.Graph, product: ir.Node) -> None:
         is_mirrored = zero_points == 7
         codes.const_value = ir.tensor(np.where(is_mirrored[..., None], ~_array(codes), _array(codes)), name=codes.name)
         product.replace_input_with(2, _stored(graph, str(scales.name), np.where(is_mirrored, -sizes, sizes)))
-        product.resize_inputs(3)
+        product.replace_input_with(3, None)
         _forget(graph, [scales, *rest])
 
 

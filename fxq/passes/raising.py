@@ -35,13 +35,19 @@ class Raiser:
             and not isinstance(layer.input.quantizer, ActivationQuantizer) and not placement.scheme.dynamic
         }  # fmt: skip
         self.held: Raised = float_inputs | {op.name: own for op, own in overridden.items()} | dict.fromkeys(self._why)
+        self._widened = {
+            layer.op.name: Scheme(weights.format)
+            for layer in all_layers(graph)
+            if not placement.scheme.activations and layer.takes_bias and (weights := layer.weight_quantizer)
+            and weights.format.bits > placement.scheme.weights.bits
+        }  # fmt: skip
 
     def raised(self, layers: Raised, why: str) -> Graph:
         """Placed afresh. What refinement found is kept for each quantizer that stays."""
         if not layers:
             return self._graph
         graph = self.in_float._fork()
-        chosen = {graph.operations[name]: scheme for name, scheme in {**self.held, **layers}.items()}
+        chosen = {graph.operations[name]: scheme for name, scheme in {**self._widened, **self.held, **layers}.items()}
         self._placement.apply(graph, chosen, self._why | dict.fromkeys(layers, why))
         old, new = _by_role(self._graph), _by_role(graph)
         if any(role not in old and isinstance(quantizer, GridQuantizer) for role, quantizer in new.items()):

@@ -7,6 +7,7 @@ import transformers
 import fxq
 from fxq._support.deferred import Deferred
 from fxq.cli import checkpoints
+from fxq.ir.layers import all_layers
 from fxq.passes.rotation import Rotate
 from fxq.quant.placement import without_quantizers
 from tests.support import sqnr, tiny_decoder
@@ -54,6 +55,18 @@ def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, 
     assert sqnr(model(ids).logits, without_quantizers(quantized.graph)(ids).logits) > 80
     assert (sqnr(model(ids).logits, quantized(ids).logits) > before + 1) == rotates
     assert sqnr(quantized(ids).logits, quantized.convert()(ids, use_cache=True).logits) > 22
+
+
+def test_a_budget_keeps_the_layers_that_the_default_widened():
+    model = tiny_decoder("llama", num_hidden_layers=3, vocab_size=400, tie_word_embeddings=True)
+    batches = list(torch.randint(400, (4, 4, 24)))
+    default = fxq.quantize(model, batches, scheme="w4")
+    budgeted = fxq.quantize(model, batches, scheme="w4", min_sqnr=default.sqnr + 0.3)
+    before, after = (
+        {own.name for own in all_layers(one.graph) if not own.weight_quantizer or own.weight_quantizer.format.bits == 8}
+        for one in (default, budgeted)
+    )
+    assert "At 8 bits for the sake of accuracy" in default.summary() and before < after
 
 
 @pytest.mark.exhaustive
