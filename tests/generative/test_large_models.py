@@ -44,10 +44,9 @@ def test_a_deferred_model_quantizes_alike_and_holds_no_weight(tmp_path, monkeypa
 def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, rotates):
     model, ids = tiny_decoder(family, **settings), torch.randint(100, (4, 12))
     with torch.no_grad():
-        for weight in (
-            own for name, own in model.named_parameters() if name.endswith("_proj.weight") and own.shape[1] == 64
-        ):
-            weight[:, 3::32] *= 10
+        for name, weight in model.named_parameters():
+            if name.endswith(("_proj.weight", "_proj")) and weight.shape[-1] == 64:  # experts are stacked in one
+                weight[..., 3::32] *= 10
     quantized = fxq.quantize(model, [ids], scheme="w4", effort="fast")
     before = sqnr(model(ids).logits, quantized(ids).logits)
 
