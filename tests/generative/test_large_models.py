@@ -32,6 +32,12 @@ def test_a_deferred_model_quantizes_alike_and_holds_no_weight(tmp_path, monkeypa
     assert sqnr(wanted(batches[0]).logits, fxq.load(tmp_path / "saved.fxq")(batches[0]).logits) > 60
 
 
+def sqnr_of_worst_weight(graph):
+    """Steadier than that of the logits, in which these outliers flip the attention."""
+    layers = [own for own in all_layers(graph) if own.weight_quantizer and own.weight_quantizer.format.bits == 4]
+    return min(sqnr(own.weight.value, own.weight_quantizer(own.weight.value)) for own in layers)
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "rotates"),
     [
@@ -45,14 +51,14 @@ def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, 
     model, ids = tiny_decoder(family, **settings), torch.randint(100, (4, 12))
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if name.endswith(("_proj.weight", "_proj")) and weight.shape[-1] == 64:  # experts are stacked in one
+            if any(reader in name for reader in ("k_proj", "v_proj", "up_proj")) and weight.dim() > 1:
                 weight[..., 3::32] *= 10
     quantized = fxq.quantize(model, [ids], scheme="w4", effort="fast")
-    before = sqnr(model(ids).logits, quantized(ids).logits)
+    before = sqnr_of_worst_weight(quantized.graph)
 
     assert Rotate().apply(quantized.graph, []) == rotates
     assert sqnr(model(ids).logits, without_quantizers(quantized.graph)(ids).logits) > 80
-    assert (sqnr(model(ids).logits, quantized(ids).logits) > before + 1) == rotates
+    assert (sqnr_of_worst_weight(quantized.graph) > before + 1) == rotates
     assert sqnr(quantized(ids).logits, quantized.convert()(ids, use_cache=True).logits) > 22
 
 
