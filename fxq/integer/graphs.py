@@ -31,6 +31,13 @@ from fxq.numerics.quantizers import BiasQuantizer, DynamicQuantizer
 
 # These have no kernel for bytes, or a slow one.
 _PASSING_BYTES = frozenset(type for type in PASSING if not type.startswith(("max_pool", "upsample")))
+_aten = torch.ops.aten
+_IN_PLACE = {
+    _aten.add.Tensor: _aten.add_.Tensor,
+    _aten.sub.Tensor: _aten.sub_.Tensor,
+    _aten.mul.Tensor: _aten.mul_.Tensor,
+    _aten.gelu.default: _aten.gelu_.default,
+}
 
 
 class IntegerModel(Exact):
@@ -48,6 +55,19 @@ class IntegerModel(Exact):
         super()._apply(fn, recurse)
         storage.retarget(self.module, next(self.buffers()).device)
         return self
+
+
+def _is_spent(variable: Variable) -> bool:
+    """Whether its one reader may overwrite it, which is faster than filling other memory."""
+    op = variable.producer
+    is_fresh = op is not None and op.type in ("linear", "layer_norm", "gelu", "add", "sub", "mul")
+    return is_fresh and variable.is_tensor and len(variable.uses) == 1 and not variable.is_output
+
+
+def _in_place(op: Operation) -> Any:
+    if op._operator not in _IN_PLACE or not (isinstance(first := op["self"], Variable) and _is_spent(first)):
+        return None
+    return _IN_PLACE[op._operator] if (first.shape, first.dtype) == (op.output.shape, op.output.dtype) else None
 
 
 class _Rewriter:
@@ -77,7 +97,7 @@ class _Rewriter:
     def _operation(self, op: Operation) -> None:
         layers, first = [own for own in layers_of(op) if own.weight_quantizer], next(iter(op.inputs), None)
         if first and fits_bytes(op.quantizer):
-            self._codes[op.output] = self._call(op, Grid(op._operator), self._float(first))
+            self._codes[op.output] = self._call(op, Grid(op._operator, overwrites=_is_spent(first)), self._float(first))
         elif first and op.quantizer:
             # A dynamic one is left to the layers that read it.
             is_dynamic, values = isinstance(op.quantizer, DynamicQuantizer), self._float(first)
@@ -89,7 +109,7 @@ class _Rewriter:
             pooling = operators.int8_max_pool if op.type == "max_pool2d" else None
             self._codes |= self._copy(op, lambda own: self._codes[own] if own == first else self._float(own), pooling)
         elif not (op.type == "add" and self._addition(op)):
-            self._floats |= self._copy(op, self._float)
+            self._floats |= self._copy(op, self._float, _in_place(op))
 
     def _layer(self, layer: Layer) -> bool:
         op, source = layer.op, layer.input

@@ -28,19 +28,23 @@ def fits_bytes(quantizer: object) -> bool:
 
 
 class Grid(Exact):
-    """That of an activation, with its codes as uint8. Calling it gives the codes."""
+    """That of an activation. Calling it gives the codes, as uint8. The floats change only if it `overwrites`."""
 
     scale: Tensor
     zero_point: Tensor
 
-    def __init__(self, quantizer: ActivationQuantizer) -> None:
+    def __init__(self, quantizer: ActivationQuantizer, *, overwrites: bool = False) -> None:
         super().__init__()
-        self.highest = quantizer.format.highest - quantizer.format.lowest
+        self.highest, self.overwrites = quantizer.format.highest - quantizer.format.lowest, overwrites
         self.register_buffer("scale", quantizer.scale.clone())
         self.register_buffer("zero_point", quantizer.zero_point - quantizer.format.lowest)
 
     def forward(self, values: Tensor) -> Tensor:
-        return values if values.dtype == torch.uint8 else _encoded(values, self.scale, self.zero_point, self.highest)
+        if values.dtype == torch.uint8:
+            return values
+        floats = values.detach().float()
+        steps = floats.div_(self.scale) if self.overwrites else floats / self.scale
+        return _encoded(steps, self.zero_point, self.highest)
 
     def decoded(self, codes: Tensor) -> Tensor:
         return codes.float().sub_(self.zero_point).mul_(self.scale)
@@ -50,9 +54,9 @@ class Grid(Exact):
         return codes if self.highest == 255 else codes.clamp(max=self.highest)
 
 
-def _encoded(values: Tensor, scale: Tensor, zero_point: Tensor, highest: int) -> Tensor:
-    """Without the cast from floats to bytes, which PyTorch does not vectorize."""
-    raised = (values.detach().float() / scale).add_(_WHOLE).add_(zero_point)
+def _encoded(steps: Tensor, zero_point: Tensor, highest: int) -> Tensor:
+    """Overwrites `steps`. It avoids the cast from floats to bytes, which PyTorch does not vectorize."""
+    raised = steps.add_(_WHOLE).add_(zero_point)
     return raised.clamp_(_WHOLE, _WHOLE + highest).view(torch.int32).to(torch.uint8)
 
 
@@ -116,8 +120,9 @@ class IntegerLayer(Exact, Holder):
         """With their scale and zero point."""
         if isinstance(rounding := self.input, Grid):
             return rounding.forward(values), rounding.scale, rounding.zero_point
-        grid = fit_grid(rounding.format, *F.pad(values.detach().float().flatten(), (0, 1)).aminmax())
-        return _encoded(values, *grid, 255), *grid
+        floats = values.detach().float()
+        scale, zero_point = fit_grid(rounding.format, *F.pad(floats.flatten(), (0, 1)).aminmax())
+        return _encoded(floats / scale, zero_point, 255), scale, zero_point
 
     def _rounded(self, values: Tensor) -> Tensor:
         if isinstance(self.input, Grid):

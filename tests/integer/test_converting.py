@@ -69,6 +69,19 @@ def test_layers_that_read_the_same_values_run_as_one(scheme):
     assert "4 x int8 product" in converted.summary() and sqnr(quantized(x), converted(x)) > 100
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_only_spent_values_are_overwritten():
+    def forward(m, x):
+        kept, once = m.first(x * 2), m.second(x)
+        grown = (once.mean(1, keepdim=True) * 3) + x
+        return kept, nn.functional.gelu(kept) * kept, m.third(grown - 1), x + 1
+
+    model = Lambda(forward, **{name: nn.Linear(32, 32) for name in ("first", "second", "third")})
+    quantized, x = fxq.quantize(model, noise(32, 32), effort="fast"), torch.randn(5, 32)
+    actual = quantized.convert()(copied := x.clone())
+    assert copied.equal(x) and all(sqnr(*pair) > 100 for pair in zip(quantized(x), actual, strict=True))
+
+
 @given(st.floats(1e-4, 1e3), st.integers(0, 255), st.lists(st.floats(allow_nan=False, width=32), max_size=20))
 def test_an_activation_gets_the_codes_of_the_simulation(scale, zero_point, extremes):
     quantizer = ActivationQuantizer(Format(8))
