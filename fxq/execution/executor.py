@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
 from fxq.execution.feeds import Feed
+from fxq.ir import schema
 from fxq.ir.graph import Graph
 from fxq.ir.queries import locate
 from fxq.ir.sums import exact_linear, summing_sites
@@ -29,6 +30,7 @@ _IN_PLACE: dict[Any, Any] = {
     _aten.clamp.default: _aten.clamp_.default,
     _aten.clamp.Tensor: _aten.clamp_.Tensor,
 }
+_RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 _NEVER_ALIAS = ("conv2d", "linear", "add")
 # With AVX-512, a large product is faster as a convolution: that runs in oneDNN, and MKL uses narrower vectors on AMD.
 _PREFERS_CONVOLUTION = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -134,6 +136,8 @@ class Executor:
                 return op._results(args[0])
         elif op._is_helper and op.type != "mul" and op not in self.stand_ins:
             function = _scale_and_shift
+        elif op.type in _RECURRENT and torch.is_grad_enabled():
+            function = functools.partial(_differentiable_recurrence, function)
         elif in_place:
             function = _IN_PLACE.get(function, function)
         elif function is _aten.linear.default and (quantizers := self._summing(op)):
@@ -212,6 +216,11 @@ def _may_overwrite_input(op: Operation) -> bool:
 def _scale_and_shift(input: Tensor, weight: Tensor, bias: Tensor, *_: object) -> Tensor:
     """A helper, which as a convolution would take several times as long."""
     return torch.addcmul(bias.view_as(weight[:, 0]), input, weight[:, 0])
+
+
+def _differentiable_recurrence(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN has a backward pass only in train mode, which without dropout computes the same."""
+    return operator(**schema.by_name(operator, args, kwargs) | {"dropout": 0.0, "train": True})
 
 
 def _is_faster_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:

@@ -64,7 +64,7 @@ def counted_outputs(graph: Graph, outputs: Sequence[Any]) -> list[tuple[str, Var
 
 
 def compared(graph: Graph, outputs: Sequence[Any], feed: Feed) -> list[Tensor]:
-    return [thinned(own.to(graph.device), feed.at(variable)) for _, variable, own in counted_outputs(graph, outputs)]
+    return [thinned(own, feed.at(variable)) for _, variable, own in counted_outputs(graph, outputs)]
 
 
 def sqnr_between(graph: Graph, wanted: Sequence[Any], actual: Sequence[Any], feed: Feed) -> float:
@@ -75,10 +75,10 @@ def sqnr_between(graph: Graph, wanted: Sequence[Any], actual: Sequence[Any], fee
 
 
 def thinned(values: Tensor, feed: Feed, most: int = _MOST_COMPARED) -> Tensor:
-    """The elements of `values` that are compared, padding apart."""
+    """The elements of `values` that are compared, padding apart. They go to the CPU, as not every GPU has float64."""
     flat = feed.to(values.device).without_padding(values).flatten()
     flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-    return flat[:: sampling_step(max(1, len(flat)), most)].to(torch.float64, copy=True)
+    return flat[:: sampling_step(max(1, len(flat)), most)].cpu().to(torch.float64, copy=True)
 
 
 def sampling_step(count: int, most: int) -> int:

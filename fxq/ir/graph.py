@@ -211,8 +211,9 @@ class Graph(nn.Module):
         if self.device.type == "cpu":
             return self
         self._check_has_values()
-        tensors = itertools.chain(self.parameters(), self.buffers())
-        return copy.deepcopy(self, {id(tensor): tensor.detach().cpu() for tensor in tensors}).cpu()
+        moved = {id(buffer): buffer.cpu() for buffer in self.buffers()}
+        moved |= {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in self.parameters()}
+        return copy.deepcopy(self, moved).cpu()
 
     def _check_has_values(self) -> None:
         if self.device.type == "meta":
@@ -351,4 +352,5 @@ class Graph(nn.Module):
             )
         super()._apply(fn, recurse)
         storage.retarget(self.module, probe.device)
+        self._stale = True  # the generated code names the device
         return self

@@ -384,7 +384,7 @@ def _keeps_zero(clamp: Operation) -> bool:
 def _check_parameters(graph: Graph, schemes: Mapping[Layer, Scheme]) -> None:
     quantized = {variable for layer in schemes for variable in (layer.weight, layer.bias)}
     floats = [v for v in graph.variables.values() if v.is_parameter and v.dtype.is_floating_point and v.value.numel()]
-    peaks = torch.stack([torch.stack(variable.value.detach().aminmax()).abs().amax().double() for variable in floats])
+    peaks = torch.stack([torch.stack(variable.value.detach().aminmax()).abs().amax() for variable in floats])
     for variable, peak in zip(floats, peaks.tolist(), strict=True):
         if math.isnan(peak) or (math.isinf(peak) and variable in quantized):
             user = f", read by {locate(variable.consumers[0])}," if variable.consumers else ""
