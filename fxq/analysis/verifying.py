@@ -186,7 +186,7 @@ def verify(
     agreements = [sqnr_between(graph, *each) for each in zip(simulated, actual, feeds, strict=True)]
     opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
     export = functools.partial(write_onnx, graph, target, file_format=runnable_format(target), opset=opset, sizes=sizes)
-    is_narrowed = float16.has_float16_scales(model)
+    is_narrowed = float16.is_narrowed(model)
     if runtime.is_strongly_typed and not is_narrowed and not float_type:
         export = functools.partial(export, float_type=None if graph._has_integer_outputs else torch.float32)
     parted = altered or _first_altered(model, export)

@@ -58,15 +58,14 @@ class FileCheck:
         simulation = Executor(self._graph, quantized=self._acting(self._graph))
         try:
             with watching_randomness(self._graph.device) as was_random:
-                probes = _first_that_runs(simulation, first_probes(self._graph))
-                probes += _first_that_runs(simulation, second_probes(self._graph, probes[0][0])) if probes else []
-                for feed, simulated in probes:
+                if (first := first_that_runs(simulation, first_probes(self._graph))) is None:
+                    return "it needs real data; use fxq.verify"
+                second = first_that_runs(simulation, second_probes(self._graph, first[0]))
+                for feed, simulated in filter(None, (first, second)):
                     actual = self._outputs(session, feed, model)
                     if not was_random() and self._is_in_doubt(feed, simulated, actual, path):
                         self._look_closer(model, feed)
-                return (
-                    "its result is random" if was_random() else None if probes else "it needs real data; use fxq.verify"
-                )
+                return "its result is random" if was_random() else None
         finally:
             release_weights(simulation.steps)
 
@@ -151,11 +150,12 @@ class FileCheck:
         )
 
 
-def _first_that_runs(simulation: Executor, feeds: Iterable[Feed]) -> list[tuple[Feed, list[Any]]]:
+def first_that_runs(simulation: Executor, feeds: Iterable[Feed]) -> tuple[Feed, list[Any]] | None:
+    """With its outputs."""
     for feed in feeds:
         with suppress(FxqError):
-            return [(feed, simulation(feed))]
-    return []
+            return feed, simulation(feed)
+    return None
 
 
 def _since_last_quantizers(site: Operation) -> set[Operation]:

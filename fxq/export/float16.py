@@ -1,54 +1,102 @@
 """Float16 between the quantized layers, for a runtime that computes in whatever type the file has.
 
-Inputs and outputs keep their types. So does what no quantizer precedes, such as positions and their angles.
+Inputs and outputs keep their types. So does what no quantizer precedes, such as positions and their angles, and what
+float16 cannot hold.
 """
 
+import importlib.util
+import math
+import tempfile
+from collections.abc import Set
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from fxq.execution.executor import Executor
-from fxq.execution.meter import sqnr_between
+from fxq.errors import first_line
+from fxq.execution.executor import Executor, watching_randomness
+from fxq.execution.meter import compared, sqnr_between
+from fxq.export.checking import first_that_runs
 from fxq.export.integer_outputs import Dequantizing
+from fxq.export.onnx_model import save_model
+from fxq.export.overflow import QUANTIZING, fit_to_float16
 from fxq.export.probes import first_probes
 from fxq.export.writing import ANNOTATION
 from fxq.ir.graph import Graph
-from fxq.targets.sessions import PlainSession
+from fxq.targets.sessions import EditedSession, round_to_float16
 
 LOWEST_OPSET = 19  # for scales of that type
 EXACT_DB = 45.0  # beyond this, its own rounding decides
-_FLOAT, _HALF, _LIMITS = ir.DataType.FLOAT, ir.DataType.FLOAT16, np.finfo(np.float16)
-_QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
+_FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _FLOAT32_ONLY = ("DFT", "NonMaxSuppression", "Range", "STFT")
 _MOST_LOSS_DB = 2.0
+_CHANCE_DB = 10.0  # over the root of the number of values: how far their SQNR moves when codes round the other way
 
 
-def narrow_floats(model: ir.Model) -> None:
-    graph = passes.ShapeInferencePass(check_type=False, strict_mode=False)(model).model.graph
-    narrowed, converted = set[ir.Value](), dict[tuple[ir.Value, ir.DataType], ir.Value]()
+def rewrite(graph: Graph, model: ir.Model, path: Path) -> str | None:
+    """Replace the float32 file at `path`, which holds `model`. Returns why it stays instead, if so."""
+    has_bodies = any(given.type == ir.AttributeType.GRAPH for node in model.graph for given in node.attributes.values())
+    if has_bodies or not any(node.op_type in QUANTIZING for node in model.graph):
+        return None
+    if importlib.util.find_spec("onnxruntime") is None:
+        return "it takes the 'onnxruntime' extra to tell what would overflow"
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, watching_randomness(graph.device) as was_random:
+        if (probe := first_that_runs(Executor(graph, quantized=True), first_probes(graph))) is None:
+            return "it takes real data to tell what would overflow, and a loaded model has none"
+        feed, simulated = probe
+        passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        try:
+            _narrow(model, fit_to_float16(model.graph, path, feed.inputs, are_made_up=not graph._sample))
+            save_model(model, narrow := Path(folder, path.name))
+            actual = Dequantizing(EditedSession(narrow, round_to_float16), model, list(graph.outputs))(feed.inputs)
+        except OSError:
+            raise
+        except Exception as error:  # a runtime's errors share no base class
+            return f"ONNX Runtime could not try it in float16 ({first_line(error)})"
+        reference = Executor(graph)(feed)
+        found, expected = (sqnr_between(graph, reference, outputs, feed) for outputs in (actual, simulated))
+        chance = _CHANCE_DB / math.sqrt(max(1, sum(map(len, compared(graph, reference, feed)))))
+        if not (was_random() or found >= min(expected - _MOST_LOSS_DB - chance, EXACT_DB)):
+            return f"float16 would take it from {expected:.1f} dB to {found:.1f}"
+        path.with_name(f"{path.name}.data").unlink(missing_ok=True)
+        for file in Path(folder).iterdir():
+            file.replace(path.with_name(file.name))
+    return None
+
+
+def is_narrowed(model: ir.Model) -> bool:
+    """Whether it computes in float16, and does not merely take or give that type."""
+    computing = (node for node in model.graph if node.op_type not in ("Cast", "Identity"))
+    return any(result.dtype == _HALF for node in computing for result in node.outputs)
+
+
+def _narrow(model: ir.Model, kept: Set[ir.Node]) -> None:
+    graph = model.graph
+    reached, narrowed = set[ir.Value](), set[ir.Value]()
+    converted: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
 
     def in_type(value: ir.Value, dtype: ir.DataType, reader: ir.Node, *, is_scale: bool = False) -> ir.Value:
         if (value, dtype) not in converted:
             converted[value, dtype] = _stored(graph, value, is_scale) or _cast(graph, value, dtype, reader)
         return converted[value, dtype]
 
-    has_bodies = any(own.type == ir.AttributeType.GRAPH for node in graph for own in node.attributes.values())
-    for node in [] if has_bodies else list(graph):
-        is_reached = node.op_type in _QUANTIZING or not narrowed.isdisjoint(node.inputs)
-        is_half = is_reached and node.op_type not in _FLOAT32_ONLY
+    for node in list(graph):
+        is_reached = node.op_type in QUANTIZING or not reached.isdisjoint(node.inputs)
+        is_half = is_reached and node not in kept and node.op_type not in _FLOAT32_ONLY
         for port, value in enumerate(node.inputs):
             if value in narrowed and not is_half:
                 node.replace_input_with(port, in_type(value, _FLOAT, node))
             elif is_half and value and value.dtype == _FLOAT and (node.op_type, port) != ("Resize", 2):
-                is_scale = node.op_type in _QUANTIZING and port == 1
+                is_scale = node.op_type in QUANTIZING and port == 1
                 node.replace_input_with(port, in_type(value, _HALF, node, is_scale=is_scale))
         if is_half and node.op_type == "Cast" and node.attributes.get_int("to") == _FLOAT:
             node.attributes["to"] = ir.AttrInt64("to", _HALF)
-        for output in (own for own in node.outputs if is_half and own.dtype == _FLOAT):
-            output.type = ir.TensorType(_HALF)
-            narrowed.add(output)
+        for output in (value for value in node.outputs if is_reached and value.dtype == _FLOAT):
+            reached.add(output)
+            if is_half:
+                output.type = ir.TensorType(_HALF)
+                narrowed.add(output)
     for index, output in enumerate(graph.outputs):
         if output in narrowed:
             name, output.name = output.name, f"{output.name}/float16"
@@ -62,29 +110,13 @@ def narrow_floats(model: ir.Model) -> None:
             codes.meta[ANNOTATION]["SCALE_TENSOR"] = scale.name
 
 
-def has_float16_scales(model: ir.Model) -> bool:
-    return any(node.op_type in _QUANTIZING and node.inputs[1].dtype == _HALF for node in model.graph)  # type: ignore[union-attr]
-
-
-def is_as_accurate(graph: Graph, model: ir.Model, path: Path) -> bool:
-    """Whether the file is about as near the float model as the simulation is. An overflow shows here."""
-    feed = next(first_probes(graph))
-    try:
-        reference, simulated = (Executor(graph, quantized=acts)(feed) for acts in (False, True))
-        actual = Dequantizing(PlainSession(path), model, list(graph.outputs))(feed.inputs)
-        found, expected = (sqnr_between(graph, reference, own, feed) for own in (actual, simulated))
-    except Exception:  # a runtime's errors share no base class
-        return False
-    return found >= min(expected - _MOST_LOSS_DB, EXACT_DB)
-
-
 def _stored(graph: ir.Graph, value: ir.Value, is_scale: bool) -> ir.Value | None:
-    """Finite values stay finite, and scales positive."""
+    """Scales stay positive."""
     if not value.is_initializer() or value.const_value is None:
         return None
     wide, name = value.const_value.numpy(), f"{value.name}.float16"
-    clipped = np.clip(wide, _LIMITS.smallest_subnormal if is_scale else _LIMITS.min, _LIMITS.max)
-    tensor = ir.tensor(np.where(np.isfinite(wide), clipped, wide).astype(np.float16), name=name)
+    wide = np.maximum(wide, np.finfo(np.float16).smallest_subnormal) if is_scale else wide
+    tensor = ir.tensor(np.asarray(wide, np.float16), name=name)
     graph.register_initializer(stored := ir.val(name, _HALF, wide.shape, const_value=tensor))
     return stored
 

@@ -1,11 +1,9 @@
 """Writing an ONNX file, which takes the old one's place only once it has passed its check."""
 
 import dataclasses
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -66,25 +64,13 @@ def write_onnx(
             scratch.with_name(f"{scratch.name}.data").unlink(missing_ok=True)
             save_model(model, scratch)
         wants_float16 = target._runtime.is_strongly_typed and file_format == "qdq" and float_type != torch.float32
-        if wants_float16 and opset >= float16.LOWEST_OPSET:
-            _save_in_float16(graph, model, scratch, check=check and not not_run)
+        # After the check, which in float32 can tell a fault from rounding.
+        if wants_float16 and opset >= float16.LOWEST_OPSET and (why := float16.rewrite(graph, model, scratch)):
+            warn(f"{path} keeps float32, which is slower: {why}.", SpeedWarning)
     if is_ncnn and not ncnn_files.can_convert():
         warn(f"{path} is only a float graph. For ncnn's int8 files and table, install the 'ncnn' extra.", NotRunWarning)
     elif not_run:
         warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)
-
-
-def _save_in_float16(graph: Graph, model: ir.Model, path: Path, *, check: bool) -> None:
-    """In place of the float32 file, on which the check could tell a fault from rounding."""
-    float16.narrow_floats(model)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        save_model(model, narrow := Path(folder, path.name))
-        if check and not float16.is_as_accurate(graph, model, narrow):
-            warn("This model overflows or loses accuracy in float16, so the file keeps float32.", SpeedWarning)
-            return
-        path.with_name(f"{path.name}.data").unlink(missing_ok=True)
-        for file in narrow.parent.iterdir():
-            file.replace(path.with_name(file.name))
 
 
 def _check_format(graph: Graph, file_format: str, path: Path) -> None:

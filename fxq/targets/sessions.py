@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -61,6 +61,39 @@ class PlainSession:
 
     def _start(self, runtime: Any, path: Path, options: Any) -> Any:
         return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+class EditedSession(PlainSession):
+    """Runs a file as `edit` changes its graph. The file stays as it is."""
+
+    def __init__(self, path: Path, edit: Callable[[Any], None]) -> None:
+        self._edit = edit
+        super().__init__(path)
+
+    def _start(self, runtime: Any, path: Path, options: Any) -> Any:
+        import onnx_ir as ir  # importing the ONNX libraries takes seconds
+        from onnx_ir.passes.common import NameFixPass
+
+        self._edit((model := ir.load(path, format="protobuf")).graph)
+        NameFixPass()(model)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+        return super()._start(runtime, ir.to_proto(model).SerializeToString(), options)  # type: ignore[arg-type]
+
+
+def round_to_float16(graph: Any) -> None:
+    """Make each float16 value round, and overflow. ONNX Runtime's CPU would pass float32 from node to node."""
+    import onnx_ir as ir
+
+    for node in [node for node in graph if node.op_type != "Cast"]:
+        halves = {port: value for port, value in enumerate(node.inputs) if value and value.dtype == ir.DataType.FLOAT16}
+        for port, value in halves.items():
+            graph.insert_before(node, cast := ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
+            node.replace_input_with(port, cast.outputs[0])
+        for result in (value for value in node.outputs if halves and value.dtype == ir.DataType.FLOAT16):
+            graph.insert_after(node, cast := ir.node("Cast", [result], {"to": ir.DataType.FLOAT16}))
+            result.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
+            cast.replace_input_with(0, result)
+            cast.outputs[0].type, result.type = result.type, ir.TensorType(ir.DataType.FLOAT)
 
 
 def _to_runtime(tensor: Tensor) -> Any:

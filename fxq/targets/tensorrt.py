@@ -6,6 +6,7 @@ All here follows its documentation. None of it has run on TensorRT.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.views import Operation, Variable
@@ -15,6 +16,7 @@ from fxq.targets.attention import IN_PARTS
 from fxq.targets.kernels import Kernel, Match
 from fxq.targets.runtime import RUNTIMES, Runtime
 from fxq.targets.schemes import Scheme
+from fxq.targets.sessions import EditedSession, Session, round_to_float16
 from fxq.targets.shorthand import LayerKernel
 from fxq.targets.target import Target
 
@@ -88,6 +90,9 @@ class _TensorRt(Runtime):
     def for_training(self, target: Target) -> Target:
         """Checkpoints hold scales for every layer, and none for attention."""
         return replace(target, runtime="other")
+
+    def _session(self, path: Path) -> Session:
+        return EditedSession(path, round_to_float16)
 
 
 RUNTIMES["tensorrt"] = _TensorRt()
