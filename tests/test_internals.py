@@ -155,6 +155,23 @@ def test_a_checkpoint_shows_what_it_will_run_again(reentrant):
     assert passes == [False, True] and len(found) == 1 and callable(found[0])
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_knows_that_it_may_run_again(reentrant):
+    def function(values):
+        answers.append(internals.may_be_recomputed())
+        return values.sin()
+
+    answers = []
+    function(checkpoint(function, torch.ones(2, requires_grad=True), use_reentrant=reentrant))
+    assert answers == [True, False]
+
+
+def test_the_fused_quantizer_rounds_ties_to_even_and_tells_what_it_clipped():
+    grid = torch.ones(1), torch.tensor([1], dtype=torch.int32), torch.ones(1, dtype=torch.int64)
+    steps, is_inside = internals.fake_quantize_with_mask(torch.tensor([-1.5, 0.5, 1.5, 2.5, 2.6]), *grid, 0, 3)
+    assert steps.tolist() == [-1, 0, 2, 2, 2] and is_inside.tolist() == [False, True, True, True, False]
+
+
 def test_a_module_shows_its_hooks():
     module = nn.ReLU()
     module.register_forward_pre_hook(print)

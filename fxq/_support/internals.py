@@ -37,6 +37,8 @@ no_torch_function = torch._C._disabled_torch_function_impl
 int_mm, int8_weight_mm = torch._int_mm, torch._weight_int8pack_mm
 pack_int4_on_cpu, int4_mm_on_cpu = torch._convert_weight_to_int4pack_for_cpu, torch._weight_int4pack_mm_for_cpu
 pack_int4_on_cuda, int4_mm_on_cuda = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
+copy_each = torch._foreach_copy_
+fake_quantize_with_mask = torch._fake_quantize_per_tensor_affine_cachemask_tensor_qparams
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 
 
@@ -120,6 +122,11 @@ def recomputation(frame: FrameType) -> tuple[object, str] | None:
 
 def is_in_backward() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be the forward pass of activation checkpointing, of either kind."""
+    return not torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
