@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxq._support.deferred import loaded
+from fxq._support.precision import without_autocast
 from fxq.integer import operators
 from fxq.integer.layers import (
     Decode,
@@ -32,23 +33,19 @@ from fxq.numerics.quantizers import BiasQuantizer, DynamicQuantizer
 # These have no kernel for bytes, or a slow one.
 _PASSING_BYTES = frozenset(type for type in PASSING if not type.startswith(("max_pool", "upsample")))
 _aten = torch.ops.aten
-_IN_PLACE = {
-    _aten.add.Tensor: _aten.add_.Tensor,
-    _aten.sub.Tensor: _aten.sub_.Tensor,
-    _aten.mul.Tensor: _aten.mul_.Tensor,
-    _aten.gelu.default: _aten.gelu_.default,
-}
 
 
 class IntegerModel(Exact):
-    """Called like the model that it came from. It keeps the types that that was captured with."""
+    """Called like the model that it came from. It keeps the types that that was captured with, under autocast too."""
 
     def __init__(self, graph: Graph, pack: Packer) -> None:
         super().__init__()
         self.module, self._signature = _Rewriter(graph, pack).run(), graph._signature
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self.module(*self._signature.flatten(self._signature.parameters.bind(args, kwargs)))
+        inputs = self._signature.flatten(self._signature.parameters.bind(args, kwargs))
+        with without_autocast():
+            outputs = self.module(*inputs)
         return self._signature.result.build(out.contiguous() if isinstance(out, Tensor) else out for out in outputs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -67,7 +64,36 @@ def _is_spent(variable: Variable) -> bool:
 def _in_place(op: Operation) -> Any:
     if op._operator not in _IN_PLACE or not (isinstance(first := op["self"], Variable) and _is_spent(first)):
         return None
-    return _IN_PLACE[op._operator] if (first.shape, first.dtype) == (op.output.shape, op.output.dtype) else None
+    return _IN_PLACE[op._operator] if first.dtype == op.output.dtype else None
+
+
+def _add(first: Tensor, second: Any, **settings: Any) -> Tensor:
+    return (first.add_ if _has_room(first, second) else first.add)(second, **settings)
+
+
+def _sub(first: Tensor, second: Any, **settings: Any) -> Tensor:
+    return (first.sub_ if _has_room(first, second) else first.sub)(second, **settings)
+
+
+def _mul(first: Tensor, second: Any) -> Tensor:
+    return (first.mul_ if _has_room(first, second) else first.mul)(second)
+
+
+def _has_room(first: Tensor, second: Any) -> bool:
+    """Whether the result has the shape of `first`. The example cannot tell: an axis of size 1 may broadcast later."""
+    if torch.compiler.is_compiling():  # which would take each size that is compared as fixed
+        return False
+    sizes = getattr(second, "shape", ())
+    pairs = zip(reversed(sizes), reversed(first.shape), strict=False)
+    return len(sizes) <= first.dim() and all(size in (1, room) for size, room in pairs)
+
+
+_IN_PLACE = {
+    _aten.add.Tensor: _add,
+    _aten.sub.Tensor: _sub,
+    _aten.mul.Tensor: _mul,
+    _aten.gelu.default: _aten.gelu_.default,
+}
 
 
 class _Rewriter:

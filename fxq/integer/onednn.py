@@ -37,12 +37,13 @@ def would_saturate(weight: Tensor) -> bool:
 @functools.cache
 def _lacks_vnni() -> bool:
     """Then the kernels add pairs of products in 16 bits, as `fxq.numerics.pairs` describes."""
-    weight, codes = torch.full((16, 64), 127, dtype=torch.int8), torch.full((16, 64), 255, dtype=torch.uint8)
-    return float(_matrix_product_with(weight)(codes, 0, torch.ones(16), None)[0, 0]) != 64 * 127 * 255
+    with torch.device("cpu"):
+        weight, codes = torch.full((16, 64), 127, dtype=torch.int8), torch.full((16, 64), 255, dtype=torch.uint8)
+        return float(_matrix_product_with(weight)(codes, 0, torch.ones(16), None)[0, 0]) != 64 * 127 * 255
 
 
 def _matrix_product_with(weight: Tensor) -> Product:
-    packed, zeros = _ops.qlinear_prepack(weight, None), torch.zeros(len(weight), dtype=torch.int64)
+    packed, zeros = _ops.qlinear_prepack(weight, None), weight.new_zeros(len(weight), dtype=torch.int64)
 
     def product(rows: Tensor, zero: int, scales: Tensor, bias: Tensor | None) -> Tensor:
         return _ops.qlinear_pointwise(rows, 1.0, zero, packed, scales, zeros, bias, *_TO_FLOAT)
@@ -52,8 +53,8 @@ def _matrix_product_with(weight: Tensor) -> Product:
 
 def _convolution_with(weight: Tensor, expected_zero: int) -> Product:
     channels = len(weight)
-    packed = _ops.qconv_prepack(weight[:, :, None, None], torch.ones(channels), 1.0, expected_zero, *_POINTWISE, None)
-    zeros = torch.zeros(channels, dtype=torch.int64)
+    ones, zeros = weight.new_ones(channels, dtype=torch.float32), weight.new_zeros(channels, dtype=torch.int64)
+    packed = _ops.qconv_prepack(weight[:, :, None, None], ones, 1.0, expected_zero, *_POINTWISE, None)
 
     def product(rows: Tensor, zero: int, scales: Tensor, bias: Tensor | None) -> Tensor:
         count, width = rows.shape

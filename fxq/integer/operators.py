@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxq._support import internals
+from fxq._support.precision import without_autocast
 from fxq.integer.onednn import HAS_ONEDNN, Product, product_with, would_saturate
 from fxq.integer.packing import dequantized, one_to_a_byte
 
@@ -33,12 +34,18 @@ def _operator(result: Callable[..., Tensor]) -> Callable[[_Function], _Function]
     """`result` gives an empty one of the right type. Outside a trace, the dispatcher's time is spared."""
 
     def define(function: _Function) -> _Function:
-        operator = torch.library.custom_op(f"fxq::{function.__name__}", function, mutates_args=())
+        exact = without_autocast()(function)  # sums of codes overflow float16
+        operator = torch.library.custom_op(
+            f"fxq::{function.__name__}",
+            exact,
+            mutates_args=(),
+            schema=torch.library.infer_schema(function, mutates_args=()),
+        )
         operator.register_fake(result)
 
         @functools.wraps(function)
         def call(*args: Any) -> Tensor:
-            return operator(*args) if torch.compiler.is_compiling() else function(*args)
+            return operator(*args) if torch.compiler.is_compiling() else exact(*args)
 
         return cast(_Function, call)
 
@@ -109,7 +116,7 @@ def packed_linear(values: Tensor, weight: Tensor, scales: Tensor, zero_points: T
     elif (
         is_int8 and 0 < len(rows) <= _MOST_ROWS_ON_BYTES and weight.numel() <= _MOST_WEIGHTS_ON_BYTES and not width % 32
     ):
-        ones = _laid_out("ones", lambda: torch.ones(len(weight), dtype=torch.bfloat16), weight)
+        ones = _laid_out("ones", lambda: weight.new_ones(len(weight), dtype=torch.bfloat16), weight)
         result = internals.int8_weight_mm(rows.bfloat16(), weight, ones) * scales.flatten()
     elif is_int8 and len(rows):
         result = _product_in_two_digits(rows.float(), weight, scales.flatten().expand(len(weight)).contiguous())
@@ -189,23 +196,27 @@ def int8_convolution(
         return _onednn.qconv_prepack(signed(), scales, float(scale), int(zero), *settings, list(codes.shape))
 
     settings, layout = (stride, padding, dilation, groups), _layout(codes.dim())
-    grid = (
-        (1.0, 0, torch.float32)
-        if output_scale is None or output_zero is None
-        else (float(output_scale), int(output_zero), torch.uint8)
-    )
+    output = None if output_scale is None or output_zero is None else (output_scale, output_zero)
     if len(codes) and codes.is_cpu and HAS_ONEDNN and (packed := _laid_out(str(settings), lay_out, weight)) is not None:
-        zeros = torch.zeros(scales.shape, dtype=torch.int64)
+        zeros = torch.zeros_like(scales, dtype=torch.int64)
         operands = codes.contiguous(memory_format=layout), float(scale), int(zero), packed, scales, zeros, bias
-        result = _onednn.qconv_pointwise(*operands, *settings, *grid, "relu" if relu else "none", [], "")
+        grid = (float(output[0]), int(output[1]), torch.uint8) if output else (1.0, 0, torch.float32)
+        fuses_relu = relu and len(stride) < 3  # oneDNN's kernel for volumes has none
+        result = _onednn.qconv_pointwise(*operands, *settings, *grid, "relu" if fuses_relu else "none", [], "")
+        result = result.clamp_(min=grid[1]) if relu and not fuses_relu else result
     else:
-        filters, spare = signed() * scales.view(-1, *[1] * (len(shape) - 1)), [0] * len(stride)
-        result = torch.convolution(
-            (codes - zero) * scale, filters, bias, stride, padding, dilation, False, spare, groups
-        )
+        # Codes are whole numbers that TF32 holds exactly, so the scales come afterwards.
+        spare, per_channel = [0] * len(stride), (-1, *[1] * len(stride))
+        sums = torch.convolution(codes - zero, signed().float(), None, stride, padding, dilation, False, spare, groups)
+        result = sums.mul_((scales * scale).view(per_channel))
+        result = result if bias is None else result.add_(bias.view(per_channel))
         result = result.relu_() if relu else result
-        result = result if output_scale is None else result.div_(grid[0]).round_().add_(grid[1]).clamp_(0, 255)
-    return result.to(grid[2]).contiguous(memory_format=layout)
+        result = _requantized(result, *output) if output else result
+    return result.contiguous(memory_format=layout)
+
+
+def _requantized(scratch: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return scratch.div_(scale).round_().add_(zero).clamp_(0, 255).to(torch.uint8)
 
 
 @_operator(lambda codes, *_: torch.empty_like(codes, memory_format=_layout(codes.dim())))
@@ -218,8 +229,7 @@ def int8_add(codes: Tensor, others: Tensor, scales: Sequence[Tensor], zeros: Seq
     layout = _layout(codes.dim())
     if not (codes.is_cpu and HAS_ONEDNN and codes.dim() == 4 and codes.numel()):
         total = (codes - zeros[0]) * scales[0] + (others - zeros[1]) * scales[1]
-        total = ((total.relu_() if relu else total) / scales[2]).round_().add_(zeros[2]).clamp_(0, 255)
-        return total.to(torch.uint8).contiguous(memory_format=layout)
+        return _requantized(total.relu_() if relu else total, scales[2], zeros[2]).contiguous(memory_format=layout)
     first, second, result = ((float(scale), int(zero)) for scale, zero in zip(scales, zeros, strict=True))
     total, settings = others.clone(memory_format=layout), ([1, 1], [0, 0], [1, 1], codes.shape[1])
     operands = codes.contiguous(memory_format=layout), *first, *_identity(codes.shape[1]), total, None
@@ -229,9 +239,10 @@ def int8_add(codes: Tensor, others: Tensor, scales: Sequence[Tensor], zeros: Seq
 
 @functools.lru_cache(maxsize=64)
 def _identity(channels: int) -> tuple[Tensor, Tensor, Tensor]:
-    weight, scales = torch.ones(channels, 1, 1, 1, dtype=torch.int8), torch.ones(channels)
+    scales = torch.ones(channels, device="cpu")
+    weight = scales.to(torch.int8).view(-1, 1, 1, 1)
     packed = _onednn.qconv_prepack(weight, scales, 1.0, 0, [1, 1], [0, 0], [1, 1], channels, None)
-    return packed, scales, torch.zeros(channels, dtype=torch.int64)
+    return packed, scales, torch.zeros_like(scales, dtype=torch.int64)
 
 
 def _pool_result(codes: Tensor, *settings: Any) -> Tensor:

@@ -102,7 +102,7 @@ def _checked_modules(skeleton: Skeleton, graph: Graph, pack: Packer) -> Any:
     wanted, simulated = Executor(graph)(feed), simulation(feed)
     release_weights(simulation.steps)
     expected, found = (sqnr_between(graph, wanted, own, feed) for own in (simulated, actual))
-    if found < min(expected - _MARGIN_DB, _SAME_DB):
+    if not found >= min(expected - _MARGIN_DB, _SAME_DB):  # NaN too
         raise MisfitError(f"in its own code it has {found:.1f} dB, where {expected:.1f} are simulated")
     return model
 

@@ -82,6 +82,34 @@ def test_only_spent_values_are_overwritten():
     assert copied.equal(x) and all(sqnr(*pair) > 100 for pair in zip(quantized(x), actual, strict=True))
 
 
+@pytest.mark.parametrize("combine", [torch.add, torch.sub, torch.mul])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_term_that_the_batch_shares_is_not_overwritten(combine):
+    model = Lambda(lambda m, x: m.b(combine(m.a(x.mean(0, keepdim=True)), x)), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    quantized, x = fxq.quantize(model, noise(1, 8, count=16), effort="fast"), torch.randn(4, 8)
+    assert sqnr(quantized(x), quantized.convert()(x)) > 100
+
+
+@pytest.mark.parametrize("convolution", [nn.Conv1d, nn.Conv3d])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_convolutions_of_any_rank_take_a_relu(convolution):
+    model = nn.Sequential(first := convolution(3, 8, 3), nn.ReLU(), convolution(8, 4, 1))
+    batches = noise(2, 3, *[5] * len(first.stride))
+    quantized = fxq.quantize(model, batches, target="tensorrt", effort="fast")  # its codes also stand for negatives
+    assert sqnr(quantized(batches[0]), quantized.convert()(batches[0])) > 50
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_autocast_changes_nothing(scheme, monkeypatch):
+    monkeypatch.setattr(operators, "HAS_ONEDNN", False)
+    converted = fxq.quantize(mlp(512, 10), batches := noise(8, 512), scheme=scheme, effort="fast").convert()
+    expected = converted(batches[0])
+    program = torch.export.export(converted, (batches[0],)).module()
+    with torch.autocast("cpu", torch.float16):
+        assert converted(batches[0]).equal(expected) and program(batches[0]).equal(expected)
+
+
 @given(st.floats(1e-4, 1e3), st.integers(0, 255), st.lists(st.floats(allow_nan=False, width=32), max_size=20))
 def test_an_activation_gets_the_codes_of_the_simulation(scale, zero_point, extremes):
     quantizer = ActivationQuantizer(Format(8))
