@@ -2,13 +2,15 @@
 
 import argparse
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fxq._support.files import writable
 from fxq.analysis.analyzing import analyze
 from fxq.analysis.verifying import verify
-from fxq.cli.data import data_files, read_batches
+from fxq.capture.tracing import binder_for
+from fxq.cli.data import DataOptions, data_files, read_data
 from fxq.cli.models import Source, files_named_by, folder_of, is_published, load_callable, load_model
 from fxq.cli.overwriting import Inputs
 from fxq.errors import FxqError
@@ -50,13 +52,14 @@ def _inputs(arguments: argparse.Namespace) -> tuple[QuantizedModel, Iterator[Any
     if not isinstance(quantized := load(arguments.saved), QuantizedModel):
         raise FxqError(f"{arguments.saved} holds a float graph. Give a file from `fxq quantize --save`.")
     spec = arguments.model or _remembered(quantized)
-    reading = {name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size", "inputs", "columns")}
-    batches = read_batches(arguments.data, load_model(spec) if spec else Source(quantized), **reading)
-    return (
-        quantized,
-        batches,
-        {"samples": arguments.samples, "inputs": arguments.inputs and load_callable(arguments.inputs)},
+    source, takes_frames = (
+        load_model(spec) if spec else Source(quantized.graph),
+        binder_for(quantized.graph, None).pixels,
     )
+    data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(takes_frames))
+    print(data, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    inputs = arguments.inputs and load_callable(arguments.inputs)
+    return quantized, data.batches, {"samples": arguments.samples, "inputs": inputs}
 
 
 def _remembered(quantized: QuantizedModel) -> str | None:

@@ -38,9 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, module: str, help: str) -> Add:
-        own = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
-        own.set_defaults(module=module)
-        return own.add_argument
+        subparser = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        subparser.set_defaults(module=module)
+        return subparser.add_argument
 
     add = command("example", "example", "train, quantize and measure a small network")
     add("-o", "--output", type=Path, metavar="OUT.onnx", help="keep the quantized file")
@@ -71,7 +71,7 @@ def _data_arguments(add: Add, samples: int) -> None:
         type=Path,
         required=True,
         metavar="PATH",
-        help="a folder of images or sounds; text; .csv, .tsv, .jsonl or .parquet; or .npy, .npz or .safetensors",
+        help="a folder of images, sounds or texts; text; .csv, .tsv, .json[l] or .parquet; .npy, .npz or .safetensors",
     )
     add(
         "--column",
@@ -79,7 +79,7 @@ def _data_arguments(add: Add, samples: int) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="the table's column of text; twice for pairs",
+        help="a table's column of text or chats, twice for pairs; or an array to take, once for each input",
     )
     add(
         "--samples",

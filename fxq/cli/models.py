@@ -5,19 +5,18 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from fxq._support.extras import require
 from fxq.capture.tracing import Model
 from fxq.cli.pretrained import Pretrained
-from fxq.cli.texts import Texts
+from fxq.cli.reading import Reading
 from fxq.errors import FxqError, first_line, suggest
 from fxq.passes.protocol import Pass
 from fxq.targets.target import Target
@@ -31,7 +30,7 @@ class Source:
 
     model: Model
     from_images: Callable[[list[Any]], Any] | None = None
-    from_texts: Callable[[Texts, int, int], Iterator[Any]] | None = None
+    from_texts: Callable[[Path, Sequence[str], int, int], Reading] | None = None
     from_sounds: Callable[[list[Path]], Any] | None = None
 
 
@@ -103,15 +102,6 @@ def _load(spec: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     return found
 
 
-def plain_images(images: list[Any], size: int | None) -> torch.Tensor:
-    """RGB from 0 to 1."""
-    if size:
-        images = [require("PIL.ImageOps", "timm").fit(image, (size, size)) for image in images]
-    if len(sizes := {image.size for image in images}) > 1:
-        raise FxqError(f"The images differ in size, such as {sizes.pop()} and {sizes.pop()}. Give --image-size.")
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous() / 255
-
-
 def _existing(name: str) -> Path:
     if not (path := Path(name).expanduser()).is_file():
         raise FxqError(f"There is no file {path}. MODEL is one of {_FORMS}.")
@@ -136,10 +126,10 @@ def _from_timm(name: str) -> Source:
 
 
 def _from_transformers(name: str, device: str | None) -> Source:
-    own = Pretrained(name, device)
+    pretrained = Pretrained(name, device)
     ways: dict[str | None, dict[str, Any]] = {
-        "images": {"from_images": own.from_images},
-        "text": {"from_texts": own.from_texts},
-        "sound": {"from_sounds": own.from_sounds},
+        "images": {"from_images": pretrained.from_images},
+        "text": {"from_texts": pretrained.from_texts},
+        "sound": {"from_sounds": pretrained.from_sounds},
     }
-    return Source(own.model, **ways.get(own.reads, {}))
+    return Source(pretrained.model, **ways.get(pretrained.reads, {}))

@@ -1,8 +1,7 @@
 """A transformers model, with the ways to turn data into its batches."""
 
-import functools
-import textwrap
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,11 @@ import torch
 from fxq._support.extras import require
 from fxq.cli.audio import read_audio
 from fxq.cli.checkpoints import defer_weights
-from fxq.cli.sampling import batched
-from fxq.cli.texts import Texts, windows
+from fxq.cli.reading import Reading
+from fxq.cli.texts import read_texts
+from fxq.cli.tokenizing import Tokenizing
 from fxq.errors import FxqError, first_line
-from fxq.generative.caches import context_length
 
-_MOST_TOKENS, _CHARACTERS_FOR_A_TOKEN = 512, 4
-_MOST_WINDOWS = 32
 _MOST_GENERATED = 48
 _MOST_WEIGHTS_IN_MEMORY = 400_000_000
 _AUDIO_INPUTS = ("input_features", "input_values")
@@ -43,10 +40,6 @@ class Pretrained:
         self.reads = kinds.get(self.model.main_input_name)
         self._processors: dict[str, Any] = {}
 
-    @property
-    def is_decoder(self) -> bool:
-        return self.model.can_generate() and not self.model.config.is_encoder_decoder
-
     def from_images(self, images: list[Any]) -> Any:
         return self._with_answers(self._processor("AutoImageProcessor")(images, return_tensors="pt"))
 
@@ -58,32 +51,17 @@ class Pretrained:
             extractor(sounds, sampling_rate=extractor.sampling_rate, return_tensors="pt", **padding)
         )
 
-    def from_texts(self, texts: Texts, samples: int, batch_size: int) -> Iterator[Any]:
-        tokenizer = self._processor("AutoTokenizer")
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        longest = min(tokenizer.model_max_length, context_length(self.model.config), _MOST_TOKENS)
-        encode = functools.partial(tokenizer, truncation=True, max_length=longest, return_tensors="pt")
-        characters, rows = longest * _CHARACTERS_FOR_A_TOKEN, texts.rows
-        if is_chat := isinstance(rows[0][0], list):
-            rows = [(self._chat(tokenizer, row[0]),) for [row] in batched(rows, samples, 1)]
-        if self.is_decoder:  # one at a time, since the logits of a window are large
-            text = texts.whole or "\n".join(own for row in rows for own in row)
-            cut = windows(text, min(samples, _MOST_WINDOWS), characters)
-            return (encode([own], add_special_tokens=not is_chat) for own in cut)
-        if len(rows[0]) == 1 and len(rows) < samples:
-            rows = [
-                (own,)
-                for (text,) in rows
-                for own in (textwrap.wrap(text, characters) if len(text) > characters else [text])
-            ]
-        groups = batched(rows, samples, batch_size)
-        return (self._with_answers(encode(*map(list, zip(*group, strict=True)), padding=True)) for group in groups)
-
-    def _chat(self, tokenizer: Any, messages: list[dict[str, Any]]) -> str:
-        try:
-            return tokenizer.apply_chat_template(messages, tokenize=False)
-        except Exception as error:  # the template's own
-            raise FxqError(f"hf:{self._name} cannot lay out a chat: {first_line(error)}. Give plain text.") from error
+    def from_texts(self, path: Path, columns: Sequence[str], samples: int, batch_size: int) -> Reading:
+        tokenizer, generates = self._processor("AutoTokenizer"), self.model.can_generate()
+        # Where the files are missing, transformers makes up a tokenizer to which every word is unknown.
+        if tokenizer.get_vocab().keys() <= {*tokenizer.all_special_tokens, "▁"}:
+            raise FxqError(f"hf:{self._name} has no tokenizer. Save one in it, or give its inputs as an .npz file.")
+        texts = read_texts(path, columns, for_chat=generates and bool(tokenizer.chat_template))
+        tokenizing = Tokenizing(self.model, tokenizer, texts)
+        if generates and not self.model.config.is_encoder_decoder:
+            return tokenizing.in_windows(samples)
+        reading = tokenizing.in_batches(samples, batch_size)
+        return dataclasses.replace(reading, batches=map(self._with_answers, reading.batches))
 
     def _with_answers(self, batch: Any) -> Any:
         """A decoder after an encoder is calibrated on what the float model itself says."""

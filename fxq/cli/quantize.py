@@ -17,7 +17,7 @@ from fxq._support.files import PathLike, names_folder, writable_folder
 from fxq.analysis.timing import export_float, latencies, megabytes
 from fxq.api.pipeline import quantize
 from fxq.capture.tracing import binder_for
-from fxq.cli.data import data_files, read_batches
+from fxq.cli.data import DataOptions, data_files, read_data
 from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_pass, load_target
 from fxq.cli.overwriting import Inputs
 from fxq.errors import (
@@ -54,19 +54,17 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         source, options = load_model(arguments.model, arguments.device), _options(arguments)
         if folder and source.model.can_generate():  # type: ignore[union-attr,operator]
             cache_shapes(source.model)  # a refusal should not wait for the work
-        reading = {
-            name: getattr(arguments, name) for name in ("samples", "batch_size", "image_size", "inputs", "columns")
-        }
-        batches = read_batches(arguments.data, source, **reading)
-        first = next(batches)
+        data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))
+        first = next(data.batches)
     file_format = arguments.format or target_from(options["target"]).file_format
     read.check_spared_by([] if folder else _outputs(arguments, file_format, arguments.submodule))
+    print(data, flush=True)
     exporting = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
     exporting |= {"float_type": arguments.float_type and getattr(torch, arguments.float_type), "check": arguments.check}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
         with read.watching():  # --inputs and --metric may open files of their own
-            quantized = quantize(source.model, itertools.chain([first], batches), **options)
+            quantized = quantize(source.model, itertools.chain([first], data.batches), **options)
         parts = quantized.parts if arguments.submodule else {}
         read.check_spared_by([] if folder else _outputs(arguments, file_format, parts))
         for path, part in parts.items():
