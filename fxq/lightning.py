@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
 
 from fxq._support.files import PathLike, writable
 from fxq.api.pipeline import prepare_qat
 from fxq.errors import FxqError, suggest
 from fxq.model.trainable import TrainableModel
+from fxq.training.norms import is_frozen, norms_of
 
 __all__ = ["QuantizationAwareTraining"]
 
@@ -26,6 +28,7 @@ class QuantizationAwareTraining(Callback):  # type: ignore[misc]
     def __init__(self, module: str, batches: Iterable[Any], *, export: PathLike | None = None, **options: Any) -> None:
         self._module, self._batches, self._options = module, batches, options
         self._export = export and writable(export)
+        self._frozen_statistics: dict[nn.Module, dict[str, Tensor]] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         known = [path for path, _ in pl_module.named_modules() if path]
@@ -35,6 +38,18 @@ class QuantizationAwareTraining(Callback):  # type: ignore[misc]
             options = {"device": trainer.strategy.root_device, **self._options}
             pl_module.set_submodule(self._module, prepare_qat(network, self._batches, **options))
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        norms = filter(is_frozen, norms_of(pl_module.get_submodule(self._module)).values())
+        self._frozen_statistics = {norm: dict(norm.named_buffers(recurse=False)) for norm in norms}
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """`StochasticWeightAveraging` blanks all statistics before its last epoch, and frozen ones would stay blank."""
+        while self._frozen_statistics:
+            norm, buffers = self._frozen_statistics.popitem()
+            for name, buffer in buffers.items() if is_frozen(norm) else ():
+                setattr(norm, name, buffer)
+
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._frozen_statistics = {}
         if self._export and trainer.is_global_zero:
             pl_module.get_submodule(self._module).export(self._export)

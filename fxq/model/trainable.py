@@ -1,6 +1,5 @@
 """A quantized model that trains."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Self
@@ -17,24 +16,19 @@ from fxq.capture.tracing import device_of
 from fxq.errors import check_choice
 from fxq.ir import storage
 from fxq.ir.graph import Graph
+from fxq.model.mirroring import Mirror
 from fxq.model.quantized import QuantizedModel
 from fxq.quant.overrides import lies_within, matching_modules
 from fxq.training.baking import Deployment
 from fxq.training.captured import Captured
 from fxq.training.checkpoints import EarlierLayout, complete_model, default_centres
-from fxq.training.norms import NORM_MODES, is_frozen, norms_of, set_frozen
+from fxq.training.norms import NORM_MODES, follow_swaps, is_frozen, norms_of, set_frozen
 from fxq.training.preparing import Preparation
 from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation
 from fxq.training.twins import Twins
 
-# What the transformers Trainer asks of a model.
-_FORWARDED = (
-    "config",
-    *(f"{kind}_checkpointing_{switch}" for kind in ("activation", "gradient") for switch in ("disable", "enable")),
-)
 
-
-class TrainableModel(QuantizedModel):
+class TrainableModel(Mirror, QuantizedModel):
     """An ordinary module that trains with quantization in its forward pass. Get one from `fxq.prepare_qat`.
 
     Attributes:
@@ -60,10 +54,8 @@ class TrainableModel(QuantizedModel):
         for hook in (EarlierLayout(calibrated, twins), default_centres, _with_tied):
             self.register_load_state_dict_pre_hook(hook)
         self.register_load_state_dict_pre_hook(functools.partial(complete_model, {*self._deployment.paths.values()}))
-        self.forward = functools.partial(TrainableModel.forward, self)  # type: ignore[method-assign]
-        # Without `**kwargs`, or the transformers Trainer would take the model to scale its loss by itself.
-        parameters = dataclasses.replace(teacher._signature.parameters, more_keywords=False)
-        self.forward.__signature__ = parameters.as_python()  # type: ignore[attr-defined]
+        follow_swaps(self)
+        self._mirror()
 
     @property
     def graph(self) -> Graph:  # type: ignore[override]
@@ -111,9 +103,7 @@ class TrainableModel(QuantizedModel):
                 twin.set_mode(scales or twin.mode)
         return self
 
-    def forward(self, *args: Any, labels: Any = None, **kwargs: Any) -> Any:
-        # The parameter is spelled out because the transformers Trainer looks for it on the class.
-        kwargs = kwargs if labels is None else {**kwargs, "labels": labels}
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._float_type is None:
             return self.model(*args, **kwargs)
         given, returned = self._float_type
@@ -129,9 +119,6 @@ class TrainableModel(QuantizedModel):
         updates = state.tolist()[1:] if state.dim() else [bool(state)] * len(norms)  # once, one entry stood for all
         for norm, own in zip(norms, updates, strict=False):
             set_frozen(norm, not own)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name) if name in _FORWARDED else super().__getattr__(name)
 
     def __repr__(self) -> str:
         return f"TrainableModel({self.teacher.name} for {self.target})"

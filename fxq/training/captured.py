@@ -1,5 +1,7 @@
 """A model that came as a graph or a program has no Python of its own. This stands in for it."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +26,10 @@ class Captured(nn.Module):
         ends = list(graph.inputs.values()), list(graph.outputs.values())
         self._formula = Formula(*ends, homes.get, {torch.ops.aten.batch_norm.default: self._batch_norm})
         self._signature = graph._signature
+        # Without `**kwargs`, or the transformers Trainer would take the model to scale its loss by itself.
+        self.forward = functools.partial(Captured.forward, self)  # type: ignore[method-assign]
+        parameters = dataclasses.replace(graph._signature.parameters, more_keywords=False)
+        self.forward.__signature__ = parameters.as_python()  # type: ignore[attr-defined]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from fxq._support import internals
 from fxq.capture.calls import Key, Watcher, innermost, with_forward
 from fxq.capture.places import place_of_call
+from fxq.errors import FxqError
 from fxq.training.formulas import Formula
 
 _SCOPE = "_fxq_scope"
+_PLAIN_NORMS = nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward
 
 
 @dataclass(eq=False)
@@ -94,13 +96,35 @@ def install(module: nn.Module, path: str, first: Table, *, is_shared: bool) -> N
     vars(module)["forward"] = with_forward(module, _forward)
 
 
+def hand_over(norm: nn.Module, successor: nn.Module) -> None:
+    """Let `successor` meet the taps of the norm whose place it takes."""
+    if (scope := vars(norm).get(_SCOPE)) is None:
+        return
+    if type(successor).forward not in _PLAIN_NORMS:
+        raise FxqError(
+            f"Cannot swap {scope.path} for a {type(successor).__name__}: it would train without the quantizer that it "
+            "is deployed with. Swap it before prepare_qat."
+        )
+    install(successor, scope.path, scope.usual, is_shared=scope.is_shared)
+
+
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     scope: _Scope = getattr(module, _SCOPE)
     table = scope.usual
     if scope.is_shared and (caller := innermost(_Tapping)) is not None:
         # A layer that only training calls here is still that layer. A shared ReLU may see values of any size.
         table = caller.entry((scope.path, place_of_call(_METHOD_FILE))) or (table if scope.has_weights else Table({}))
-    return _run(table, {}, scope.forward or functools.partial(type(module).forward, module), *args, **kwargs)
+    forward = scope.forward or functools.partial(type(module).forward, module)
+    if scope.forward is None and type(module).forward in _PLAIN_NORMS:
+        return _run_norm(table, module, forward, *args, **kwargs)
+    return _run(table, {}, forward, *args, **kwargs)
+
+
+def _run_norm(table: Table, norm: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """All of it counts as its `F.batch_norm`, which a SyncBatchNorm calls on another line, or across ranks not at all."""
+    taps = [entries[0] for (name, _), entries in table.entries.items() if name == "batch_norm"]
+    arguments = input, norm.running_mean, norm.running_var, norm.weight, norm.bias
+    return taps[0](lambda values, *_: forward(values), arguments, {}) if taps else forward(input)
 
 
 def _run(table: Table, counts: dict[Key, int], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

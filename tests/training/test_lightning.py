@@ -4,7 +4,7 @@ from torch.utils.data import DataLoader
 
 import fxq
 from fxq.lightning import QuantizationAwareTraining
-from tests.support import mlp, run, sqnr
+from tests.support import mlp, run, sqnr, uneven
 
 X = torch.linspace(-2, 2, 384).view(64, 6).sin()
 
@@ -21,10 +21,10 @@ class Task(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), 1e-2)
 
 
-def fit(task, epochs, path, checkpoint=None):
+def fit(task, epochs, path, checkpoint=None, others=()):
     callback = QuantizationAwareTraining("network", X.split(16), export=path)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-    trainer = lightning.Trainer(max_epochs=epochs, callbacks=[callback], accelerator="cpu", **quiet)
+    trainer = lightning.Trainer(max_epochs=epochs, callbacks=[callback, *others], accelerator="cpu", **quiet)
     trainer.fit(task, DataLoader(X, 16), ckpt_path=checkpoint)
     return trainer
 
@@ -35,3 +35,9 @@ def test_the_callback_trains_resumes_and_exports(path):
 
     assert isinstance(task.network, fxq.TrainableModel)
     assert sqnr(task.network.eval()(X), run(path, X)) > 50 and sqnr(X, run(path, X)) > 10
+
+
+def test_weight_averaging_leaves_frozen_statistics(path):
+    (task := Task()).network.insert(1, norm := uneven(torch.nn.BatchNorm1d(16)))
+    fit(task, 2, path, others=[lightning.pytorch.callbacks.StochasticWeightAveraging(1e-2, 1)])
+    assert task.network.model[1].running_var.equal(norm.running_var)
