@@ -20,7 +20,7 @@ def as_chat(cell: Any) -> Chat | None:
     if not isinstance(cell, list):
         return None
     chat = [message for item in cell if (message := _message(item))]
-    return chat if chat and len(chat) == len(cell) else None
+    return chat if len(chat) == len(cell) and any(message["content"] for message in chat) else None
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
@@ -33,9 +33,10 @@ def _message(item: Any) -> dict[str, Any] | None:
     # Parquet gives every message the fields that any has, and a template asks only whether one is there.
     fields = {key: value for key, value in item.items() if value is not None}
     role = next((fields.pop(key) for key in _ROLE_KEYS if key in fields), None)
-    content = next((fields.pop(key) for key in _CONTENT_KEYS if key in fields), "" if "tool_calls" in fields else None)
+    content = next((fields.pop(key) for key in _CONTENT_KEYS if key in fields), "")  # a call of a tool has none
     if isinstance(content, list):
         content = "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         return None
-    return fields | turn(_ROLES.get(role.lower(), role.lower()), content)
+    role = role.strip().lower()
+    return fields | turn(_ROLES.get(role, role), content)

@@ -39,7 +39,7 @@ class Columns:
         self._path, self._rows = path, rows
         spellings = dict.fromkeys(name for row in rows for name in row)
         self.names = list(dict.fromkeys(map(_key, spellings)))
-        inspected = [_flattened(row) for row in spread(rows, _MOST_INSPECTED)]
+        inspected = map(_flattened, [rows[0], *spread(rows[1:], _MOST_INSPECTED)])
         self._cells: dict[str, list[Any]] = {name: [] for name in self.names}
         for row in inspected:
             for name, cell in row.items():
@@ -92,7 +92,7 @@ class Columns:
         return list(fitting[0]) if fitting and all(set(names) <= set(fitting[0]) for names in fitting) else []
 
     def _only(self) -> list[str]:
-        """The one column of text, unless it seems to describe samples that lie elsewhere, or the header is missing."""
+        """The one column of text, unless it seems to describe samples that lie elsewhere, or the header is amiss."""
         candidates = [name for name in self._texts if not _NOT_SAMPLES.fullmatch(name)]
         if len(candidates) != 1:
             return []
@@ -100,8 +100,14 @@ class Columns:
         cells, others = self._cells[name], [other for other in self.names if other != name]
         nested = [cell for other in others for cell in self._cells[other] if isinstance(cell, list | dict)]
         is_category = others and 2 * len(set(map(str, cells))) <= len(cells) and all(map(_is_short, cells))
-        lacks_header = any(map(_NUMBER.fullmatch, others))
-        return [] if is_category or lacks_header or _characters(nested) > _characters(cells) else [name]
+        is_beside_samples = is_category or _characters(nested) > _characters(cells)
+        return [] if is_beside_samples or any(map(self._is_misnamed, others)) else [name]
+
+    def _is_misnamed(self, name: str) -> bool:
+        """Without a header, a column of numbers is named by one. Below a title, its real name is its first cell."""
+        first, *rest = self._cells[name] or [None]
+        is_below_title = _is_text(first) and bool(rest) and not any(map(_is_text, rest))
+        return bool(_NUMBER.fullmatch(name)) or is_below_title
 
     def _mostly(self, name: str, fits: Callable[[Any], object]) -> bool:
         return 2 * sum(bool(fits(cell)) for cell in self._cells[name]) > len(self._cells[name])
@@ -118,7 +124,7 @@ class Columns:
         listed = ", ".join(repr(name[:40]) for name in self.names[:20])
         return FxqError(
             f"Cannot tell which column of {self._path} holds the text. {cause}It names {listed}. Choose one with "
-            "--column, or two for pairs. If those are no names, start the file with a header."
+            "--column, or two for pairs. If those are no names, start the file with the header, and no title."
         )
 
 

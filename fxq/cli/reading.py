@@ -6,6 +6,8 @@ from typing import Any
 
 from fxq.errors import some
 
+_MOST_LISTED = 8
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -16,7 +18,8 @@ class Reading:
     passed_over: Sequence[str] = ()
 
     def __str__(self) -> str:
-        return f"Read {self.taken}" + (f"\nPassed over {some(self.passed_over, 8)}" if self.passed_over else "")
+        others = "; ".join(self.passed_over[:_MOST_LISTED]) + "; and more" * (len(self.passed_over) > _MOST_LISTED)
+        return f"Read {self.taken}" + (f"\nPassed over {others}" if others else "")
 
 
 def counted(count: int, noun: str, *, at_most: int | None = None) -> str:
@@ -27,4 +30,4 @@ def counted(count: int, noun: str, *, at_most: int | None = None) -> str:
 
 def named(noun: str, names: Sequence[str]) -> str:
     """Such as "the columns 'id', 'url'"."""
-    return f"the {noun}{'s' * (len(names) != 1)} {some((repr(name[:40]) for name in names), 8)}"
+    return f"the {noun}{'s' * (len(names) != 1)} {some((repr(name[:40]) for name in names), _MOST_LISTED)}"

@@ -67,13 +67,14 @@ def _from_csv(path: Path) -> list[Row]:
     text = read_text(path)
     if declared := re.match(r"sep=(.)\n", text):
         return _named(path, _cells(path, "\n" + text[declared.end() :], delimiter=declared[1]))
-    header = re.sub(r'"[^"]*"', "", text.lstrip().partition("\n")[0])
-    return _named(path, _cells(path, text, delimiter=max(_DELIMITERS, key=header.count)))
+    return _named(path, _cells(path, text, delimiter=max(_DELIMITERS, key=_header(text).count)))
 
 
 def _from_tsv(path: Path) -> list[Row]:
     """Python and spreadsheets quote cells. Others write each as it is, and a text may start with a quotation mark."""
     text, readings, errors = read_text(path), list[list[list[str]]](), list[FxqError]()
+    if "\t" not in _header(text) and set(_header(text)) & set(_DELIMITERS):
+        return _from_csv(path)
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
         try:
             readings.append(_cells(path, text, delimiter="\t", quoting=quoting))
@@ -87,6 +88,11 @@ def _from_tsv(path: Path) -> list[Row]:
             "Save it as .csv or .jsonl."
         )
     return _named(path, readings[0])
+
+
+def _header(text: str) -> str:
+    """Less what is quoted."""
+    return re.sub(r'"[^"]*"', "", text.lstrip("\n ").partition("\n")[0])
 
 
 def _cells(path: Path, text: str, **dialect: Any) -> list[list[str]]:
@@ -103,7 +109,7 @@ def _cells(path: Path, text: str, **dialect: Any) -> list[list[str]]:
             rows.append(row[:width])
     except csv.Error as error:
         raise FxqError(
-            f"Cannot read line {reader.line_num} of {path}: {error}. Start with a header, and put quotation marks "
+            f"Cannot read line {reader.line_num} of {path}: {error}. Start with the header, and put quotation marks "
             f"around a cell that holds {dialect['delimiter']!r}, a line break or a quotation mark, which is doubled."
         ) from error
     finally:

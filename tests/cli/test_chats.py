@@ -38,6 +38,7 @@ def saved(tmp_path, rows):
         ({"dialogue": SHARE_GPT, "system": "be brief"}, [SYSTEM, USER, ASSISTANT]),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "why"}]}]}, [USER]),
         ([USER, ASSISTANT], [USER, ASSISTANT]),
+        ([USER | {"role": "User "}, {"role": "assistant", "content": None}], [USER, ASSISTANT | {"content": ""}]),
         ({"prompt": "why", "response": "because", "topic": "science"}, [USER, ASSISTANT]),
         ({"system_prompt": "be brief", "question": "why", "response": "because"}, [SYSTEM, USER, ASSISTANT]),
         ({"instruction": "why", "input": "", "output": "because", "text": "### why because"}, [USER, ASSISTANT]),

@@ -96,7 +96,7 @@ def test_a_folder_as_users_have_it(tmp_path):
     torch.testing.assert_close(read(tmp_path), torch.ones(8, 3, 8, 8), atol=0.02, rtol=0)
     assert str(reading(tmp_path)).splitlines() == [
         f"Read 8 images in {tmp_path}, as RGB",
-        "Passed over 1 other file, 1 .cr2 file, 1 .txt file, 1 .pdf file",
+        "Passed over 1 other file; 1 .cr2 file; 1 .txt file; 1 .pdf file",
     ]
 
 

@@ -37,6 +37,7 @@ FILES = {
     "declared.csv": "sep=|\n" + written([("text", "text_pair"), *ROWS], delimiter="|"),
     "plain.tsv": "\n".join(map("\t".join, [("query", "passage"), *ROWS])),
     "quoted.tsv": written([("query", "passage"), *ROWS], delimiter="\t"),
+    "commas.tsv": CSV,
     "plain.jsonl": lines(OBJECTS).replace("\n", "\n\n"),
     "plain.ndjson": lines(OBJECTS),
     "lines.json": lines(OBJECTS),
@@ -107,6 +108,7 @@ def test_a_folder_is_read_as_one_file(tmp_path):
         ("a.csv", CSV.encode("utf-16"), [], "UTF-8"),
         ("a.csv", CSV.encode("cp1252"), [], "UTF-8"),
         ("a.csv", "", [], "header"),
+        ("a.csv", "Reviews,\nreview,stars\nfine,4\ndull,1\n", [], "no title"),
         ("a.tsv", "a fine film\t1\na dull one\t0\n", [], "header"),
         ("a.tsv", 'text\tlabel\n"Stop\t1\nhe said"\t0\n', [], "join lines"),
         ("a.jsonl", lines({"ids": [1, 2], "source": source} for source in ["wiki", "news"] * 2), [], "which column"),
@@ -120,7 +122,7 @@ def test_a_folder_is_read_as_one_file(tmp_path):
         ("a.txt", lines(OBJECTS), [], r"\.jsonl"),
         ("a.txt", FILES["quoted.tsv"], [], r"\.tsv"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_what_is_ambiguous_is_refused_with_its_cause(name, content, columns, message, tmp_path):
     with pytest.raises(fxq.FxqError, match=message):
