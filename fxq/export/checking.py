@@ -17,14 +17,14 @@ from fxq.errors import FxqError, first_line
 from fxq.execution.executor import Executor, release_weights, watching_randomness
 from fxq.execution.feeds import Feed
 from fxq.execution.meter import ErrorMeter, thinned
-from fxq.export.divergence import BREAKS_TIES, Tapped
+from fxq.export.divergence import Tapped, after_jumps
 from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_model import build_model
 from fxq.export.probes import first_probes, second_probes
 from fxq.ir.graph import Graph
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation
-from fxq.numerics.quantizers import BiasQuantizer, DynamicQuantizer, WeightQuantizer
+from fxq.numerics.quantizers import BiasQuantizer, WeightQuantizer
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target
 
@@ -111,7 +111,7 @@ class FileCheck:
             raise FxqError(f"The file would compute {locate(culprit)} wrongly, {self._sizes(feed)}. {_WAY_OUT}")
         # Each operator is right by itself. So the runtime fuses some wrongly, or a tie fell the other way.
         site = coarse.variable.producer
-        if site and site.quantizer and not any(map(_may_jump, _since_last_quantizers(site))):
+        if site and site.quantizer and coarse.variable not in after_jumps(self._graph):
             raise FxqError(
                 f"The runtime would fuse {locate(next(iter(site.parents), site))} into a kernel that computes "
                 f"something else, {self._sizes(feed)}. {_WAY_OUT}"
@@ -156,25 +156,3 @@ def first_that_runs(simulation: Executor, feeds: Iterable[Feed]) -> tuple[Feed, 
         with suppress(FxqError):
             return feed, simulation(feed)
     return None
-
-
-def _since_last_quantizers(site: Operation) -> set[Operation]:
-    found, waiting = set[Operation](), site.parents
-    while waiting:
-        if (op := waiting.pop()) not in found:
-            found.add(op)
-            waiting += [] if op.quantizer else op.parents
-    return found
-
-
-def _may_jump(op: Operation) -> bool:
-    """Whether a tiny change of its input may change its result by much."""
-    is_rounding = op.type in ("ceil", "floor", "round", "sign", "trunc", "remainder", "fmod") or isinstance(
-        op.quantizer, DynamicQuantizer
-    )
-    from_floats = any(own.is_tensor and own.dtype.is_floating_point for own in op.inputs)
-    return (
-        is_rounding
-        or op.type in BREAKS_TIES
-        or (from_floats and op.output.is_tensor and not op.output.dtype.is_floating_point)
-    )

@@ -10,7 +10,7 @@ from torch import nn
 
 import fxq
 from fxq.export import translation
-from tests.support import Lambda, images, mlp, noise, run, small_bert, sqnr, tokens
+from tests.support import Lambda, check_export, images, mlp, noise, run, small_bert, sqnr, tokens
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("error::fxq.errors.NotRunWarning")
@@ -136,3 +136,16 @@ def test_a_grid_that_lies_on_the_ties_of_the_next_is_no_fault(path):
     batches = images()
     fxq.quantize(model, batches, effort="fast").export(path)
     assert sqnr(model(batches[0]), run(path, batches[0])) > 25
+
+
+def test_a_layer_that_reads_a_constant_is_no_fault(path):
+    """As in a DETR's first decoder layer. Centred, its input is nothing but float32's rounding."""
+
+    def forward(m, x):
+        attended = (m.query(x) @ x.mT).softmax(-1) @ m.value(torch.zeros_like(x))
+        return m.head(nn.functional.layer_norm(m.out(attended), (32,)) + x)
+
+    model = Lambda(forward, **{name: nn.Linear(32, 32) for name in ("query", "value", "out", "head")})
+    quantized = fxq.quantize(model, batches := noise(4, 12, 32))
+    check_export(model, quantized, path, batches[0], least_db=30)
+    assert not fxq.verify(quantized, path, batches).is_wrong
