@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch import Tensor
 
 from fxq._support.files import PathLike
 from fxq._support.threads import exclusively
@@ -27,7 +26,7 @@ from fxq.execution.figures import OutputError, excerpt, output_errors, worst_of
 from fxq.execution.meter import ErrorMeter, compared, sqnr_between
 from fxq.execution.sample import feeds_from, pieces, resized, samples_in
 from fxq.export import float16, ncnn_files
-from fxq.export.divergence import Tapped
+from fxq.export.divergence import Tapped, after_jumps
 from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_file import write_onnx
 from fxq.export.opsets import IR_VERSIONS
@@ -37,7 +36,10 @@ from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.model.quantized import QuantizedModel
 from fxq.model.summary import describe_float_regions
+from fxq.targets.runtime import Runtime
 from fxq.targets.sessions import Session
+
+_Results = Sequence[list[Any]]  # the outputs for each feed
 
 # Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
 _LARGEST_GAP_DB, _LARGEST_GAP_FOR_A_SIZE_DB = 3.0, 15.0
@@ -68,6 +70,7 @@ class Verification:
         float_regions: what the plan leaves in float, and which of that costs a round trip from integers.
         tokens_per_second: for a folder that generates, after the prompt.
         fallbacks: the nodes that an NPU would leave to the CPU.
+        right_in: for a file that only the runtime's default settings make wrong, the settings that cure it.
     """
 
     runtime: str
@@ -85,6 +88,7 @@ class Verification:
     float_regions: Sequence[str] = ()
     tokens_per_second: float | None = None
     fallbacks: Sequence[str] = ()
+    right_in: str | None = None
 
     @property
     def is_wrong(self) -> bool:
@@ -101,6 +105,11 @@ class Verification:
         return self._verdict_on_file() + (f" But it is far from the float model ({worst})." if is_far else "")
 
     def _verdict_on_file(self) -> str:
+        if self.right_in:
+            return (
+                f"By default {self.runtime} computes {self.first_divergence!r} wrongly on this CPU. The file is right "
+                f"in {self.right_in}."
+            )
         if self.is_wrong:
             return f"The file is wrong: it parts from the simulation at {self.first_divergence!r}."
         if self.tokens_per_second:
@@ -180,10 +189,11 @@ def verify(
         feeds = [one for feed in feeds for one in pieces(graph, feed, 1)]
     feeds = [resized(graph, feed.inputs, sizes) for feed in feeds]
     runtime = target._runtime.at_hand()
-    session = runtime.open(path)
-    reference, simulated, actual = _outputs(graph, Dequantizing(session, model, list(graph.outputs)), feeds, path)
-    sqnr, predicted = (_sqnr(graph, reference, own, feeds) for own in (actual, simulated))
-    agreements = [sqnr_between(graph, *each) for each in zip(simulated, actual, feeds, strict=True)]
+    session, precise = runtime.open(path), runtime.in_full_precision()
+    expected = _Expected(graph, feeds)
+    actual = exact = expected.outputs_of(session, model, path)
+    if precise is not runtime:
+        exact = expected.outputs_of(precise.open(path), model, path)
     opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
     export = functools.partial(write_onnx, graph, target, file_format=runnable_format(target), opset=opset, sizes=sizes)
     is_narrowed = float16.is_narrowed(model)
@@ -192,35 +202,29 @@ def verify(
     parted = altered or _first_altered(model, export)
     # An NPU's arithmetic and float16 move many codes by a step, and ncnn shows none. Their outputs alone are judged.
     if parted is None and not (is_ncnn or is_narrowed or target._runtime.prefers_integers):
-        with Tapped(graph, model, runtime.open, True) as tapped:
-            suspects = dict.fromkeys([feeds[0], feeds[agreements.index(min(agreements))]])
-            found = (tapped.first_divergence(feed, with_outputs=False) for feed in suspects)
-            parted = next((own.tensor for own in found if own), None)
-    expected = min(predicted, float16.EXACT_DB if is_narrowed else runtime.exact_db)
-    is_off = min(agreements) < expected - _LARGEST_GAP_FOR_A_SIZE_DB
-    if parted is None and (is_off or sqnr < expected - _LARGEST_GAP_DB):
-        parted = next(iter(graph.outputs))
-    excerpts = ([excerpt(graph, *each) for each in zip(own, feeds, strict=True)] for own in (reference, actual))
-    errors = [*output_errors(graph, *excerpts), *of_capture(quantized)]
+        parted = _first_wrong_codes(graph, model, precise, [feeds[0], expected.worst_feed(exact)])
+    parted = parted or expected.wrong_output(exact, float16.EXACT_DB if is_narrowed else precise.exact_db)
+    spoilt = None if parted or precise is runtime else expected.wrong_output(actual, runtime.exact_db)
     integer, floating = map(dict, session.kernels())
     with tempfile.TemporaryDirectory() as folder:
         export_float(graph, target, plain := Path(folder, "float.onnx"), sizes)
         times = latencies([session, runtime.open(plain)], feeds[0].inputs) if runtime.runs_here else None
         return Verification(
             runtime=runtime.title,
-            sqnr=sqnr,
-            simulated_sqnr=predicted,
-            agreement=_sqnr(graph, simulated, actual, feeds),
-            first_divergence=parted,
+            sqnr=_sqnr(graph, expected.reference, actual, feeds),
+            simulated_sqnr=expected.sqnr,
+            agreement=_sqnr(graph, expected.simulated, actual, feeds),
+            first_divergence=parted or spoilt,
             integer_kernels=integer,
             float_kernels=floating,
             latency_ms=times[0] if times else None,
             float_latency_ms=times[1] if times else None,
             megabytes=megabytes(path.with_suffix(".bin") if is_ncnn else path),
             float_megabytes=megabytes(plain),
-            output_errors=errors,
+            output_errors=[*_errors(graph, expected.reference, actual, feeds), *of_capture(quantized)],
             float_regions=describe_float_regions(graph, target._plan_for(graph)),
             fallbacks=session.fallbacks(),
+            right_in=precise.title if spoilt else None,
         )
 
 
@@ -257,19 +261,48 @@ def _feeds_of_all_sizes(graph: Graph, batches: Iterable[Any], samples: int, inpu
     return feeds
 
 
-def _outputs(graph: Graph, session: Session, feeds: Sequence[Feed], path: Path) -> tuple[list[list[Any]], ...]:
-    """For each feed: in float, as simulated, and from the file."""
-    reference, simulated = (list(Executor(graph, quantized=acts).run(feeds)) for acts in (False, True))
-    try:
-        actual = [session(feed.inputs) for feed in feeds]
-        pairs = zip(graph.outputs.values(), simulated[0], actual[0], strict=True)
-        if all(
-            None not in variable.shape and torch.as_tensor(one).shape != other.shape for variable, one, other in pairs
-        ):
-            raise ValueError("its outputs have other shapes")
-    except Exception as error:  # a runtime's errors share no base class
-        raise FxqError(f"{path} does not run like {graph.name}: {first_line(error)}. Export it again.") from error
-    return reference, simulated, actual
+class _Expected:
+    """The outputs for each feed, in float and as simulated, that a runtime's are judged by."""
+
+    def __init__(self, graph: Graph, feeds: Sequence[Feed]) -> None:
+        self._graph, self._feeds = graph, feeds
+        self.reference, self.simulated = (list(Executor(graph, quantized=acts).run(feeds)) for acts in (False, True))
+        self.sqnr = _sqnr(graph, self.reference, self.simulated, feeds)
+
+    def outputs_of(self, session: Session, model: ir.Model, path: Path) -> _Results:
+        graph, run = self._graph, Dequantizing(session, model, list(self._graph.outputs))
+        try:
+            actual = [run(feed.inputs) for feed in self._feeds]
+            pairs = zip(graph.outputs.values(), self.simulated[0], actual[0], strict=True)
+            if all(None not in v.shape and torch.as_tensor(one).shape != other.shape for v, one, other in pairs):
+                raise ValueError("its outputs have other shapes")
+        except Exception as error:  # a runtime's errors share no base class
+            raise FxqError(f"{path} does not run like {graph.name}: {first_line(error)}. Export it again.") from error
+        return actual
+
+    def worst_feed(self, actual: _Results) -> Feed:
+        agreements = self._agreements(actual)
+        return self._feeds[agreements.index(min(agreements))]
+
+    def wrong_output(self, actual: _Results, exact_db: float) -> str | None:
+        """The worst, if they are further off than chance explains, or than a runtime that is good for `exact_db`."""
+        least = min(self.sqnr, exact_db)
+        is_off = min(self._agreements(actual)) < least - _LARGEST_GAP_FOR_A_SIZE_DB
+        if is_off or _sqnr(self._graph, self.reference, actual, self._feeds) < least - _LARGEST_GAP_DB:
+            return worst_of(_errors(self._graph, self.simulated, actual, self._feeds)).name
+        return None
+
+    def _agreements(self, actual: _Results) -> list[float]:
+        return [sqnr_between(self._graph, *each) for each in zip(self.simulated, actual, self._feeds, strict=True)]
+
+
+def _first_wrong_codes(graph: Graph, model: ir.Model, runtime: Runtime, feeds: Sequence[Feed]) -> str | None:
+    """The name of the first quantized tensor that the runtime computes otherwise."""
+    plain_outputs = {output for output in graph.outputs.values() if not (output.producer and output.producer.quantizer)}
+    unjudged = plain_outputs | after_jumps(graph)
+    with Tapped(graph, model, runtime.open, True) as tapped:
+        found = (tapped.first_divergence(feed, unjudged=unjudged) for feed in dict.fromkeys(feeds))
+        return next((divergence.tensor for divergence in found if divergence), None)
 
 
 def _first_altered(model: ir.Model, export: Callable[[Path], None]) -> str | None:
@@ -327,8 +360,13 @@ def _fixed_sizes(model: ir.Model, graph: Graph) -> dict[str, int]:
     }
 
 
-def _sqnr(graph: Graph, wanted: Sequence[list[Tensor]], actual: Sequence[list[Tensor]], feeds: Sequence[Feed]) -> float:
+def _sqnr(graph: Graph, wanted: _Results, actual: _Results, feeds: Sequence[Feed]) -> float:
     meter = ErrorMeter()
     for first, second, feed in zip(wanted, actual, feeds, strict=True):
         meter.add(compared(graph, first, feed), compared(graph, second, feed))
     return meter.error().sqnr
+
+
+def _errors(graph: Graph, wanted: _Results, actual: _Results, feeds: Sequence[Feed]) -> list[OutputError]:
+    excerpts = ([excerpt(graph, *each) for each in zip(side, feeds, strict=True)] for side in (wanted, actual))
+    return output_errors(graph, *excerpts)

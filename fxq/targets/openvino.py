@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,13 @@ from fxq.targets.runtime import RUNTIMES, Runtime
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target
 
+# By default it computes in bfloat16 or float16 where the CPU can, and rounds the input of a weight-only layer to int8.
+_FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+
 
 class _OpenVino(Runtime):
     title, runs_here = "OpenVINO", True
+    exact_db = 30.0  # what bfloat16 leaves of a deep network
 
     def widest_weights(self, target: Target, layer: Layer) -> int:
         """It has no kernel for unsigned weights, and pads odd channels, which shifts the pairs."""
@@ -36,16 +40,24 @@ class _OpenVino(Runtime):
         site = op.output.sole_consumer if op.inputs[0].sole_consumer else None
         return site.output if site and isinstance(site.quantizer, ActivationQuantizer) else None
 
+    def in_full_precision(self) -> Runtime:
+        return _InFullPrecision()
+
     def _session(self, path: Path) -> Session:
-        return _Session(path)
+        return _Session(path, {})
+
+
+class _InFullPrecision(Runtime):
+    title = f"OpenVINO with the settings {_FULL_PRECISION}"
+
+    def _session(self, path: Path) -> Session:
+        return _Session(path, _FULL_PRECISION)
 
 
 class _Session:
-    def __init__(self, path: Path) -> None:
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-        self._model = (
-            import_openvino().Core().compile_model(path, "CPU", settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0})
-        )
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+        self._model = import_openvino().Core().compile_model(path, "CPU", {**settings, **threads})
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [torch.from_numpy(output) for output in self._model([t.cpu().numpy() for t in inputs]).to_tuple()]

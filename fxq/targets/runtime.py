@@ -93,6 +93,10 @@ class Runtime:
         """Itself, or what stands in where it is not installed."""
         return self
 
+    def in_full_precision(self) -> "Runtime":
+        """Itself or, if its defaults give up accuracy for speed, itself with settings that do not."""
+        return self
+
     def open(self, path: Path) -> Session:
         try:
             return self._session(path)

@@ -4,8 +4,10 @@ import onnx
 import pytest
 import torch
 from onnx import numpy_helper
+from torch import nn
 
 import fxq
+from fxq.targets.openvino import import_openvino
 from tests.support import SmallResNet, images, mlp, noise, run, small_bert, sqnr, tokens
 
 
@@ -86,3 +88,16 @@ def test_what_is_not_the_models_file_is_refused(case, path):
         write()
         with pytest.raises(fxq.FxqError, match=message):
             fxq.verify(quantized, path, batches)
+
+
+@pytest.mark.parametrize("offset", [1000, pytest.param(0, marks=pytest.mark.exhaustive)])
+def test_openvino_runs_with_its_defaults(offset, path):
+    """They are bfloat16 or float16 on many CPUs, and round the input of a weight-only layer on others."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 8)).eval()
+    model[0].bias.data += offset
+    quantized = fxq.quantize(model, [x := torch.randn(8, 64)], target="openvino", scheme="w8", effort="fast")
+    quantized.export(path)
+    as_a_user = sqnr(model(x), torch.from_numpy(import_openvino().Core().compile_model(path, "CPU")(x.numpy())[0]))
+    found = fxq.verify(quantized, path, [x])
+    assert found.sqnr == pytest.approx(as_a_user, abs=0.5)
+    assert found.is_wrong == ("INFERENCE_PRECISION_HINT" in found.verdict) == (as_a_user < 27)

@@ -126,7 +126,7 @@ def test_openvino_runs_its_file_on_integer_kernels(path):
     quantized = fxq.quantize(SmallResNet(), batches := images(), target="openvino")
     quantized.export(path)
     found = fxq.verify(quantized, path, batches)
-    assert found.runtime == "OpenVINO" and not found.is_wrong and found.agreement > found.sqnr + 10
+    assert found.runtime == "OpenVINO" and not found.is_wrong and found.agreement > 40  # in bfloat16, on some CPUs
     assert sum(found.integer_kernels.values()) == 4
 
 
@@ -139,7 +139,7 @@ def test_openvino_pools_integers(path):
     nodes = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
     assert [node["runtimePrecision"] for node in nodes if node["layerType"] == "Pooling"] == ["u8"]
     found = fxq.verify(quantized, path, batches)
-    assert not found.is_wrong and found.agreement > found.sqnr + 10
+    assert not found.is_wrong and found.agreement > 40  # in bfloat16, on some CPUs
 
 
 @pytest.mark.parametrize(
