@@ -1,5 +1,6 @@
 """Atomic writing."""
 
+import filecmp
 import os
 import shutil
 import stat
@@ -8,11 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fxq._support.manifest import CHECKSUMS, LIST, Manifest
 from fxq.errors import FxqError
 
 PathLike = str | os.PathLike[str]
-
-_MANIFEST = "fxq_files.txt"  # lists those of a folder that fxq wrote
 
 
 def writable(path: PathLike) -> Path:
@@ -68,40 +68,62 @@ def names_folder(path: PathLike) -> bool:
 
 
 def writable_folder(path: PathLike) -> Path:
-    """A new one, an empty one, or one that fxq wrote."""
+    """Refuse one that cannot work, or that holds a model which fxq did not write."""
     folder = _followed(Path(path))
     with _reporting_failure(folder):
         if not folder.parent.is_dir():
             raise FxqError(f"Cannot write {path}: there is no folder {folder.parent}. Create it first.")
-        if folder.exists() and not (folder.is_dir() and ((folder / _MANIFEST).is_file() or not any(folder.iterdir()))):
-            raise FxqError(f"Cannot write {path}: it exists, and is not a folder that fxq wrote. Name a new one.")
+        if folder.exists() and not folder.is_dir():
+            raise FxqError(f"Cannot write {path}: it exists, and is not a folder. Name a new one.")
+        if (folder / "config.json").exists() and "config.json" not in Manifest.read(folder).checksums:
+            raise FxqError(f"Cannot write {path}: it holds a config.json that fxq did not write. Name another folder.")
     return folder
 
 
 @contextmanager
 def replacing_folder(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch folder, which on success takes the place of `path`. Files that the user has added there stay."""
+    """Yield a scratch folder. On success its files replace those that fxq wrote in `path`, and nothing else changes.
+
+    All old files leave before a new one arrives, and the graphs leave first and arrive last. So at any moment the
+    folder holds the old model, the new one, or none that loads, and its manifest lists what there is.
+    """
     folder = writable_folder(path)
-    with _reporting_failure(folder), tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fxq-") as spare:
+    home = folder if folder.exists() else folder.parent  # a rename is atomic only within one file system
+    with _reporting_failure(folder), tempfile.TemporaryDirectory(dir=home, prefix=".fxq-") as spare:
         (scratch := Path(spare, "new")).mkdir()
         yield scratch
-        (scratch / _MANIFEST).write_text("".join(f"{name}\n" for name in _files_in(scratch)), encoding="utf-8")
-        if not folder.exists():
-            scratch.replace(folder)
-            return
-        manifest = folder / _MANIFEST
-        written = manifest.read_text(encoding="utf-8").splitlines() if manifest.exists() else []
-        for name in set(_files_in(folder)) - {*written, *_files_in(scratch)}:
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(folder / name, scratch / name, follow_symlinks=False)
-        _copy_access(folder, scratch)
-        _move_all({folder: Path(spare, "old"), scratch: folder})
+        old = Manifest.read(folder)
+        (new := _without_users_files(Manifest.of_all(scratch), old)).write()
+        bookkeeping = [name for name in (CHECKSUMS, LIST) if (folder / name).exists()]
+        leaving = [*sorted(filter(old.is_intact, old.checksums), key=_is_graph, reverse=True), *bookkeeping]
+        arriving = [LIST, CHECKSUMS, *sorted((name for name in new.checksums if not old.is_users(name)), key=_is_graph)]
+        for name in arriving:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if leaving:  # a new file is as private as the old graph
+                _copy_access(folder / (name if name in leaving else leaving[0]), scratch / name)
+        moves = {folder / name: Path(spare, str(index)) for index, name in enumerate(leaving)}
+        _move_all(moves | {scratch / name: folder / name for name in arriving})
+        for subfolder in {(folder / name).parent for name in leaving} - {folder}:
+            with suppress(OSError):  # unless it is empty
+                subfolder.rmdir()
 
 
-def _files_in(folder: Path) -> list[str]:
-    return sorted(
-        own.relative_to(folder).as_posix() for own in folder.rglob("*") if own.is_symlink() or not own.is_dir()
-    )
+def _without_users_files(new: Manifest, old: Manifest) -> Manifest:
+    """A user's file stays in place of a new one that equals it, or equals what they edited. Others are refused."""
+    checksums = dict(new.checksums)
+    for name in filter(old.is_users, new.checksums):
+        if (old.folder / name).is_file() and filecmp.cmp(old.folder / name, new.folder / name, shallow=False):
+            del checksums[name]
+        elif name not in old.checksums or old.checksums[name] != checksums[name] or checksums[name] is None:
+            raise FxqError(
+                f"Cannot write {old.folder}: that would replace {name}, which you have added or changed. Move it "
+                "away, or name another folder."
+            )
+    return Manifest(new.folder, checksums)
+
+
+def _is_graph(name: str) -> bool:
+    return name.endswith(".onnx")
 
 
 @contextmanager

@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from fxq._support.deferred import Deferred
 from fxq._support.extras import require
 from fxq.capture.experts import separate_experts
+from fxq.capture.revisions import revision_of
 from fxq.errors import FxqError
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 
+REVISION = "_commit_hash"  # its key in a configuration, where transformers itself tolerates it
 # Any other name may fetch code from a hub.
 _ATTENTIONS = ("sdpa", "eager")
 _PLAIN_LAYERS = ("Linear", "Conv1D", "Conv1d", "Conv2d", "Conv3d")
@@ -90,9 +92,10 @@ class Skeleton:
                 {f"start/{path}": held.to("cpu", copy=True)} if held is not None and held.shape == own.shape else {}
             )
         cls, generation = type(model), getattr(model, "generation_config", None)
+        origin = {"_name_or_path": model.name_or_path, REVISION: revision_of(model)}
         return Skeleton(
             f"{cls.__module__}:{cls.__qualname__}",
-            json.loads(model.config.to_json_string(use_diff=False)) | {"_name_or_path": model.name_or_path},
+            json.loads(model.config.to_json_string(use_diff=False)) | origin,
             generation and json.loads(generation.to_json_string()),
             model.config._attn_implementation,
             str(model.dtype).removeprefix("torch."),

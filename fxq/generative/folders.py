@@ -21,10 +21,11 @@ from fxq.generative import attention, norms
 from fxq.generative.caches import context_length, decoder_graph, encoder_graph
 from fxq.generative.checking import step_through
 from fxq.generative.compacting import compact
-from fxq.generative.companions import genai_config, write_companions, write_json
+from fxq.generative.configs import prepare_for_genai, write_configs, write_json
 from fxq.generative.files import build
 from fxq.generative.stand_ins import StandIns
 from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
+from fxq.generative.tokenizers import write_tokenizer
 from fxq.integer.modules import MisfitError, with_own_code
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
@@ -39,9 +40,16 @@ _CHECKED_TOKENS = 24
 
 @exclusively()
 @without_autocast()
-@torch.no_grad()
 def write_folder(
-    graph: Graph, skeleton: Skeleton, target: Target, path: PathLike, *, format: str, opset: int, check: bool
+    graph: Graph,
+    skeleton: Skeleton,
+    target: Target,
+    path: PathLike,
+    *,
+    tokenizer: Any,
+    format: str,
+    opset: int,
+    check: bool,
 ) -> None:
     check_choice("format for a folder", format, FOLDER_FORMATS)
     opsets.check_opset(graph, opset, has_qdq=True)
@@ -51,8 +59,10 @@ def write_folder(
     rounders = (own.input.quantizer for own in all_layers(graph))
     if is_standard and any(isinstance(own, DynamicQuantizer) and own.format.block for own in rounders):
         target = dataclasses.replace(target, runtime="other")  # which has no kernel of its own for packed weights
-    with replacing_folder(path) as scratch:
-        write_companions(scratch, skeleton)
+    has_tokens = skeleton.generation is not None or "input_ids" in graph.inputs
+    with replacing_folder(path) as scratch, torch.no_grad():
+        write_configs(scratch, skeleton)
+        write_tokenizer(scratch, Path(path), skeleton, tokenizer, has_tokens=has_tokens)
         if skeleton.generation is None:
             write_onnx(graph, target, scratch / DECODER, opset=opset, float_type=torch.float32, check=check)
             return
@@ -94,11 +104,11 @@ def _write_with_cache(
         if not is_standard:
             normalize(own, rules=[*norms.RULES, *[attention.rule(context_length(model.config))] * is_alone])
         compact(built := build(own, stand_ins.markers, plan, opset))
-        save_model(built, folder / name, _MOST_EMBEDDED_BYTES)
-        if is_alone and (config := genai_config(built, model.config, skeleton.generation or {})):
+        if is_alone and (config := prepare_for_genai(built, model.config, skeleton.generation or {})):
             write_json(folder / "genai_config.json", config)
         elif is_alone:
             warn(
                 "The layers' caches differ in heads, so onnxruntime-genai cannot run this folder. ONNX Runtime can.",
                 FolderWarning,
             )
+        save_model(built, folder / name, _MOST_EMBEDDED_BYTES)

@@ -39,5 +39,6 @@ class Stepper:
                 "use_cache_branch": torch.tensor([start > 0]),
             }
             logits, *present = self._decoder([given[name] for name in self._decoder.inputs])
-            given |= zip((name for name in self._decoder.inputs if name.startswith(PAST)), present, strict=True)
+            # Other outputs may follow the cache.
+            given |= zip((name for name in self._decoder.inputs if name.startswith(PAST)), present, strict=False)
             yield logits[0, -1]

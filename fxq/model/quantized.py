@@ -73,6 +73,7 @@ class QuantizedModel(nn.Module):
         opset: int = 21,
         sizes: Mapping[str, int] | None = None,
         float_type: torch.dtype | None = None,
+        tokenizer: Any = None,
         check: bool = True,
     ) -> None:
         """Write ONNX. Past 2 GiB, the tensors go beside it, into a file whose name has `.data` added.
@@ -88,10 +89,13 @@ class QuantizedModel(nn.Module):
                 others fixed at the first batch's.
             float_type: that of the float inputs and outputs, such as `torch.float32`. By default, the model's own.
                 For TensorRT, `torch.float32` also keeps the inside of the file from becoming float16.
+            tokenizer: for a folder, the tokenizer or processor to write. By default, the one that the model was
+                loaded with. Pass yours if you have changed it, as by adding tokens.
             check: whether to run the file in ONNX Runtime, beside the simulation, before it is kept.
 
         Raises:
-            FxqError: if the model cannot be written so, or the file fails its check. An old file then stays.
+            FxqError: if the model cannot be written so, the tokenizer does not fit it, or the file fails its check.
+                An old file then stays.
         """
         from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
         from fxq.generative.folders import write_folder
@@ -104,8 +108,19 @@ class QuantizedModel(nn.Module):
                 )
             if sizes or float_type not in (None, torch.float32):
                 raise FxqError("A folder's model has dynamic axes and float32 ends. Leave out sizes and float_type.")
-            write_folder(graph, skeleton, self._target, path, format=format or "qdq", opset=opset, check=check)
+            write_folder(
+                graph,
+                skeleton,
+                self._target,
+                path,
+                tokenizer=tokenizer,
+                format=format or "qdq",
+                opset=opset,
+                check=check,
+            )
             return
+        if tokenizer is not None:
+            raise FxqError(f"{path} is a file, and only a folder holds a tokenizer. End the name in a slash.")
         write_onnx(
             self.graph,
             self._target,

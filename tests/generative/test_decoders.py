@@ -10,6 +10,7 @@ import transformers
 
 import fxq
 from fxq._support.files import replacing_folder
+from fxq._support.manifest import CHECKSUMS, LIST
 from fxq.generative.caches import cache_shapes
 from fxq.passes.tying import Tie
 from tests.support import node_types, sqnr, tiny_decoder
@@ -124,9 +125,6 @@ def test_a_model_without_a_cache_is_refused_by_name():
 
 def test_a_wrong_folder_is_not_written_and_a_users_files_stay(tmp_path, monkeypatch):
     quantized, folder = fxq.quantize(tiny_decoder("llama"), prompts(), scheme="w8", effort="fast"), tmp_path / "out"
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(fxq.FxqError, match="not a folder that fxq wrote"):
-        quantized.export(tmp_path)
     with replacing_folder(folder) as scratch:
         (scratch / "model.onnx").write_text("earlier")
     (folder / "README.md").write_text("mine")
@@ -135,9 +133,7 @@ def test_a_wrong_folder_is_not_written_and_a_users_files_stay(tmp_path, monkeypa
     with pytest.raises(fxq.FxqError, match="Stepped through its cache"):
         quantized.export(folder)
     assert (folder / "model.onnx").read_text() == "earlier"
-    with replacing_folder(folder) as scratch:
-        (scratch / "config.json").write_text("later")
-    assert {own.name for own in folder.iterdir()} == {"README.md", "config.json", "fxq_files.txt"}
+    assert {file.name for file in folder.iterdir()} == {"README.md", "model.onnx", LIST, CHECKSUMS}
 
 
 @pytest.mark.exhaustive

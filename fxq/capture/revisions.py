@@ -1,0 +1,66 @@
+"""Which commit on the Hub a transformers model was loaded from."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from fxq._support.extras import require
+
+_COMPARED_WEIGHTS = 16
+
+
+def revision_of(model: Any) -> str | None:
+    """None if it did not come from the Hub.
+
+    Later releases of transformers keep no record of it. It is then the cached snapshot with the nearest weights, which
+    also holds for a model that has been tuned since. Among equals it is the main branch.
+    """
+    name = model.name_or_path
+    if not name or Path(name).exists():
+        return None
+    if recorded := getattr(model.config, "_commit_hash", None):
+        return recorded
+    cache = Path(require("huggingface_hub.constants", "transformers").HF_HUB_CACHE)
+    repository = cache / "--".join(["models", *name.split("/")])
+    snapshots = sorted(folder for folder in repository.glob("snapshots/*") if _weight_files(folder))
+    if len(snapshots) <= 1:
+        return snapshots[0].name if snapshots else "main"
+    parameters = list(model.named_parameters())
+    weights = {
+        path.removeprefix(f"{model.base_model_prefix}."): weight.detach()
+        for path, weight in parameters[:: math.ceil(len(parameters) / _COMPARED_WEIGHTS)]
+    }
+    main = (repository / "refs" / "main").read_text() if (repository / "refs" / "main").exists() else None
+    return min(
+        snapshots, key=lambda folder: (_distance(folder, weights, model.base_model_prefix), folder.name != main)
+    ).name
+
+
+def _weight_files(snapshot: Path) -> list[Path]:
+    return list(snapshot.glob("model*.safetensors")) or list(snapshot.glob("pytorch_model*.bin"))
+
+
+def _distance(snapshot: Path, weights: Mapping[str, Tensor], prefix: str) -> float:
+    """Of their first rows, which also stay in place when a table of embeddings is resized."""
+    names = {spelling: name for name in weights for spelling in (name, f"{prefix}.{name}")}
+    gaps = []
+    for file in _weight_files(snapshot):
+        for name, stored in _tensors_in(file, names):
+            old, new = (torch.atleast_2d(tensor)[0].to("cpu", torch.float32) for tensor in (stored, weights[name]))
+            gaps += [float((old - new).abs().mean())] if old.shape == new.shape else []
+    return math.fsum(gaps) / len(gaps) if gaps else math.inf
+
+
+def _tensors_in(file: Path, names: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
+    """`names` maps those in the file to those to give."""
+    if file.suffix == ".bin":
+        stored = torch.load(file, map_location="cpu", weights_only=True)
+        yield from ((names[key], stored[key]) for key in names.keys() & stored.keys())
+    else:
+        with safetensors.safe_open(file, "pt") as opened:
+            yield from ((names[key], opened.get_tensor(key)) for key in names.keys() & set(opened.keys()))
