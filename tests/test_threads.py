@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch import nn
 
 import fxq
 from fxq._support.precision import full_precision
@@ -42,3 +43,43 @@ def test_capture_waits_for_full_precision_to_end():
             traced = pool.submit(fxq.trace, model, torch.ones(2))
             assert not has_run.wait(0.5)
         assert traced.result()(-torch.ones(2)).tolist() == [0, 0]
+
+
+def with_another_thread(action):
+    """A model in train mode, during whose capture another thread does `action` with it."""
+    results = []
+
+    def act():
+        return action(model)
+
+    def forward(m, x):
+        if torch.compiler.is_exporting() and not results:
+            with ThreadPoolExecutor(1) as pool:
+                results.append(pool.submit(act).result())
+            make_noise("own")
+        return m.body(x)
+
+    shared = nn.Linear(4, 4)  # for such a module, the tracer hands out proxies
+    model = Lambda(forward, body=nn.Sequential(shared, nn.ReLU(), shared)).train()
+    return model, results
+
+
+def make_noise(word):
+    logging.getLogger("service").error(word)
+    warnings.warn(word, stacklevel=1)
+    print(word, file=sys.stderr)
+
+
+def test_another_thread_finds_the_model_as_it_was():
+    x = torch.randn(2, 4)
+    model, results = with_another_thread(lambda model: (model.body(x), model.body, model.training))
+    fxq.quantize(model, [x], effort="fast")
+    [(served, body, is_training)] = results
+    assert type(served) is torch.Tensor and served.equal(model.body(x)) and body is model.body and is_training
+
+
+def test_capture_silences_only_its_own_thread(caplog, capsys, recwarn):
+    fxq.trace(with_another_thread(lambda _: make_noise("other"))[0], torch.randn(2, 4))
+    assert (
+        caplog.messages == [str(warning.message) for warning in recwarn] == capsys.readouterr().err.split() == ["other"]
+    )

@@ -1,7 +1,7 @@
 """All that fxq uses of PyTorch's private interface. `tests/test_internals.py` holds each assumption made here."""
 
-import logging
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +21,7 @@ from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only, tre
 from torch.utils._sympy.printers import PythonPrinter
 
 from fxq._support.result_shapes import RESULT_SHAPES, end_padding
+from fxq._support.threads import silenced
 
 __all__ = [
     "GuardOnDataDependentSymNode",
@@ -30,6 +31,8 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
 ]
+
+_module_call, _module_getattr = nn.Module._wrapped_call_impl, nn.Module.__getattr__
 
 NormWithStatistics = nn.modules.batchnorm._NormBase
 fft_of_reals, fft_of_complex = torch.ops.aten._fft_r2c, torch.ops.aten._fft_c2c
@@ -139,6 +142,38 @@ def uncompiled(model: nn.Module) -> nn.Module | None:
     return dict(model.named_children()).get("_orig_mod")
 
 
+def run_uncompiled(module: nn.Module) -> None:
+    """Undo `module.compile()`, or make what `torch.compile` returned call the module inside it."""
+    vars(module).pop("_compiled_call_impl", None)
+    if (inner := uncompiled(module)) is not None:
+        vars(module)["forward"] = inner
+
+
+@contextmanager
+def redirecting_calls(model: nn.Module, copy: nn.Module) -> Iterator[None]:
+    """In this thread, code that reaches one of `model`'s modules, as through a global variable, gets its copy.
+
+    A tracer replaces these two methods for the whole process. Other threads get the plain ones back.
+    """
+    copies = {id(old): new for old, new in zip(model.modules(), copy.modules(), strict=False)}
+    call, get, thread = nn.Module.__call__, nn.Module.__getattr__, threading.get_ident()
+
+    def redirected(present: Any, plain: Any) -> Any:
+        def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return plain(module, *args, **kwargs)
+            return present(copies.get(id(module), module), *args, **kwargs)
+
+        return method
+
+    methods: Any = nn.Module
+    methods.__call__, methods.__getattr__ = redirected(call, _module_call), redirected(get, _module_getattr)
+    try:
+        yield
+    finally:
+        methods.__call__, methods.__getattr__ = call, get
+
+
 @cache
 def _fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
@@ -147,13 +182,8 @@ def _fake_mode() -> FakeTensorMode:
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     """Tensors made inside have types but no values, and an operator that fails on them logs nothing."""
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    before, logger.disabled = logger.disabled, True
-    try:
-        with _fake_mode():
-            yield
-    finally:
-        logger.disabled = before
+    with silenced(), _fake_mode():
+        yield
 
 
 def require(condition: Any, problem: str) -> None:

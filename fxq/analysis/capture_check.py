@@ -1,15 +1,14 @@
 """Comparing a captured graph with the user's own module. Every other figure takes the graph's word for the model."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxq.capture.exporting import in_mode
-from fxq.capture.tracing import device_of, unwrapped
+from fxq.capture.tracing import unwrapped
+from fxq.capture.trial import Trial, device_of
 from fxq.errors import FxqError, warn
 from fxq.execution.executor import Executor, watching_randomness
 from fxq.execution.feeds import Feed
@@ -65,26 +64,18 @@ def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[O
 
 
 def _results(model: nn.Module, graph: Graph, feeds: Sequence[Feed]) -> list[list[Any] | None]:
-    """Of calls in a row, on copies of all that the model may write to. None where a call fails."""
-    signature, results = graph._signature, list[list[Any] | None]()
-    copies = {
-        name: own.detach().clone() for name, own in itertools.chain(model.named_parameters(), model.named_buffers())
-    }
-    with in_mode(model):
-        for module in model.modules():
-            vars(module).update(
-                {name: own.clone() for name, own in vars(module).items() if isinstance(own, torch.Tensor)}
-            )
-        for feed in feeds:
-            tensors = (tensor.to(device_of(model), copy=True) for tensor in feed.inputs)
-            args, kwargs = signature.parameters.unbind(signature.arguments.build(tensors))
-            try:
-                result = torch.func.functional_call(model, copies, tuple(args), kwargs)
-                results.append(
-                    [own.clone() if torch.is_tensor(own) else own for own in signature.result.flatten(result, "")]
-                )
-            except Exception:  # the model may need a size that its graph does not
-                results.append(None)
+    """Of calls in a row. None where a call fails."""
+    signature, trial, results = graph._signature, Trial(model), list[list[Any] | None]()
+    for feed in feeds:
+        args, kwargs = signature.parameters.unbind(signature.arguments.build(iter(feed.inputs)))
+        try:
+            leaves = signature.result.flatten(trial(*args, **kwargs), "")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # the model may need a size that its graph does not
+            results.append(None)
+        else:
+            results.append([leaf.to(graph.device, copy=True) if torch.is_tensor(leaf) else leaf for leaf in leaves])
     return results
 
 

@@ -22,6 +22,7 @@ from fxq.calibration.first_pass import FirstPass
 from fxq.capture.adapters import merged
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
+from fxq.capture.encoders import zero_padded_positions
 from fxq.capture.experts import with_separate_experts
 from fxq.capture.pixels import EXTENSION, Pixels
 from fxq.capture.skeleton import Skeleton
@@ -232,6 +233,7 @@ def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Rec
 
 def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> TrainableModel:
     preparation, steps, first = Preparation(model), recipe.refinements(), list(itertools.islice(batches, 1))
+    zero_padded_positions(preparation.model)
     with failing_together():
         unread = read_only_in_training(preparation.model, bind.parameters, bind(first[0])) if first else ()
     bind.parameters = dataclasses.replace(bind.parameters, unread=next(filter(None, gathered(unread)), ()))

@@ -1,5 +1,6 @@
 """From an ExportedProgram to one flat fx graph that owns its tensors."""
 
+import functools
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -19,14 +20,14 @@ from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
 from fxq.ir.types import type_of
 
-_TORCH_FOLDER = str(Path(torch.__file__).parent)
-_FXQ_FOLDER = str(Path(__file__).parents[1])
+_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
 # For each region that only switches a mode, where its body stands among the arguments.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
+@functools.lru_cache(maxsize=1024)
 def is_user_file(filename: str) -> bool:
-    return not filename.startswith((f"{_TORCH_FOLDER}/", f"{_FXQ_FOLDER}/", "<"))
+    return not (filename.startswith("<") or any(map(Path(filename).is_relative_to, _LIBRARY_FOLDERS)))
 
 
 class Converter:
@@ -154,4 +155,4 @@ def finish(module: fx.GraphModule) -> None:
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

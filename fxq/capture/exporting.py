@@ -1,12 +1,9 @@
-"""Running torch.export quietly, with dynamic axes, and without a trace on the user's model."""
+"""Running torch.export quietly, and with dynamic axes."""
 
 import gc
-import io
-import logging
-import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +12,8 @@ from torch.export import Dim, ExportedProgram
 from fxq._support import internals
 from fxq._support.deferred import Deferred
 from fxq._support.precision import without_autocast
-from fxq._support.threads import exclusively
+from fxq._support.threads import exclusively, silenced
+from fxq.capture.shallow import set_mode
 from fxq.capture.tensors import check_dense
 
 _DEFERRED = "_fxq_deferred"
@@ -27,9 +25,8 @@ def quiet_tracing() -> Iterator[None]:
     """The setting in which PyTorch keeps axes dynamic, less its warnings and its dumps of failed graphs."""
     with (
         exclusively(),
-        _without_logging_or_collection(),
-        warnings.catch_warnings(action="ignore"),
-        redirect_stderr(io.StringIO()),
+        silenced(),
+        _without_collection(),
         torch.inference_mode(False),
         torch.no_grad(),
         without_autocast(),
@@ -39,14 +36,12 @@ def quiet_tracing() -> Iterator[None]:
 
 
 @contextmanager
-def _without_logging_or_collection() -> Iterator[None]:
-    disabled, collects = logging.root.manager.disable, gc.isenabled()
-    logging.disable(logging.ERROR)
+def _without_collection() -> Iterator[None]:
+    collects = gc.isenabled()
     gc.disable()  # tracing makes many small objects, and each full collection walks every imported library
     try:
         yield
     finally:
-        logging.disable(disabled)
         if collects:
             gc.enable()
 
@@ -63,27 +58,14 @@ def export(module: nn.Module, tensors: Sequence[Tensor], axes: Sequence[Mapping[
     return program
 
 
-@contextmanager
-def without_deferred(model: nn.Module) -> Iterator[None]:
-    """Tracing reads no values, so one number stands for each such parameter. `original` leads back from it."""
-    places = [
-        (module, name, own)
-        for module in model.modules()
-        for name, own in module.named_parameters(recurse=False)
-        if isinstance(own, Deferred)
-    ]
-    hollow = {
-        id(own): nn.Parameter(torch.zeros((), dtype=own.dtype, device=own.device).expand(own.shape), own.requires_grad)
-        for *_, own in places
-    }
-    for module, name, own in places:
-        vars(hollow[id(own)])[_DEFERRED] = own
-        setattr(module, name, hollow[id(own)])
-    try:
-        yield
-    finally:
-        for module, name, own in places:
-            setattr(module, name, own)
+def hollow_parameters(model: nn.Module) -> dict[int, Tensor]:
+    """For each deferred one, by its id. Tracing reads no values, so one number will do. `original` leads back."""
+    hollow: dict[int, Tensor] = {}
+    for deferred in (parameter for parameter in model.parameters() if isinstance(parameter, Deferred)):
+        zeros = torch.zeros((), dtype=deferred.dtype, device=deferred.device).expand(deferred.shape)
+        hollow[id(deferred)] = nn.Parameter(zeros, deferred.requires_grad)
+        vars(hollow[id(deferred)])[_DEFERRED] = deferred
+    return hollow
 
 
 def original(tensor: Tensor) -> Tensor:
@@ -94,17 +76,13 @@ def original(tensor: Tensor) -> Tensor:
 def in_mode(model: nn.Module, *, training: bool = False) -> Iterator[None]:
     """Put `model` in a mode, then restore its modes and whatever attributes, hooks and caches its forward leaves.
 
-    Norms that have running statistics always use them.
+    Only for a model of fxq's own. Other threads may be using the user's.
     """
     attributes = [vars(module) for module in model.modules()]
     containers = [value for own in attributes for value in own.values() if type(value) in _CONTAINERS]
     saved = [(container, container.copy()) for container in (*attributes, *containers)]
     try:
-        with suppress(NotImplementedError):  # an exported module's mode is fixed
-            model.train(training)
-        for module in model.modules():
-            if isinstance(module, internals.NormWithStatistics):
-                module.training = False
+        set_mode(model, training=training)
         yield
     finally:
         for container, content in saved:

@@ -5,17 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fxq._support.internals import tree_map_only
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Binder, Call
 from fxq.capture.copying import copy_of
 from fxq.capture.ends import Ends, finding_ends
-from fxq.capture.exporting import in_mode
 from fxq.capture.recording import record
-from fxq.capture.tracing import device_of
+from fxq.capture.trial import Trial
 from fxq.errors import FxqError, first_line
 
 
@@ -30,14 +27,14 @@ def record_calls(
 ) -> tuple[dict[str, list[Call]], dict[str, Ends]]:
     """Run the model. For each part, return a bounded, seeded sample of its arguments, and the ends that it holds."""
     ends: dict[str, Ends] = {}
-    device, bind = device_of(model), dataclasses.replace(bind, takes_sparse=True)
-    with ExitStack() as stack, in_mode(model), torch.no_grad():
-        calls = {path: stack.enter_context(record(model.get_submodule(path))) for path in paths}
+    trial, bind = Trial(model), dataclasses.replace(bind, takes_sparse=True)
+    with ExitStack() as stack:
+        calls = {path: stack.enter_context(record(trial.model.get_submodule(path))) for path in paths}
         for index, batch in enumerate(batches):
-            args, kwargs = bind.parameters.unbind(tree_map_only(Tensor, lambda t: t.to(device, copy=True), bind(batch)))
+            args, kwargs = bind.parameters.unbind(bind(batch))
             try:
-                with nullcontext(ends) if index else finding_ends(model, paths) as ends:
-                    model(*args, **kwargs)
+                with nullcontext(ends) if index else finding_ends(trial.model, paths) as ends:
+                    trial(*args, **kwargs)
             except Exception as error:
                 raise FxqError(
                     f"The model fails on batch {index}: {first_line(error)}. Check it, or pass inputs=."

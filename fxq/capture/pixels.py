@@ -1,6 +1,5 @@
 """Taking a camera's frames, uint8 with the channels last, in place of a model's normalized images."""
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq.capture.shallow import shallow_copy
 from fxq.errors import FxqError
 
 EXTENSION = "fxq.pixels"  # where a graph remembers the mean and the standard deviation
@@ -37,21 +37,22 @@ class Pixels:
         )
 
     def before(self, model: nn.Module, dtype: torch.dtype) -> nn.Module:
-        """A twin of `model`, with the same members, that takes frames."""
+        """A shallow copy of `model` that takes frames."""
+        copied = shallow_copy(model)
+        takes_images = copied.forward
 
         def normalized(frames: Tensor) -> Tensor:
             mean, std = self._vectors(frames)
             return ((frames.float() / _WHITE - mean) / std).permute(0, 3, 1, 2).to(dtype)
 
-        @functools.wraps(model.forward)
+        @functools.wraps(takes_images)
         def forward(*args: Any, **kwargs: Any) -> Any:
             given = _with_image(dict(enumerate(args)) | kwargs, normalized)
             leading = [given.pop(index) for index in range(len(args))]
-            return model.forward(*leading, **given)
+            return takes_images(*leading, **given)
 
-        twin = copy.copy(model)
-        twin.forward = forward
-        return twin
+        copied.forward = forward
+        return copied
 
     def as_frames(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A batch may hold frames, or images as the model takes them."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from fxq._support import internals
 from fxq._support.internals import callers
 
 _MODULE = torch.nn.modules.module.__file__
@@ -22,4 +23,6 @@ def place_of_call(handler: str) -> str:
 
 def _is_model_code(file: str) -> bool:
     """The rest of PyTorch only passes calls on, and not by the same way when it traces."""
+    if file == internals.__file__:
+        return False
     return not file.startswith(_TORCH) or (file.startswith(_LAYERS) and file != _MODULE)

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fxq._support.internals import tree_map_only
 from fxq.capture.calls import tensors_of
-from fxq.capture.exporting import in_mode
-from fxq.capture.tracing import Model, device_of
+from fxq.capture.tracing import Model
+from fxq.capture.trial import Trial, keeping_random_state
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Parameters
 
@@ -28,17 +26,12 @@ def read_only_in_training(model: Model, parameters: Parameters, arguments: Mappi
 
 def _read(model: nn.Module, parameters: Parameters, arguments: Mapping[str, Any], *, training: bool) -> set[str] | None:
     """None if the model fails."""
-    device = device_of(model)
-    copies = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), dict(arguments))
-    state = {name: own.clone() for name, own in model.named_buffers()}
-    args, kwargs = parameters.unbind(copies)
-    with (
-        suppress(Exception),
-        in_mode(model, training=training),
-        torch.random.fork_rng([device] * (device.type == "cuda")),
-    ):
+    args, kwargs = parameters.unbind(arguments)
+    with suppress(Exception), keeping_random_state(model):
+        trial = Trial(model, training=training)
         with _Reading() as reading:
-            result = torch.func.functional_call(model, state, tuple(args), kwargs)
+            result = trial(*args, **kwargs)
+        copies = parameters.bind(*trial.arguments)
         seen = reading.seen | set(map(id, tensors_of(result)))
         return {name for name, value in copies.items() if not seen.isdisjoint(map(id, tensors_of(value)))}
     return None

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxq._support.internals import tree_leaves
-from fxq.errors import FxqError
+from fxq.errors import FxqError, some
 
 
 def tensors_in(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -26,6 +26,21 @@ def is_empty(arguments: Mapping[str, Any]) -> bool:
 def check_has_values(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise FxqError(f"{name!r} is on the meta device, so it has no values. Use real tensors, on the CPU or a GPU.")
+
+
+def check_is_loaded(model: nn.Module) -> None:
+    if lazy := [
+        name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(tensor)
+    ]:
+        raise FxqError(f"The model is lazy, and has not made {some(lazy)} yet. Call it once first.")
+    # accelerate leaves an offloaded weight on the meta device, and a hook fetches it for each call.
+    if any(hasattr(module, "_hf_hook") for module in model.modules()) and (
+        offloaded := [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    ):
+        raise FxqError(
+            f"The model's device_map offloads {some(offloaded)} to the CPU or to disk, but fxq needs every weight in "
+            "place. Load it without offload: on GPUs that hold all of it, or with device_map='cpu'."
+        )
 
 
 def check_dense(name: str, tensor: Tensor) -> None:

@@ -1,10 +1,8 @@
 """From a model and one batch to a Graph."""
 
 import inspect
-import itertools
 import traceback
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,11 +17,15 @@ from fxq.capture import axes as dynamic
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select
 from fxq.capture.convert import Converter, finish, is_user_file
-from fxq.capture.exporting import export, in_mode, quiet_tracing, without_deferred
+from fxq.capture.encoders import zero_padded_positions
+from fxq.capture.exporting import export, hollow_parameters, quiet_tracing
 from fxq.capture.mutation import make_pure
 from fxq.capture.packed import unpacking_sequences
 from fxq.capture.pixels import EXTENSION, Pixels
+from fxq.capture.shallow import copy_in_mode
 from fxq.capture.skeleton import is_transformers_model
+from fxq.capture.tensors import check_is_loaded
+from fxq.capture.trial import Trial, device_of, devices_of, keeping_random_state
 from fxq.errors import FxqError, first_line
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
@@ -65,6 +67,7 @@ def binder_for(model: Model, select: Select | None) -> Binder:
         raise FxqError(
             f"The model is a {type(model).__name__}. Pass an eager nn.Module, an ExportedProgram or a Graph."
         )
+    check_is_loaded(model)
     return Binder.for_model(unwrapped(model), select)
 
 
@@ -80,16 +83,11 @@ def capture(model: Model, arguments: Mapping[str, Any], dynamic_shapes: DynamicS
         if isinstance(model, ExportedProgram):
             parameters, given, result = _program_call(model)
             return _to_graph(model, parameters, Tree.of(given, "An argument"), result, {}, None)
-        with in_mode(model := unwrapped(model)), without_deferred(model):
-            return _capture_module(model, arguments, dynamic_shapes, varying)
+        return _capture_module(unwrapped(model), arguments, dynamic_shapes, varying)
 
 
 def input_names(arguments: Tree) -> list[str]:
     return ["_".join(map(str, path)) for path in arguments.leaf_paths()]
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 class _FlatCall(nn.Module):
@@ -97,14 +95,16 @@ class _FlatCall(nn.Module):
 
     def __init__(self, model: nn.Module, parameters: Parameters, arguments: Tree) -> None:
         super().__init__()
-        self.model = model
+        self.model = copy_in_mode(model, hollow_parameters(model))
+        zero_padded_positions(self.model)
+        self.redirecting = lambda: internals.redirecting_calls(model, self.model)
         results: list[Tree] = []  # export restores a module's attributes, so the answer leaves through a closure
         self.call = lambda tensors: parameters.unbind(arguments.build(iter(tensors)))
         self.keep, self.result = results.append, lambda: results[-1]
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         args, kwargs = self.call(tensors)
-        with unpacking_sequences(self.model) if torch.compiler.is_exporting() else nullcontext():
+        with self.redirecting(), unpacking_sequences(self.model):
             result = self.model(*args, **kwargs)
         self.keep(tree := Tree.of(result, "The model's result"))
         return tree.flatten(result, "The model's result")
@@ -117,10 +117,12 @@ def _capture_module(
     if _takes_use_cache(model) and arguments.get("use_cache") is None:
         arguments = {**arguments, "use_cache": False}  # a key-value cache is an object, not a tensor
     tree = Tree.of(dict(arguments), "The argument ")
-    leaves = (leaf.to(device_of(model)) for leaf in tree.flatten(arguments, "batch"))
-    examples = dict(zip(input_names(tree), leaves, strict=True))
+    examples = dict(zip(input_names(tree), tree.flatten(arguments, "batch"), strict=True))
     if not examples:
         raise FxqError("The batch holds no tensor. Convert it, with return_tensors='pt' for a tokenizer.")
+    choices = devices_of(model)
+    devices = _check_that_it_runs(model, parameters, tree, examples) if len(choices) > 1 else choices * len(examples)
+    examples = {name: tensor.to(device) for (name, tensor), device in zip(examples.items(), devices, strict=True)}
     flat, requested = _FlatCall(model, parameters, tree), dynamic.requested_axes(dynamic_shapes, examples)
 
     def with_known(guess: Axes) -> Axes:
@@ -137,7 +139,7 @@ def _capture_module(
             raise
         except Exception as error:
             if failure is None:
-                _check_that_it_runs(flat, examples)
+                _check_that_it_runs(model, parameters, tree, examples)
             if isinstance(failure := error, GuardOnDataDependentSymNode) and axes is not attempts[0]:
                 break
         else:
@@ -165,7 +167,9 @@ def _to_graph(
 ) -> Graph:
     fakes = [value for value in _user_inputs(program) if isinstance(value, Tensor)]
     inputs, conditions = dynamic.describe_inputs(program, dict(zip(input_names(arguments), fakes, strict=True)), axes)
-    prefix, device = "" if model is None else "model.", fakes[0].device
+    # A graph lives on one device, also where its model is spread over several.
+    fallback = fakes[0].device if model is None else device_of(model)
+    prefix, device = "" if model is None else "model.", next((t.device for t in fakes if not t.is_cpu), fallback)
     converter = Converter(program, prefix, device)
     if not make_pure(converter.module):
         converter = Converter(program.run_decompositions({}), prefix, device)
@@ -227,9 +231,17 @@ def module_types(model: nn.Module) -> dict[str, list[str]]:
     return {path: [_qualified(cls) for cls in type(module).__mro__[:-1]] for path, module in modules}
 
 
-def _check_that_it_runs(flat: _FlatCall, examples: Mapping[str, Tensor]) -> None:
+def _check_that_it_runs(
+    model: nn.Module, parameters: Parameters, arguments: Tree, examples: Mapping[str, Tensor]
+) -> list[torch.device]:
+    """Returns the device that each input must be on."""
+    args, kwargs = parameters.unbind(arguments.build(iter(examples.values())))
     try:
-        flat(*(tensor.clone() for tensor in examples.values()))
+        with keeping_random_state(model):
+            (trial := Trial(model))(*args, **kwargs)
+        return trial.devices
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         given = ", ".join(f"{name}: {tensor.dtype}{list(tensor.shape)}" for name, tensor in examples.items())
         raise FxqError(

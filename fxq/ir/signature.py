@@ -107,7 +107,9 @@ class Signature:
                 raise FxqError(f"The model was captured with {name!r}. Pass it, or leave it out of every batch.")
         if not torch.compiler.is_compiling():  # which would take each size that is checked as fixed
             self.check(tensors)
-        return tensors
+        # A model may take some inputs on the CPU, such as lengths. Its graph computes on one device.
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+        return [tensor if device in (None, tensor.device) else tensor.to(device) for tensor in tensors]
 
     def with_inputs(self, inputs: Sequence[Input]) -> Signature:
         """Where these fix an axis, its size takes its place in the conditions."""
