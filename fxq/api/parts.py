@@ -41,7 +41,10 @@ def run_on_parts(
             ends=BOTH_ENDS if recipe.for_training else ends[path],  # checkpoints hold scales for each part's own ends
         )
         try:
-            parts[path] = pipeline(part, iter(calls[path]), binder_for(part, None), own).to(device_of(part))
+            # The model goes on calling the part like this, so no argument is a label.
+            parts[path] = pipeline(part, iter(calls[path]), binder_for(part, lambda call: call), own).to(
+                device_of(part)
+            )
         except FxqError as error:
             raise FxqError(f"In the submodule {path!r}: {error}") from error
     partly = PartlyQuantizedModel(with_parts_replaced(model, parts))

@@ -235,7 +235,8 @@ def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe)
     preparation, steps, first = Preparation(model), recipe.refinements(), list(itertools.islice(batches, 1))
     zero_padded_positions(preparation.model)
     with failing_together():
-        unread = read_only_in_training(preparation.model, bind.parameters, bind(first[0])) if first else ()
+        example = bind(first[0]) if first else {}
+        unread = (*bind.parameters.unread, *read_only_in_training(preparation.model, bind.parameters, example))
     bind.parameters = dataclasses.replace(bind.parameters, unread=next(filter(None, gathered(unread)), ()))
     calibrated = _calibrated(preparation.capture, itertools.chain(first, batches), bind, recipe, steps)
     teacher = without_quantizers(calibrated.graph)

@@ -1,24 +1,28 @@
 """From the batches that users have to the arguments that a model takes."""
 
+import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxq.capture.labels import LABEL_KEYS, UNREAD, find_labels, is_mask_name
+from fxq.capture.outcomes import outcome_of
 from fxq.capture.pixels import Pixels
+from fxq.capture.skeleton import is_transformers_model
 from fxq.capture.tensors import check_dense, check_has_values, is_empty, tensors_in
+from fxq.capture.trial import tensors_within
 from fxq.errors import FxqError
 from fxq.ir.signature import Parameters
 from fxq.ir.trees import CONSTANT_TYPES
 
 Select = Callable[[Any], Any]
 
-LABEL_KEYS = ("label", "labels")
 _WAY_OUT = "Pass inputs=, a function from a batch to the model's arguments."
 
 
@@ -56,7 +60,7 @@ def parameters_of(forward: Callable[..., Any]) -> Parameters:
 
 
 class Call(dict[str, Any]):
-    """The arguments of a call that really happened, by name. Nothing has to be guessed about them."""
+    """The arguments of a call that really happened, by name."""
 
 
 @dataclass
@@ -70,16 +74,37 @@ class Binder:
     notes: dict[str, None] = field(default_factory=dict)
     takes_sparse: bool = False  # the arguments go to the user's own code, not to a graph
     pixels: Pixels | None = None
+    model: nn.Module | None = None  # shows by trial which entries are labels
+    captured: Collection[str] = ()  # without a model, the arguments that the graph takes
+    _labels: dict[tuple[str, ...], Collection[str]] = field(default_factory=dict)  # for each kind of batch
 
     @staticmethod
     def for_model(model: nn.Module, select: Select | None) -> "Binder":
         first = next(iter(inspect.signature(model.forward).parameters.values()), None)
         takes_list = first is not None and re.match(r"(typing\.)?[Ll]ist\[", str(first.annotation)) is not None
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-        return Binder(parameters_of(model.forward), select, dtype, takes_list)
+        return Binder(parameters_of(model.forward), select, dtype, takes_list, model=model)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        arguments = self._bind(batch)
+        arguments, are_named = self._bind(self.select(batch) if self.select else batch)
+        self._check(arguments)
+        arguments = self.pixels.as_frames(arguments) if self.pixels else arguments
+        if (kind := tuple(arguments)) not in self._labels:
+            self._labels[kind] = () if self.select else self._labels_among(arguments, are_named=are_named)
+        kept = {name: value for name, value in arguments.items() if name not in self._labels[kind]}
+        return kept | dict.fromkeys(self.parameters.unread)
+
+    def _bind(self, batch: Any) -> tuple[dict[str, Any], bool]:
+        """And whether the batch itself names its entries."""
+        if isinstance(batch, Call):
+            return dict(batch), True
+        args, kwargs = self._split(self._as_tensors(batch))
+        try:
+            return self.parameters.bind(*((args, kwargs) if self.select else self._fitting(args, kwargs))), not args
+        except FxqError as error:
+            raise FxqError(f"A batch does not fit the model: {error} {_WAY_OUT}") from None
+
+    def _check(self, arguments: Mapping[str, Any]) -> None:
         for name, tensor in tensors_in(arguments):
             check_has_values(name, tensor)
             if not self.takes_sparse:
@@ -87,45 +112,61 @@ class Binder:
         if is_empty(arguments):
             name, tensor = next(tensors_in(arguments))
             raise FxqError(f"A batch is empty: {name!r} has the shape {list(tensor.shape)}. Leave such batches out.")
-        return self.pixels.as_frames(arguments) if self.pixels else arguments
-
-    def _bind(self, batch: Any) -> dict[str, Any]:
-        if isinstance(batch, Call):
-            return self._unlabelled(batch)
-        batch = self._as_tensors(self.select(batch) if self.select else batch)
-        if not isinstance(batch, Tensor | tuple | list | dict):
-            raise FxqError(f"A batch is a {type(batch).__name__}, not a tensor, tuple, list or mapping. {_WAY_OUT}")
-        try:
-            return self.parameters.bind(*self._split(batch))
-        except FxqError as error:
-            raise FxqError(f"A batch does not fit the model: {error} {_WAY_OUT}") from None
 
     def _split(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
+        if not isinstance(batch, Tensor | tuple | list | dict):
+            raise FxqError(f"A batch is a {type(batch).__name__}, not a tensor, tuple, list or mapping. {_WAY_OUT}")
         if isinstance(batch, Tensor) or (self.takes_list and batch and _is_images(batch)):
             return [batch], {}
         if not isinstance(batch, dict) and batch and self._is_keywords(batch[0]) and not self.select:
             batch = batch[0]  # a tokenizer's output, and labels
-        if isinstance(batch, dict):
-            return [], batch if self.select else self._unlabelled(batch)
-        return (list(batch) if self.select else self._without_labels(list(batch))), {}
-
-    def _unlabelled(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        required = {*self.parameters.positional, *self.parameters.keyword_only} - self.parameters.defaults.keys()
-        return {key: value for key, value in arguments.items() if key not in LABEL_KEYS or key in required}
+        return ([], batch) if isinstance(batch, dict) else (list(batch), {})
 
     def _is_keywords(self, item: Any) -> bool:
         return isinstance(item, dict) and not item.keys().isdisjoint(self.parameters.positional)
 
-    def _without_labels(self, items: list[Any]) -> list[Any]:
-        names = self.parameters.positional
-        required = max(1, sum(name not in self.parameters.defaults for name in names))
-        if not self.parameters.more_positional:
-            items = items[: len(names)]
-        while len(items) > required and _is_class_labels(items[-1], items[0]):
-            items.pop()
-        for name in names[required : len(items)]:
-            self.notes[f"An item of each batch fills the optional parameter {name!r}; if wrong, pass inputs=."] = None
-        return items
+    def _fitting(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Without the entries that `forward` has no place for."""
+        parameters = self.parameters
+        declared = (*parameters.positional, *parameters.keyword_only)
+        # While a tensor's parameter is still free, an unknown key may be meant for it, and is refused.
+        is_full = all(name in kwargs or parameters.defaults.get(name) is not None for name in declared)
+        unknown = set() if parameters.more_keywords else kwargs.keys() - declared
+        spare = {key for key in unknown if is_full or key in LABEL_KEYS}
+        taken = args if parameters.more_positional else args[: len(parameters.positional)]
+        return taken, {key: value for key, value in kwargs.items() if key not in spare}
+
+    def _labels_among(self, arguments: Mapping[str, Any], *, are_named: bool) -> Collection[str]:
+        parameters = self.parameters
+        required = {*parameters.positional, *parameters.keyword_only} - parameters.defaults.keys()
+        filled = [name for name, value in arguments.items() if tensors_within(value)]
+        optional = [
+            name
+            for name in filled
+            if name not in required
+            and (name != filled[0] or name in LABEL_KEYS)
+            and not (are_named and is_mask_name(name))
+        ]
+        if self.model is None:
+            return {*optional} - {*self.captured}
+        # These need no trial: transformers computes a loss from all labels, and a tensor is no flag.
+        known = {name for name in optional if isinstance(parameters.defaults.get(name), bool) and not are_named}
+        known |= {*LABEL_KEYS} & {*optional} if is_transformers_model(self.model) else set()
+        if not (optional := [name for name in optional if name not in known]):
+            return known
+        model = self.pixels.before(self.model, self.float_dtype) if self.pixels else self.model
+        given = {name: value for name, value in arguments.items() if name not in known}
+        labels = find_labels(functools.partial(outcome_of, model, parameters), given, optional, are_named=are_named)
+        for name in (name for name in optional if name not in LABEL_KEYS):
+            if name in labels:
+                self.notes[f"The entry of each batch for {name!r} is taken for a label: {labels[name]}."] = None
+            elif not are_named:
+                self.notes[f"An item of each batch fills the optional parameter {name!r}; if wrong, pass inputs=."] = (
+                    None
+                )
+        ignored = [name for name, reason in labels.items() if reason == UNREAD and name in parameters.defaults]
+        self.parameters = replace(parameters, unread=(*parameters.unread, *ignored))
+        return {*known, *labels}
 
     def _as_tensors(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -140,8 +181,3 @@ class Binder:
 
 def _is_images(batch: Any) -> bool:
     return isinstance(batch, list) and all(isinstance(item, Tensor) and item.dim() == batch[0].dim() for item in batch)
-
-
-def _is_class_labels(item: Any, first: Any) -> bool:
-    is_integer = isinstance(item, Tensor) and not item.is_floating_point() and item.dtype != torch.bool
-    return is_integer and item.dim() == 1 and (not isinstance(first, Tensor) or item.shape == first.shape[:1])

@@ -53,14 +53,20 @@ def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_s
     Raises:
         FxqError: if the batch does not fit the model, or `torch.export` cannot capture it.
     """
-    return capture(model, binder_for(model, inputs)(example), dynamic_shapes, {})
+    bind = binder_for(model, inputs)
+    graph = capture(model, bind(example), dynamic_shapes, {})
+    graph._notes += bind.notes
+    return graph
 
 
 def binder_for(model: Model, select: Select | None) -> Binder:
     if isinstance(model, Graph):
         floats = (described.dtype for described in model._signature.inputs if described.dtype.is_floating_point)
         pixels = Pixels.of(model.extensions[EXTENSION]) if EXTENSION in model.extensions else None
-        return Binder(model._signature.parameters, select, next(floats, torch.float32), pixels=pixels)
+        captured = {path[0] for path in model._signature.arguments.leaf_paths()}
+        return Binder(
+            model._signature.parameters, select, next(floats, torch.float32), pixels=pixels, captured=captured
+        )
     if isinstance(model, ExportedProgram):
         return Binder(_program_call(model)[0], select)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):

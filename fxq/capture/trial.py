@@ -50,7 +50,7 @@ class Trial:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         failures = []
-        for devices in itertools.islice(self._placements(_count_tensors((args, kwargs))), _MOST_PLACEMENTS):
+        for devices in itertools.islice(self._placements(len(tensors_within((args, kwargs)))), _MOST_PLACEMENTS):
             self.devices = devices
             try:
                 return self._run(args, kwargs)
@@ -77,7 +77,7 @@ class Trial:
                 return self.model(*self.arguments[0], **self.arguments[1])
 
 
-def _count_tensors(value: Any) -> int:
+def tensors_within(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def _count_tensors(value: Any) -> int:
         return tensor
 
     _map_tensors(note, value)
-    return len(found)
+    return found
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
