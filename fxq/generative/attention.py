@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from fxq.generative.caches import PAST
+from fxq.generative.caches import PAST, PRESENT
 from fxq.generative.rotary import rotation_of
 from fxq.generative.trials import sources_of, value_for
+from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
+from fxq.rewrite.engine import normalize
 from fxq.rewrite.pattern import Pattern, Rule, call
 
 _NO_WINDOW = -1
@@ -25,8 +27,39 @@ class _Attention(NamedTuple):
     window: int
 
 
-def rule(context: int) -> Rule:
-    """`context` is the most positions that the model takes."""
+def with_fused_attention(graph: Graph, context: int) -> Graph:
+    """`context` is the most positions that the model takes.
+
+    The kernel takes no mask, only a count, and keeps the real tokens of a row at the start of its cache. So new tokens
+    are sorted, with their padding last. Other operators expect a cache laid out like the mask: if any would still read
+    it, nothing is fused.
+    """
+    normalize(fused := graph._fork(), rules=[_rule(context)])
+    past = [variable for name, variable in fused.inputs.items() if name.startswith(PAST)]
+    present = [variable for name, variable in fused.outputs.items() if name.startswith(PRESENT)]
+    if not all(_ignores_layout(op, variable) for variable in (*past, *present) for op in variable.consumers):
+        return graph
+    order, mask, _ = _padding_last(fused).outputs
+    fused.replace(fused.inputs["attention_mask"], mask)
+    for name in ("input_ids", "position_ids"):
+        if name in fused.inputs and fused.inputs[name].consumers:
+            fused.insert_after(fused.inputs[name], "gather", [1, order])
+    return fused
+
+
+def _ignores_layout(reader: Operation, cache: Variable) -> bool:
+    is_fused = reader.type == "fxq.cached_attention" and cache.producer is None
+    return is_fused or (reader.type == "sym_size" and reader["dim"] == 0)
+
+
+def _padding_last(graph: Graph) -> Operation:
+    """Layers share it."""
+    tokens, mask = graph.inputs["input_ids"], graph.inputs["attention_mask"]
+    found = (op for op in mask.consumers if op.type == "fxq.padding_last")
+    return next(found, None) or graph.add_operation("fxq.padding_last", [tokens, mask])
+
+
+def _rule(context: int) -> Rule:
     window_of = functools.cache(functools.partial(_window, context=context))
 
     def found(product: Operation, softmax: Operation) -> _Attention | str:
@@ -79,6 +112,7 @@ def _fuse(found: _Attention, context: int) -> Variable:
         past_keys,
         past_values,
         graph.inputs["attention_mask"],
+        _padding_last(graph).outputs[2],
         *tables,
     ]
     settings = {"scale": found.scale, "cap": found.cap, "window": found.window, "interleaved": interleaved}

@@ -171,11 +171,14 @@ class _Step(nn.Module):
                     "encoder_outputs": _encoded(states),
                     "attention_mask": given.get("encoder_attention_mask"),  # type: ignore[dict-item]
                 }
-            elif self._only_last_logits and (head := self.model.get_output_embeddings()) is not None:
+            elif self._only_last_logits:
                 mask = given["attention_mask"][:, -given["input_ids"].shape[1] :]
-                stack.enter_context(head.register_forward_pre_hook(lambda _, args: _at_last_token(args[0], mask)))
+                if (head := self.model.get_output_embeddings()) is not None:
+                    stack.enter_context(head.register_forward_pre_hook(lambda _, args: _at_last_token(args[0], mask)))
             name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else PAST  # by the version
             logits = self.model(**given, **{name: cache}, use_cache=True).logits
+        if self._only_last_logits and not isinstance(logits.shape[1], int):  # the head is no module of its own
+            logits = _at_last_token(logits, mask)
         layers = zip(*(part.layers for part in parts), strict=True)
         present = (tensor for alike in layers for layer in alike for tensor in (layer.keys, layer.values))
         return [logits, *map(_with_width, present, (own.shape[3] for own in padded.values()))]

@@ -57,7 +57,7 @@ def step_through(folder: Path, graph: Graph, feeds: Sequence[Feed], most_tokens:
         for feed, prompt in zip(samples, prompts, strict=True):
             stamps = []
             for logits in stepper.logits(
-                {name: own[:1] for name, own in zip(graph.inputs, feed.inputs, strict=True)}, prompt
+                {name: tensor[:1].cpu() for name, tensor in zip(graph.inputs, feed.inputs, strict=True)}, prompt
             ):
                 rows.append(logits)
                 stamps.append(time.perf_counter())

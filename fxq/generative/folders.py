@@ -17,7 +17,8 @@ from fxq.export import opsets
 from fxq.export.onnx_file import write_onnx
 from fxq.export.onnx_model import save_model
 from fxq.export.probes import first_probes
-from fxq.generative import attention, norms
+from fxq.generative import norms
+from fxq.generative.attention import with_fused_attention
 from fxq.generative.caches import context_length, decoder_graph, encoder_graph
 from fxq.generative.checking import step_through
 from fxq.generative.compacting import compact
@@ -99,11 +100,12 @@ def _write_with_cache(
     graphs = {DECODER if is_alone else SECOND_HALF: decoder_graph(model, for_genai=is_alone and not is_standard)}
     if not is_alone:
         graphs[ENCODER] = encoder_graph(model, dict(zip(graph.inputs, next(first_probes(graph)).inputs, strict=True)))
-    for name, own in graphs.items():
-        own.name = graph.name
+    for name, part in graphs.items():
+        part.name = graph.name
         if not is_standard:
-            normalize(own, rules=[*norms.RULES, *[attention.rule(context_length(model.config))] * is_alone])
-        compact(built := build(own, stand_ins.markers, plan, opset))
+            normalize(part, rules=norms.RULES)
+            part = with_fused_attention(part, context_length(model.config)) if is_alone else part
+        compact(built := build(part, stand_ins.markers, plan, opset))
         if is_alone and (config := prepare_for_genai(built, model.config, skeleton.generation or {})):
             write_json(folder / "genai_config.json", config)
         elif is_alone:

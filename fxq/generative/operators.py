@@ -55,12 +55,31 @@ def fused_rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return torch.zeros_like(values)
 
 
+def _padding_last(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    length = tokens.shape[1]
+    steps = torch.arange(length)
+    columns = (steps + (mask.shape[1] - length)).expand_as(tokens)
+    is_real = mask.gather(1, columns)
+    order = (steps + (1 - is_real) * length).sort(1).indices
+    last_slot = mask.sum(1) - is_real.sum(1) + (length - 1)
+    return order, mask.scatter(1, columns, is_real.gather(1, order)), last_slot.to(torch.int32)
+
+
+@_operator(_padding_last)
+def padding_last(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The order that puts the padding among new `tokens` last, the mask in that order, and each row's last slot.
+
+    In the cache, new tokens follow the real ones of the past. So they overwrite the padding of the step before.
+    """
+    return torch.zeros_like(tokens), torch.zeros_like(mask), tokens.new_zeros(tokens.shape[0], dtype=torch.int32)
+
+
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, past_key: Tensor, past_value: Tensor, mask: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, past_key: Tensor, past_value: Tensor, mask: Tensor, last_slot: Tensor,
     cos: Tensor | None, sin: Tensor | None, scale: float, cap: float, window: int, interleaved: bool,
 ) -> Sequence[Tensor]:  # fmt: skip
     heads, width = past_key.shape[1], past_key.shape[3]
-    last, total = (mask.sum(1) - 1).to(torch.int32), torch.scalar_tensor(mask.shape[1], dtype=torch.int32)
+    total = torch.scalar_tensor(mask.shape[1], dtype=torch.int32)
     attrs: dict[str, Any] = {
         "num_heads": int(query.shape[2] // width),
         "kv_num_heads": int(heads),
@@ -68,7 +87,7 @@ def _attention(
         "softcap": cap,
     }
     attrs |= {"local_window_size": window, "do_rotary": int(cos is not None), "rotary_interleaved": int(interleaved)}
-    inputs = [query, key, value, past_key, past_value, last, total, *([] if cos is None else [cos, sin])]
+    inputs = [query, key, value, past_key, past_value, last_slot, total, *([] if cos is None else [cos, sin])]
     present = (past_key.shape[0], heads, mask.shape[1], width)
     return torch.onnx.ops.symbolic_multi_out(
         "com.microsoft::GroupQueryAttention",
@@ -82,7 +101,7 @@ def _attention(
 
 @_operator(_attention)
 def cached_attention(
-    query: Tensor, key: Tensor, value: Tensor, past_key: Tensor, past_value: Tensor, mask: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, past_key: Tensor, past_value: Tensor, mask: Tensor, last_slot: Tensor,
     cos: Tensor | None, sin: Tensor | None, scale: float, cap: float, window: int, interleaved: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Causal, on [batch, length, heads * width]. It gives the present keys and values too. No window is -1."""

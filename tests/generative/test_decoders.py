@@ -1,5 +1,7 @@
 """Folders against the float model, in onnxruntime-genai."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -11,6 +13,7 @@ import transformers
 import fxq
 from fxq._support.files import replacing_folder
 from fxq._support.manifest import CHECKSUMS, LIST
+from fxq.generative import attention
 from fxq.generative.caches import cache_shapes
 from fxq.passes.tying import Tie
 from tests.support import node_types, sqnr, tiny_decoder
@@ -60,6 +63,34 @@ def in_genai(folder, ids, prompt):
     return torch.stack(rows)
 
 
+def in_runtime(folder, ids, mask, stops):
+    """A batch, in steps that end at these columns, as transformers feeds it. Gives the last logits of each step."""
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    past = {
+        value.name: np.zeros((len(ids), value.shape[1], 0, value.shape[3]), np.float32)
+        for value in session.get_inputs()
+        if value.name.startswith("past")
+    }
+    positions, rows = (mask.cumsum(1) - 1).clamp(min=0), []
+    for start, stop in itertools.pairwise([0, *stops]):
+        given = {"input_ids": ids[:, start:stop], "attention_mask": mask[:, :stop]}
+        given["position_ids"] = positions[:, start:stop]
+        feed = {value.name: given[value.name].numpy() for value in session.get_inputs() if value.name in given}
+        logits, *present = session.run(None, feed | past)
+        past = dict(zip(past, present, strict=True))
+        rows.append(torch.tensor(logits[:, -1]))
+    return torch.stack(rows, 1)
+
+
+def check_padding(model, folder, rows, stops):
+    """Each row must give what its real tokens, marked x, give alone."""
+    mask = torch.tensor([[sign == "x" for sign in row] for row in rows]).long()
+    ids = torch.randint(3, 100, mask.shape)
+    for tokens, is_real, actual in zip(ids, mask.bool(), in_runtime(folder, ids, mask, stops), strict=True):
+        wanted = model(tokens[is_real][None]).logits[0, [is_real[:stop].sum() - 1 for stop in stops]]
+        assert sqnr(wanted, actual) > 25
+
+
 @pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=SLOW) for name in FAMILIES])
 def test_each_architecture_steps_through_its_cache(name, tmp_path):
     family, settings, rotates = FAMILIES[name]
@@ -72,6 +103,31 @@ def test_each_architecture_steps_through_its_cache(name, tmp_path):
     assert [onnx.helper.get_node_attr_value(node, "do_rotary") for node in fused] == (
         [] if rotates is None else [rotates]
     )
+    check_padding(model, tmp_path, ["....xxxxxxxx", "xxxxxxxxxxxx", "xxxxx....xxx", ".xx..xxx.xxx"], [9, 10, 11, 12])
+    check_padding(model, tmp_path, ["..xxx" + ".xxx.." + "x"], [5, 11, 12])
+
+
+@SLOW
+def test_a_model_whose_attention_fuses_only_in_part_takes_padding(tmp_path, monkeypatch):
+    model, window = tiny_decoder("gemma2", num_hidden_layers=2, sliding_window=16), attention._window
+    monkeypatch.setattr(attention, "_window", lambda mask, context: 16 if window(mask, context) == 16 else None)
+    fxq.quantize(model, prompts(), scheme="w8", effort="fast").export(tmp_path)
+    check_padding(model, tmp_path, ["...xxxxx", "xxxx..xx"], [6, 7, 8])
+
+
+def test_a_model_without_an_end_token_does_not_stop(tmp_path):
+    model = tiny_decoder("llama", bos_token_id=None, eos_token_id=None, pad_token_id=None)
+    with torch.no_grad():  # so that it says 0, after 5 and after 0
+        model.model.embed_tokens.weight[[0, 5]] = model.lm_head.weight[0] = 4 * model.lm_head.weight[0]
+    fxq.quantize(model, prompts(), scheme="w8", effort="fast").export(tmp_path)
+
+    parameters = genai.GeneratorParams(loaded := genai.Model(str(tmp_path)))
+    parameters.set_search_options(max_length=6)
+    (generator := genai.Generator(loaded, parameters)).append_tokens([7, 5])
+    while not generator.is_done():
+        generator.generate_next_token()
+    wanted = model.generate(torch.tensor([[7, 5]]), max_length=6)[0].tolist()
+    assert generator.get_sequence(0).tolist() == wanted == [7, 5, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
