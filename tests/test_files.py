@@ -3,13 +3,14 @@
 import itertools
 import os
 import resource
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 import fxq
-from fxq._support.files import replacing
+from fxq._support.files import replacing, replacing_folder
 from tests.support import mlp, noise, run, sqnr
 
 
@@ -116,3 +117,80 @@ def test_a_full_disk_is_a_refusal_that_keeps_the_old_file(method, quantized, pat
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def write_folder(folder, version, names=("config.json", "model.onnx", "model.onnx.data", "pooling/config.json")):
+    with replacing_folder(folder) as scratch:
+        for name in names:
+            (scratch / name).parent.mkdir(exist_ok=True)
+            (scratch / name).write_text(version)
+
+
+def versions(folder):
+    """Of all but the manifest and the scratch folders."""
+    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+    return {name: file.read_text() for name, file in files.items() if not name.startswith(("fxq_", ".fxq-"))}
+
+
+def test_a_folder_is_written_around_the_users_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("private").mkdir(0o700)
+    with Path("run.log").open("w") as log:
+        write_folder(".", "old")
+        Path("model.onnx").chmod(0o600)
+        write_folder(".", "new", ["config.json", "model.onnx", "more.json"])
+        log.write("done")
+    assert versions(Path()) == {"config.json": "new", "model.onnx": "new", "more.json": "new", "run.log": "done"}
+    assert {file.name for file in Path().iterdir() if file.is_dir()} == {"private"}
+    assert [Path(name).stat().st_mode & 0o777 for name in ("private", "model.onnx", "more.json")] == [
+        0o700,
+        0o600,
+        0o600,
+    ]
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.onnx", "model.onnx.data"])
+def test_a_file_that_fxq_did_not_write_is_not_replaced(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(fxq.FxqError, match=name):
+        write_folder(tmp_path, "new")
+    assert contents(tmp_path) == {name: b"mine"}
+
+
+def test_an_edit_stays_until_it_is_in_the_way_and_is_then_refused(tmp_path):
+    write_folder(tmp_path, "same")
+    (tmp_path / "config.json").write_text("edited")
+    for _ in range(2):
+        write_folder(tmp_path, "same")
+    before = versions(tmp_path)
+    with pytest.raises(fxq.FxqError, match=r"config\.json, which you have added or changed"):
+        write_folder(tmp_path, "other")
+    assert versions(tmp_path) == before and before["config.json"] == "edited"
+
+
+def test_a_list_without_checksums_is_followed_within_the_folder(tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    for file in (folder / "config.json", folder / "stale.json", tmp_path / "outside.txt"):
+        file.write_text("old")
+    (folder / "fxq_files.txt").write_text("config.json\nstale.json\n../outside.txt\n")
+    write_folder(folder, "new", ["config.json"])
+    assert versions(folder) == {"config.json": "new"} and (tmp_path / "outside.txt").exists()
+
+
+def test_a_kill_at_any_moment_leaves_no_mixture_and_the_next_export_recovers(tmp_path, monkeypatch):
+    write_folder(folder := tmp_path / "out", "old")
+    whole, moments, replace = versions(folder).keys(), [], Path.replace
+
+    def recorded(source, target):
+        replace(source, target)
+        moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", recorded)
+        write_folder(folder, "new")
+    assert len(moments) > 2 * len(whole)
+    for moment in moments:
+        found = versions(moment)
+        assert len(set(found.values())) <= 1 and ("model.onnx" not in found or found.keys() == whole)
+        write_folder(moment, "next", ["model.onnx"])
+        assert versions(moment) == {"model.onnx": "next"}
