@@ -5,6 +5,7 @@ import importlib.util
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from fxq.errors import FxqError, first_line, some, warn
@@ -48,6 +49,7 @@ def write_ncnn(graph: Graph, model: ir.Model, table: str, path: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_model(model, source := Path(folder, "model.onnx"), _MOST_BYTES)
         _repeat_lone_axes(copy := ir.load(source))
+        _drop_infinite_bounds(copy)
         save_model(copy, source := Path(folder, "for_pnnx.onnx"), _MOST_BYTES)
         network = Network.converted(source)
     done = network.quantize(weights)
@@ -96,6 +98,14 @@ def _repeat_lone_axes(model: ir.Model) -> None:
             twice = ir.tensor(axes.const_value.numpy().repeat(2), name=f"repeated_axis_{index}")
             model.graph.register_initializer(value := ir.val(twice.name, twice.dtype, [2], const_value=twice))
             node.replace_input_with(1, value)
+
+
+def _drop_infinite_bounds(model: ir.Model) -> None:
+    """ncnn cannot read the "inf" that pnnx would write."""
+    for node in (node for node in model.graph if node.op_type == "Clip"):
+        for port, bound in enumerate(node.inputs[1:], 1):
+            if bound and bound.const_value is not None and np.isinf(bound.const_value.numpy()):
+                node.replace_input_with(port, None)
 
 
 def _account_for(graph: Graph, converted: int) -> None:

@@ -68,6 +68,7 @@ def fit_to_float16(graph: ir.Graph, path: Path, inputs: Sequence[Tensor], *, are
         for value, found in ranges.items()
         if not _fits(max(found.high, 0) if value in masked else found.peak, ratios.get(value, 1.0), value in masked)
     }
+    unfit -= {value for value in unfit if value.is_initializer() and np.isinf(_array(value)).all()}  # it holds these
     for mask, way in masks.items():
         if unfit.isdisjoint(operand for value in way for reader in value.consumers() for operand in reader.inputs):
             _cut(mask)

@@ -20,6 +20,7 @@ from fxq.targets.target import Target
 
 # By default it computes in bfloat16 or float16 where the CPU can, and rounds the input of a weight-only layer to int8.
 _FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+_FAR_START = -(2**31)
 
 
 class _OpenVino(Runtime):
@@ -39,6 +40,17 @@ class _OpenVino(Runtime):
             return None
         site = op.output.sole_consumer if op.inputs[0].sole_consumer else None
         return site.output if site and isinstance(site.quantizer, ActivationQuantizer) else None
+
+    def polish(self, graph: Any) -> None:
+        """It drops a Slice from 0 before a GatherElements, and then refuses the shapes. A far start means 0 too."""
+        import onnx_ir as ir  # importing the ONNX libraries takes seconds
+
+        for node in graph.all_nodes():
+            is_gathered = node.op_type == "Slice" and any(n.op_type == "GatherElements" for n in node.successors())
+            if is_gathered and (starts := node.inputs[1].const_value) is not None and not starts.numpy().any():
+                far = ir.node("Constant", [], {"value": ir.tensor(starts.numpy() + _FAR_START)})
+                node.prepend(far)
+                node.replace_input_with(1, far.outputs[0])
 
     def in_full_precision(self) -> Runtime:
         return _InFullPrecision()

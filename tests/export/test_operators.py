@@ -90,6 +90,12 @@ def test_openvino_computes_what_was_corrected(path):
     assert mismatches(cases, path, runtime=in_openvino) == {}
 
 
+@pytest.mark.exhaustive
+def test_openvino_transforms_along_any_axis(path):
+    cases = [lambda line: torch.fft.irfft(torch.fft.rfft(line) * 2), lambda image: torch.fft.ifft(image, dim=2)]
+    assert mismatches(cases, path, runtime=in_openvino) == {}
+
+
 def test_corrections_reach_into_branches_and_into_other_operators(path):
     cases = [
         lambda x: torch.cond(x[2, 0] > 0, F.logsigmoid, torch.neg, (x,)),

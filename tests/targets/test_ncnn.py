@@ -86,3 +86,10 @@ def test_without_the_converter_there_is_no_table(path, monkeypatch):
 def test_a_trained_layer_that_ncnn_leaves_float_is_named(path):
     with pytest.warns(fxq.AccuracyWarning, match="run line, rows in float"):
         fxq.prepare_qat(mixed(), images(), target="ncnn").export(path)
+
+
+@pytest.mark.exhaustive
+def test_a_clamp_on_one_side_loads(path):
+    model = Lambda(lambda m, x: m.b(m.a(x).clamp(min=0.1)), a=nn.Conv2d(3, 8, 1), b=nn.Conv2d(8, 8, 1))
+    fxq.quantize(model, batches := images(), target="ncnn", effort="fast").export(path)
+    assert sqnr(model(batches[0]), in_ncnn(path, batches[0])) > 30

@@ -131,6 +131,16 @@ def test_openvino_runs_its_file_on_integer_kernels(path):
 
 
 @pytest.mark.exhaustive
+def test_openvino_gathers_from_a_slice(path):
+    def forward(m, x):
+        return m.a(x)[..., :4].gather(1, x[..., :4].argsort(1))
+
+    quantized = fxq.quantize(Lambda(forward, a=nn.Linear(8, 8)), batches := noise(4, 6, 8), target="openvino")
+    quantized.export(path)
+    assert fxq.verify(quantized, path, batches).sqnr > 30
+
+
+@pytest.mark.exhaustive
 def test_openvino_pools_integers(path):
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(16, 16, 3)).eval()
     quantized = fxq.quantize(model, batches := images(size=16), target="openvino", effort="fast")

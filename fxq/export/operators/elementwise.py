@@ -33,6 +33,22 @@ def _log_add_exp2(left: Tensor, right: Tensor) -> Tensor:
     return log_add_exp(left * math.log(2), right * math.log(2)) / math.log(2)
 
 
+@corrects("log1p special_log1p")
+def _log1p(values: Tensor) -> Tensor | None:
+    """Adds back what `1 + x` rounds away of a small `x`."""
+    if values.is_complex():
+        return None
+    small = (values := as_float(values)).clamp(-0.5, 0.5)
+    rounded = 1 + small
+    return (1 + values).log() + (small - (rounded - 1)) / rounded
+
+
+@corrects("expm1 special_expm1")
+def _expm1(values: Tensor) -> Tensor | None:
+    """Unlike `exp(x) - 1`, this keeps the digits of a small `x`."""
+    return None if values.is_complex() else (values / 2).tanh() * (as_float(values).exp() + 1)
+
+
 @corrects("rrelu")
 def _rrelu(values: Tensor, lower: float, upper: float, training: bool, _: object) -> Tensor | None:
     return None if training else F.leaky_relu(values, (lower + upper) / 2)
@@ -40,17 +56,32 @@ def _rrelu(values: Tensor, lower: float, upper: float, training: bool, _: object
 
 @corrects("clamp clip hardtanh")
 def _clamp(values: Tensor, low: Any, high: Any) -> Tensor | None:
-    """The exporter finds no overload for one integer and one float bound."""
+    """ONNX takes a missing bound for the largest float. The exporter has no overload for an integer and a float."""
+    if values.is_floating_point() and (low is None) != (high is None):
+        return _clamp_between(values, -math.inf if low is None else low, math.inf if high is None else high)
     kinds = {isinstance(bound, float | torch.SymFloat) for bound in (low, high) if bound is not None}
-    if len(kinds) < 2:
-        return None
-    values = as_float(values)
+    return _clamp_between(as_float(values), low, high) if len(kinds) == 2 else None
+
+
+@corrects("clamp_min")
+def _clamp_min(values: Tensor, low: Any) -> Tensor | None:
+    return _clamp(values, low, None)
+
+
+@corrects("clamp_max")
+def _clamp_max(values: Tensor, high: Any) -> Tensor | None:
+    return _clamp(values, None, high)
+
+
+def _clamp_between(values: Tensor, low: Any, high: Any) -> Tensor:
     if isinstance(low, int | float) and isinstance(high, int | float):
         return values.clamp(float(low), float(high))
     return values.maximum(as_tensor(low, values.dtype)).minimum(as_tensor(high, values.dtype))
 
 
+@corrects("signbit")
 def _has_sign_bit(values: Tensor) -> Tensor:
+    values = as_float(values)
     return (values < 0) | (values.reciprocal() < 0)  # the second finds -0.0
 
 

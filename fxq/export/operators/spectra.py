@@ -1,4 +1,8 @@
-"""Fourier transforms."""
+"""Fourier transforms.
+
+All become two-sided transforms of a complex matrix's rows. OpenVINO transforms axis 1 whichever the file names, and
+gets one-sided transforms wrong. For those, ONNX also infers wrong shapes at a dynamic length.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq._support.internals import fft_of_complex, fft_of_reals
-from fxq.export.operators.building import along, as_tensor, is_static
+from fxq._support.internals import fft_of_complex
+from fxq.export.operators.building import along, as_tensor
 from fxq.export.operators.complex_numbers import parts
 from fxq.export.operators.table import corrects
 
@@ -21,25 +25,36 @@ def _mirrored(half: Tensor, axis: int, length: int) -> Tensor:
     return torch.complex(real, imaginary * along(1 - 2 * (sources < bins).to(real.dtype), axis, half.dim()))
 
 
+def _transformed(values: Tensor, axes: Sequence[int], normalization: int, forward: bool) -> Tensor:
+    """One axis at a time, as the rows of a matrix."""
+    for axis in axes:
+        real, imaginary = (part.transpose(axis, -1) for part in parts(values))
+        rows = torch.complex(*(part.reshape(-1, real.shape[-1]) for part in (real, imaginary)))
+        results = parts(fft_of_complex(rows, [1], normalization, forward))
+        values = torch.complex(*(part.reshape(real.shape).transpose(axis, -1) for part in results))
+    return values
+
+
+@corrects("_fft_c2c")
+def _complex_fft(values: Tensor, axes: Sequence[int], normalization: int, forward: bool) -> Tensor | None:
+    is_of_rows = values.dim() == 2 and list(axes) == [1]
+    return None if is_of_rows else _transformed(values, axes, normalization, forward)
+
+
 @corrects("_fft_r2c")
-def _real_fft(values: Tensor, axes: Sequence[int], normalization: int, onesided: bool) -> Tensor | None:
-    """One axis first, so that the file states the shape in between. ONNX infers a wrong one at a dynamic length."""
+def _real_fft(values: Tensor, axes: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     *others, last = axes
-    if not others or is_static(values.shape[last]):
-        return None
-    half = fft_of_reals(values, [last], normalization, onesided)
-    return fft_of_complex(half, others, normalization, True)
+    spectrum = _transformed(torch.complex(values, torch.zeros_like(values)), [last], normalization, True)
+    if onesided:
+        spectrum = torch.complex(*(part.narrow(last, 0, values.shape[last] // 2 + 1) for part in parts(spectrum)))
+    return _transformed(spectrum, others, normalization, True)
 
 
 @corrects("_fft_c2r")
-def _inverse_real_fft(half: Tensor, axes: Sequence[int], normalization: int, length: int) -> Tensor | None:
-    """ONNX infers a wrong shape for a one-sided inverse of dynamic length, and ONNX Runtime then fails."""
-    if is_static(length):
-        return None
+def _inverse_real_fft(half: Tensor, axes: Sequence[int], normalization: int, length: int) -> Tensor:
     *others, last = axes
-    if others:
-        half = fft_of_complex(half, others, normalization, False)
-    return parts(fft_of_complex(_mirrored(half, last, length), [last], normalization, False))[0]
+    whole = _mirrored(_transformed(half, others, normalization, False), last, length)
+    return parts(_transformed(whole, [last], normalization, False))[0]
 
 
 def _overlap_add(frames: Tensor, hop: int) -> Tensor:
@@ -68,9 +83,7 @@ def _istft(
     window = F.pad(window, ((size - window_length) // 2, (size - window_length + 1) // 2))
     spectrum = spectrum.transpose(-1, -2)
     whole = spectrum if returns_complex else _mirrored(spectrum, -1, size)
-    # As a matrix, since OpenVINO transforms axis 1 whichever the file names.
-    rows = torch.complex(*(part.reshape(-1, size) for part in parts(whole)))
-    frames = [part.reshape(whole.shape) for part in parts(torch.fft.ifft(rows, norm="ortho" if normalized else None))]
+    frames = parts(torch.fft.ifft(whole, norm="ortho" if normalized else None))
     start = size // 2 if centred else 0
     covered = size + hop * (count - 1)
     end: Any = covered - start if length is None else torch.sym_min(covered, start + length)
