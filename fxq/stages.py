@@ -11,14 +11,16 @@ from typing import Any
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
 from fxq.calibration.calibrator import calibrate
-from fxq.execution.sample import sample_from
+from fxq.calibration.reservoir import Reservoir
+from fxq.execution.executor import Executor
+from fxq.execution.sample import feeds_from
 from fxq.ir.graph import Graph
 from fxq.passes.adaround import DEFAULT_STEPS, AdaRound
 from fxq.passes.balancing import Together
 from fxq.passes.bias_correction import CorrectBiases
 from fxq.passes.equalization import Equalize
 from fxq.passes.gptq import Gptq
-from fxq.passes.protocol import Pass, Samples, run_pass
+from fxq.passes.protocol import Pass, Samples, ensure_plan, run_pass
 from fxq.passes.smoothquant import SmoothQuant
 from fxq.quant.overrides import Overrides, resolve_overrides
 from fxq.quant.placement import Placement
@@ -89,4 +91,12 @@ def learn_rounding(graph: Graph, batches: Iterable[Any], *, steps: int = DEFAULT
 @exclusively()
 @without_autocast()
 def _run(work: Pass, graph: Graph, batches: Iterable[Any]) -> bool:
-    return run_pass(work, graph, Samples(sample_from(graph, batches)))
+    if isinstance(batches, Samples):
+        return run_pass(work, graph, batches)
+    ensure_plan(graph)
+    reservoir, executor, observers = Reservoir(), Executor(graph), work._calibration_observers(graph)
+    for feed in feeds_from(graph, batches):
+        reservoir.add(graph, feed)
+        if observers:  # ranges must see every batch
+            executor(feed, observers)
+    return run_pass(work, graph, Samples(reservoir.sample(graph).typical))

@@ -9,9 +9,10 @@ import torch
 from fxq._support.threads import exclusively
 
 _backends: Any = torch.backends
+# Each inherits from those before it, and reads as if it were set itself. In this order, only those that are set change.
 _SETTINGS = {
-    "cuda": (_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn),
-    "cpu": (_backends.mkldnn.matmul, _backends.mkldnn.conv, _backends.mkldnn.rnn),
+    "cuda": (_backends, _backends.cudnn, _backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn),
+    "cpu": (_backends, _backends.mkldnn.matmul, _backends.mkldnn.conv, _backends.mkldnn.rnn),
 }
 
 
@@ -27,7 +28,7 @@ def without_autocast() -> Iterator[None]:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Do not capture inside: `torch.export` reads these settings through their older names, which then raise."""
     with without_autocast(), ExitStack() as restore:
-        if device.type == "cuda" or _lowered(device):  # on the CPU, threads that only compute need not take turns
+        if device.type == "cuda" or any(_lowered(device)):  # on the CPU, threads that only compute need not take turns
             restore.enter_context(exclusively())
         for setting in _lowered(device):
             restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
@@ -35,5 +36,14 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _lowered(device: torch.device) -> list[Any]:
-    return [setting for setting in _SETTINGS.get(device.type, ()) if setting.fp32_precision not in ("ieee", "none")]
+@contextmanager
+def without_inherited_precision() -> Iterator[None]:
+    """For `torch.export`, which writes back what each backend inherits as if it were that backend's own setting."""
+    with exclusively(), ExitStack() as restore:
+        restore.callback(setattr, _backends, "fp32_precision", _backends.fp32_precision)
+        _backends.fp32_precision = "none"
+        yield
+
+
+def _lowered(device: torch.device) -> Iterator[Any]:
+    return (setting for setting in _SETTINGS.get(device.type, ()) if setting.fp32_precision not in ("ieee", "none"))

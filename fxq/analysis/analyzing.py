@@ -1,8 +1,9 @@
 """Which layers hurt, and why."""
 
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from fxq.analysis.capture_check import AGAINST_THE_MODEL
 from fxq.analysis.findings import Histogram, LayerReport
 from fxq.analysis.report import Report
 from fxq.analysis.sensitivity import errors_alone
+from fxq.calibration.calibrator import Calibrator
+from fxq.calibration.reservoir import Reservoir
 from fxq.capture.batches import Select
 from fxq.errors import FxqError
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed
+from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError
 from fxq.execution.meter import Error, ErrorMeter, compared, thinned
 from fxq.execution.reference import Reference
@@ -39,7 +42,8 @@ from fxq.quant.ownership import (
 )
 
 _BINS = 48
-_MOST_KEPT = 1 << 16  # values of each tensor in each batch
+_MOST_READ = 1024  # samples of an iterator or a loader, which may have no end
+_MOST_KEPT = 1 << 13  # values of each tensor for each sample
 
 
 @exclusively()
@@ -55,8 +59,9 @@ def analyze(
     """Measure the error that each layer causes at the model's output.
 
     Args:
-        batches: as for `quantize`. Only the leading ones are read.
-        samples: how many to measure on. Each costs about one forward pass for each layer.
+        batches: as for `quantize`. Of an iterator or a loader, the first 1,024 samples are read.
+        samples: how many to measure on, beside the loudest and the quietest. Each costs about one forward pass for
+            each layer.
         metric: a function from a model to a score, where higher is better. It is called once for each layer, with
             only that layer quantized, and the layers are then ordered by it.
         inputs: a function from a batch to the model's arguments.
@@ -69,7 +74,7 @@ def analyze(
         FxqError: if `quantized` is not a quantized model, or a batch does not fit it.
     """
     graph = graph_of(quantized)
-    feeds = leading_feeds(graph, batches, samples, inputs)
+    feeds = surveyed(graph, batches, samples, inputs)
     layers = quantized_layers(graph)
     owned = _owned_sites(graph, layers)
     with showing_progress(progress):
@@ -78,6 +83,7 @@ def analyze(
         alone = of_weights | errors_alone(graph, feeds, {op: groups[op] for op in layers if owned[op]})
         drops = _metric_drops(graph, groups, metric) if metric else {}
     advice = measured_advice(graph, feeds, noise_by_move(graph, feeds))
+    advice = advice if advice and advice.helps else None
     total, accumulated, values = _trace(graph, feeds, layers)
     errors = [*Reference(graph, feeds).measure(graph).errors(), *of_capture(quantized)]
     reports = [
@@ -125,6 +131,22 @@ def graph_of(quantized: object) -> Graph:
 def of_capture(quantized: QuantizedModel) -> list[OutputError]:
     """What `quantize` found between the graph and the user's module, which is not at hand any more."""
     return [error for error in quantized.output_errors if error.name == AGAINST_THE_MODEL]
+
+
+def surveyed(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:
+    """Feeds that stand for the batches: so many typical samples, and the loudest and the quietest."""
+    if type(samples) is not int or samples < 1:
+        raise FxqError(f"samples must be a positive integer, not {samples!r}.")
+    calibrator, reservoir = Calibrator(graph, "minmax"), Reservoir(fewest=samples, piece=min(8, samples))
+    unread = math.inf if isinstance(batches, Sequence) else max(samples, _MOST_READ)
+    for feed in feeds_from(graph, batches, inputs):
+        for described, tensor in zip(graph._signature.inputs, feed.inputs, strict=True):
+            if tensor.isnan().any():
+                raise FxqError(f"There is NaN in the input {described.name!r}. Repair or drop that batch.")
+        reservoir.add(graph, feed, calibrator.observe(feed))
+        if (unread := unread - samples_in(feed)) <= 0:
+            break
+    return reservoir.sample(graph).survey(samples)
 
 
 def leading_feeds(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:
@@ -193,11 +215,13 @@ def _trace(
     sites = {op: site for op, own in layers.items() if (site := site_of(own[0].input))}
 
     def observe_output(op: Operation, result: Tensor, feed: Feed) -> None:
-        seen[op].append(thinned(result, feed, _MOST_KEPT))
+        seen[op].append(thinned(result, feed, _MOST_KEPT * samples_in(feed)))
 
     def observe_input(site: Operation, tensor: Tensor, feed: Feed) -> None:
         if (rows := feed.rows(tensor)).numel():
-            values[site].append((thinned(rows, Feed(()), _MOST_KEPT).float(), torch.stack(rows.aminmax())))
+            values[site].append(
+                (thinned(rows, Feed(()), _MOST_KEPT * samples_in(feed)).float(), torch.stack(rows.aminmax()))
+            )
 
     of_outputs = {op.output: functools.partial(observe_output, op) for op in layers}
     of_inputs = {site.output: functools.partial(observe_input, site) for site in sites.values()}
@@ -206,9 +230,10 @@ def _trace(
         Executor(graph, quantized=True).run(feeds, of_outputs),
     )
     for wanted, actual, feed in zip(*runs, feeds, strict=True):
-        total.add(compared(graph, wanted, feed), compared(graph, actual, feed))
+        total.add(compared(graph, wanted, feed), compared(graph, actual, feed), weight=feed.weight)
         for op, meter in meters.items():
-            meter.add(*([own] for own in seen.pop(op)))
+            in_float, quantized = seen.pop(op)
+            meter.add([in_float], [quantized], weight=feed.weight)
     inputs = {op: list(map(torch.cat, zip(*values[site], strict=True))) for op, site in sites.items() if values[site]}
     return total.error(), {op: meter.error() for op, meter in meters.items()}, inputs
 

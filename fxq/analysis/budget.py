@@ -14,8 +14,9 @@ from torch import nn
 
 from fxq._support.distributed import gathered
 from fxq.analysis.sensitivity import errors_alone
+from fxq.calibration.reservoir import Sample
+from fxq.calibration.tails import Tails
 from fxq.errors import FxqError
-from fxq.execution.feeds import Feed
 from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.reference import Reference
 from fxq.execution.sample import leading
@@ -24,7 +25,7 @@ from fxq.ir.layers import all_layers
 from fxq.passes.bias_correction import CorrectBiases
 from fxq.passes.protocol import Samples, run_pass
 from fxq.passes.raising import Raised, Raiser, cheapest_first
-from fxq.passes.trials import split
+from fxq.passes.trials import fitted, split
 from fxq.quant.overrides import Overrides
 from fxq.quant.ownership import activation_quantizers_by_move, quantized_layers, quantizers_by_move
 from fxq.quant.placement import Placement
@@ -53,7 +54,7 @@ class _Outcome:
         return min(error.worst_db for error in self.errors)
 
     def meets(self, budget: Budget) -> bool:
-        return self.sqnr >= (budget.min_sqnr or -math.inf) and self.drop <= (budget.max_drop or 0)
+        return (budget.min_sqnr is None or self.sqnr >= budget.min_sqnr) and self.drop <= (budget.max_drop or 0)
 
     def describe(self, budget: Budget) -> str:
         return f"{self.sqnr:.1f} dB" + (f" and a drop of {self.drop:.4g}" if budget.metric else "")
@@ -61,7 +62,7 @@ class _Outcome:
 
 def meet_budget(
     graph: Graph,
-    sample: list[Feed],
+    sample: Sample,
     budget: Budget,
     placement: Placement,
     overrides: Overrides | None,
@@ -75,10 +76,14 @@ def meet_budget(
         if best.meets(budget):
             break
     if not best.meets(budget):
+        reached = (
+            f"with {_count(raised)} raised, the best was {best.describe(budget)}, from {start.describe(budget)}"
+            if raised
+            else f"the model has {start.describe(budget)}, and no layer can be raised"
+        )
         raise FxqError(
-            f"The budget cannot be met: with {_count(raised)} raised, the best was {best.describe(budget)}, from "
-            f"{start.describe(budget)}. The worst is {worst_of(best.errors)}. Loosen the budget, name the outputs that "
-            "count, drop overrides that hold layers down, or train with prepare_qat."
+            f"The budget cannot be met: {reached}. The worst is {worst_of(best.errors)}. Loosen the budget, name the "
+            f"outputs that count, {'drop the overrides, ' * bool(overrides)}or train with prepare_qat."
         )
     note = _note(graph, raised, start.describe(budget), best.describe(budget))
     graph._become(search.rebuilt(raised))
@@ -88,14 +93,15 @@ def meet_budget(
 
 class _Search:
     def __init__(
-        self, graph: Graph, sample: list[Feed], budget: Budget, placement: Placement, overrides: Overrides | None
+        self, graph: Graph, sample: Sample, budget: Budget, placement: Placement, overrides: Overrides | None
     ) -> None:
-        self.budget, self._raiser = budget, Raiser(graph, placement, overrides, sample)
-        self._held_out, self._fitted = split(graph, sample)
-        self._reference, self._float_score = Reference(graph, self._held_out), self._score(self._raiser.in_float)
+        self.budget, self._raiser = budget, Raiser(graph, placement, overrides, sample.feeds)
+        self._sample, held_out = split(graph, sample)
+        self._reference, self._fitted = Reference(graph, self._sample.survey(held_out)), fitted(self._sample, held_out)
+        self._tails, self._float_score = Tails(graph, self._sample), self._score(self._raiser.in_float)
 
     def measure(self, graph: Graph) -> _Outcome:
-        return _Outcome(self._reference.measure(graph).errors(), self._float_score - self._score(graph))
+        return _Outcome(self._tails.errors(graph, self._reference), self._float_score - self._score(graph))
 
     def climb(self, raised: Raised, level: Scheme | None) -> tuple[Raised, _Outcome]:
         """The fewest further layers at `level` that meet the budget, or else all."""
@@ -105,7 +111,7 @@ class _Search:
         keeps_weights = level and level.activations and level.weights.bits <= weight_bits
         groups = (activation_quantizers_by_move if keeps_weights else quantizers_by_move)(current)
         acting = {move: group for move, group in groups.items() if group}
-        alone = errors_alone(current, leading(self._held_out, _RANKING_SAMPLES), acting)
+        alone = errors_alone(current, self._sample.survey(_RANKING_SAMPLES), acting)
         noise = dict.fromkeys(groups, 0.0) | {move: 10 ** (-error.sqnr / 10) for move, error in alone.items()}
         # With every layer float, nothing would be quantized.
         moves = (move for move in cheapest_first(current, noise, self._raiser.held) if level or len(move) < len(layers))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from fxq.analysis.advice import measured_advice
 from fxq.calibration.calibrator import activation_sites
+from fxq.calibration.reservoir import Sample
 from fxq.errors import SpeedWarning, warn
-from fxq.execution.feeds import Feed
+from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.padding import may_be_mask
-from fxq.execution.sample import leading, samples_in
 from fxq.ir.graph import Graph
 from fxq.passes.rescue import noise_by_move
 from fxq.quant.costs import expected_costs
@@ -19,21 +19,21 @@ _LEAST_TELLING_COST = 1e8  # products, or a millisecond; below that, the runtime
 _MORE_EFFORT = {"fast": "effort='balanced', ", "balanced": "effort='best', "}
 
 
-def warn_if_inaccurate(graph: Graph, sample: list[Feed], errors: Sequence[OutputError], effort: str) -> None:
+def warn_if_inaccurate(graph: Graph, sample: Sample, errors: Sequence[OutputError], effort: str) -> None:
     if not (error := worst_of(errors)).is_far:
         return
-    noise = noise_by_move(graph, sample)
+    noise = noise_by_move(graph, sample.typical)
     shares = Counter[str]()
     for move, own in noise.items():
         shares.update({op.module or op.name: own / len(move) / (sum(noise.values()) or 1) for op in move})
     worst = ", ".join(f"{name} ({share:.0%})" for name, share in shares.most_common(3) if share >= 0.01)
-    advice = measured_advice(graph, leading(sample, _ADVISING_SAMPLES), noise)
+    advice = measured_advice(graph, sample.survey(_ADVISING_SAMPLES), noise)
     warn(
         f"The quantized model is far from the float one on calibration samples ({error}). "
         + (f"The worst layers are {worst}, by their estimated share of the error. " if worst else "")
-        + (f"As measured, {advice}. " if advice else "Keeping a few layers float was not found to help. ")
-        + f"Check the task's own score. What has not been tried: {_MORE_EFFORT.get(effort, '')}more bits, min_sqnr=, "
-        "more typical batches."
+        + (f"As measured, {advice}. " if advice else "")
+        + f"Check the task's own score. These may help: {_MORE_EFFORT.get(effort, '')}more bits, min_sqnr=, more "
+        "typical batches."
         + " If that output does not matter, name those that do with outputs=."
         * (len(graph.outputs) > 1)
     )

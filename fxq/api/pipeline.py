@@ -215,16 +215,16 @@ def _calibrated(
 def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Recipe) -> QuantizedModel:
     graph, sample = calibrated.graph, calibrated.sample
     with failing_together():
-        of_capture = check_capture(model, graph, sample)
-        warn_if_constant(graph, sample)
-    errors = refine(graph, sample, steps)
+        of_capture = check_capture(model, graph, sample.typical)
+        warn_if_constant(graph, sample.feeds)
+    errors = refine(graph, sample, steps, headroom=recipe.ranges is None and recipe.effort != "fast")
     if recipe.min_sqnr is not None or recipe.metric is not None:
         budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop)
         errors = meet_budget(graph, sample, budget, recipe.placement, recipe.overrides)
     if not recipe.for_training:  # training is the remedy
         warn_if_inaccurate(graph, sample, errors, recipe.effort)
         warn_if_no_faster(graph)
-    graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample[0], 2)).inputs]
+    graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample.typical[0], 2)).inputs]
     quantized = QuantizedModel(graph)
     quantized.output_errors = [*errors, *of_capture]
     quantized.sqnr = min(error.worst_db for error in quantized.output_errors)

@@ -14,12 +14,12 @@ from torch import Tensor
 from fxq._support.distributed import failing_together
 from fxq._support.progress import track
 from fxq._support.threads import exclusively
-from fxq.calibration.discarded import useful_range, without_masks
+from fxq.calibration.discarded import coverable_range, useful_range, without_masks
 from fxq.calibration.ranges import METHODS, weight_range
-from fxq.calibration.statistics import Statistics
+from fxq.calibration.statistics import Recorder, Statistics
 from fxq.errors import FxqError, check_choice, some
 from fxq.execution.executor import Executor, Observer, Observers, together
-from fxq.execution.feeds import Feed
+from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.sample import feeds_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, note_limit
@@ -55,26 +55,36 @@ class Calibrator:
     def __init__(self, graph: Graph, ranges: str) -> None:
         check_choice("range method", ranges, METHODS)
         self._ranges = ranges
-        self._statistics: dict[str, Statistics] = {}
+        self._recorders: dict[str, Recorder] = {}
+        self._peaks, self._finite_batches = torch.zeros(2, 1, device=graph.device)
         self._idle_runs = itertools.count()
         self._attach(graph)
 
     def move_to(self, graph: Graph) -> bool:
         """Go on with another capture of the same model. Returns False if its quantizers are not the same."""
-        names = set(self._statistics)
+        names = set(self._recorders)
         self._attach(graph)
-        return names == set(self._statistics)
+        return names == set(self._recorders)
 
-    def observe(self, feed: Feed, others: Observers | None = None) -> None:
-        """Where there is nothing to measure, as for a language model's weights alone, a few runs show that it fits."""
-        is_idle = not (others or self._sets_ranges or any(own.is_floating_point() for own in feed.inputs))
-        if not is_idle or next(self._idle_runs) < _MOST_IDLE_RUNS:
-            self._executor(feed, together(self.observers, others or {}))
+    def observe(self, feed: Feed, others: Observers | None = None) -> Tensor | None:
+        """Returns the peak of each sample in each tensor that is observed, with a row for each sample.
+
+        Where there is nothing to measure, as for a language model's weights alone, a few runs show that it fits.
+        """
+        is_idle = not (others or self._sets_ranges or any(tensor.is_floating_point() for tensor in feed.inputs))
+        if is_idle and next(self._idle_runs) >= _MOST_IDLE_RUNS:
+            return None
+        self._executor(feed, together(self.observers, others or {}))
+        if not (ends := [end.expand(samples_in(feed)) for one in self._recorders.values() for end in one.latest]):
+            return None
+        peaks = torch.linalg.vector_norm(torch.stack(ends, 1).unflatten(1, (-1, 2)), math.inf, dim=2)
+        self._peaks = self._peaks.maximum(peaks.amax(0))
+        self._finite_batches = self._finite_batches + (self._peaks < math.inf)
+        return None if is_idle else peaks
 
     def finish(self, *, keeps_unreached: bool = False) -> None:
         """`keeps_unreached` is for training, whose checkpoints must fit whatever the batches."""
-        self.set_activation_ranges()
-        self._drop_unreached(keeps_unreached)
+        self._drop_unreached(self.set_activation_ranges(), keeps_unreached)
         layers = all_layers(self._graph)
         for layer in layers:
             fit_weight(layer, clip=self._ranges == "mse")
@@ -82,25 +92,22 @@ class Calibrator:
         wide = (own for own in layers if _wants_unbiased_scale(own) and not is_quick_to_search(own.weight.shape))
         note_limit("no search for the scales of wide filters", wide)
 
-    def set_activation_ranges(self) -> None:
+    def set_activation_ranges(self) -> list[Operation]:
+        """Returns the quantizers that no value has reached."""
         with failing_together():
             self._check_finite()
-        for statistics in self._statistics.values():
-            statistics.merge_ranks()
+        sites = activation_sites(self._graph)
+        seen = {site: self._recorders[self._keys[site.inputs[0]]].statistics().of_all_ranks() for site in sites}
         covered: dict[ActivationQuantizer, list[Statistics]] = {}
-        for op in activation_sites(self._graph):
-            record = self._statistics[self._keys[op.inputs[0]]].within(*useful_range(op.output))
-            # The kernel absorbs an equalized ReLU6 only if the range ends below the bound of every channel.
-            if (clamp := op.inputs[0].producer) and clamp.type == "clamp" and clamp._origin.get("smooths"):
-                record = record.within(-math.inf, clamp["max"].value.amin())
-            covered.setdefault(op.quantizer, []).append(record)  # type: ignore[arg-type]
+        for site, statistics in seen.items():
+            covered.setdefault(site._operator, []).append(statistics.within(*coverable_range(site)))
         for quantizer, records in covered.items():
             _set_range(quantizer, functools.reduce(operator.add, records), self._ranges)
+        return [site for site in sites if not seen[site].has_values]
 
-    def _drop_unreached(self, only_tell: bool) -> None:
+    def _drop_unreached(self, unreached: list[Operation], only_tell: bool) -> None:
         """A range that no value has shaped is a guess, as for an expert that no token chose."""
-        graph, sites = self._graph, activation_sites(self._graph)
-        unreached = [site for site in sites if not self._statistics[self._keys[site.inputs[0]]].has_values]
+        graph = self._graph
         layers = [layer for layer in all_layers(graph) if site_of(layer.input) in unreached]
         if layers and not any(note.startswith("Calibration never") for note in graph._notes):
             result = "the range of their input is a guess" if only_tell else "their input stays float"
@@ -126,16 +133,15 @@ class Calibrator:
         # Names shift when another capture adds arithmetic on sizes; the order of the observed values does not.
         self._keys = {v: f"{index}:{v.producer and v.producer.module}" for index, v in enumerate(observed)}
         ranged = {op.inputs[0] for op in activation_sites(graph)} if self._ranges != "minmax" else set()
-        self._statistics = {
-            key: self._statistics.get(key) or Statistics(graph.device, histogram=variable in ranged)
+        self._recorders = {
+            key: self._recorders.get(key) or Recorder(graph.device, histogram=variable in ranged)
             for variable, key in self._keys.items()
         }
         self.observers = {variable: self._observer(variable) for variable in observed}
         self._executor = Executor(graph)
 
     def _observer(self, variable: Variable) -> Observer:
-        statistics = self._statistics[self._keys[variable]]
-
+        recorder = self._recorders[self._keys[variable]]
         floor = useful_range(site.output)[0] if (site := variable.sole_consumer) and site.quantizer else -math.inf
         # Once channels are rescaled, each has a floor of its own.
         floors = floor if isinstance(floor, Tensor) and floor.amin() < floor.amax() else None
@@ -144,35 +150,30 @@ class Calibrator:
         def observe_range(values: Tensor, feed: Feed) -> None:
             values = unmasked(values) if floors is None else values.maximum(floors)
             # NaN in the padding of an input would reach real positions through attention.
-            statistics.update(feed.without_padding(values) if variable.producer else values)
+            recorder.update(feed.by_sample(feed.without_padding(values) if variable.producer else values))
 
         def observe_nan(values: Tensor, feed: Feed) -> None:
-            peak = values.amax().float() if values.numel() else values
-            statistics.update(peak.where(peak.isnan(), 0))  # infinity is fine here, as in a mask
+            samples = feed.by_sample(values).unsqueeze(-1)
+            peaks = samples.amax(list(range(1, samples.dim()))).float() if values.numel() else values
+            recorder.update(peaks.nan_to_num(math.nan, 0, 0))  # infinity is fine here, as in a mask
 
         return observe_range if variable in self._quantized else observe_nan
 
     def _check_finite(self) -> None:
-        records = list(self._statistics.values())
-        spans = torch.stack([record.high - record.low for record in records]).tolist()
-        faults = [
-            (record, variable, span)
-            for record, variable, span in zip(records, self._keys, spans, strict=True)
-            if not math.isfinite(span)
-        ]
-        if faults:
-            record, variable, span = min(faults, key=lambda fault: int(fault[0].finite_batches))
+        records = zip(self._finite_batches.tolist(), self._peaks.tolist(), self._keys, strict=False)
+        if faults := [(batch, peak, variable) for batch, peak, variable in records if not math.isfinite(peak)]:
+            batch, peak, variable = min(faults, key=lambda fault: fault[0])
             where = (
                 f"the output of {locate(variable.producer)}" if variable.producer else f"the input {variable.name!r}"
             )
             way_out = (
                 "Repair or drop that batch"
-                if math.isnan(span)
+                if math.isnan(peak)
                 else "Repair that batch, or keep the layer that reads it float with overrides"
             )
             raise FxqError(
-                f"There is {'NaN' if math.isnan(span) else 'infinity'} in {where}, first in batch "
-                f"{int(record.finite_batches)} (counting from 0). {way_out}."
+                f"There is {'NaN' if math.isnan(peak) else 'infinity'} in {where}, first in batch "
+                f"{int(batch)} (counting from 0). {way_out}."
             )
 
 
@@ -191,7 +192,7 @@ def _set_range(quantizer: ActivationQuantizer, statistics: Statistics, ranges: s
     # Clipping buys finer steps, but a float format's steps follow the value, not the range.
     low, high = METHODS["minmax" if quantizer.format.exponent_bits else ranges](statistics, quantizer.format)
     # A tensor that was always zero gets an ordinary scale: a vanishing one would leave no room for the next bias.
-    quantizer.set_range(low, high.where(high.clamp(min=0) > low.clamp(max=0), 1.0))
+    quantizer.set_range(*torch.stack([low, high.where(high.clamp(min=0) > low.clamp(max=0), 1.0)]).to(quantizer.scale))
 
 
 def fit_weight(layer: Layer, *, clip: bool) -> None:

@@ -54,6 +54,15 @@ def useful_range(variable: Variable) -> tuple[Bound, Bound]:
     return _FLAT_BEYOND.get(op.type, _ALL)
 
 
+def coverable_range(site: Operation) -> tuple[float, float]:
+    """A quantizer's range ends within these."""
+    low, high = useful_range(site.output)
+    # The kernel absorbs an equalized ReLU6 only if the range ends below the bound of every channel.
+    if (clamp := site.inputs[0].producer) and clamp.type == "clamp" and clamp._origin.get("smooths"):
+        high = min(float(high), float(clamp["max"].value.amin()))
+    return float(low.amin()) if isinstance(low, Tensor) else low, float(high)
+
+
 def without_masks(variable: Variable) -> Callable[[Tensor], Tensor]:
     """From the values of a variable that is quantized, those that its range must cover."""
     site = next((op for op in variable.consumers if isinstance(op.quantizer, ActivationQuantizer)), None)

@@ -1,6 +1,5 @@
 """The one pass over the user's batches, during which it may turn out that more axes are dynamic."""
 
-import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +11,13 @@ from torch import Tensor
 from fxq._support.distributed import failing_together, gathered, is_merging
 from fxq._support.internals import tree_map_only
 from fxq.calibration.calibrator import Calibrator
+from fxq.calibration.reservoir import Reservoir
 from fxq.capture.axes import Axes
 from fxq.capture.batches import no_batches
 from fxq.errors import FxqError
 from fxq.execution.executor import Observers
 from fxq.execution.feeds import Feed
-from fxq.execution.sample import Reservoir, feed_from
+from fxq.execution.sample import feed_from
 from fxq.ir.graph import Graph
 from fxq.ir.signature import ShapeMismatchError
 
@@ -27,7 +27,7 @@ Arguments = Mapping[str, Any]
 class FirstPass:
     """Calibrates the graph that `build` captures and places, given an example and the axes to leave free.
 
-    `observers` gives further ones for each capture. Their feeds name the pieces that enter the sample.
+    `observers` gives further ones for each capture.
 
     Attributes:
         graph: the calibrated graph.
@@ -59,14 +59,13 @@ class FirstPass:
             for index, arguments in enumerate(itertools.chain([example if first is None else first], calls)):
                 try:
                     feed = self._bound(arguments)
-                    feed = dataclasses.replace(feed, kept=reservoir.add(self.graph, feed))
-                    self._calibrator.observe(feed, self._observers)
+                    reservoir.add(self.graph, feed, self._calibrator.observe(feed, self._observers))
                 except FxqError as error:
                     raise FxqError(f"In batch {index} (counting from 0): {error}") from error
         if is_merging():
             self._agree()
         self._calibrator.finish(keeps_unreached=for_training)
-        self.sample = reservoir.feeds()
+        self.sample = reservoir.sample(self.graph)
 
     def _capture(self) -> None:
         self.graph = self._build(self.example, self.varying)

@@ -25,7 +25,7 @@ def percentile(statistics: Statistics, format: Format) -> Range:
 def mse(statistics: Statistics, format: Format) -> Range:
     """The range with the least squared error, of rounding and clipping together."""
     values, counts = (tensor.double() for tensor in statistics.histogram())
-    shares = torch.logspace(0, -6, 73, base=2, device=values.device)
+    shares = torch.logspace(0, -6, 73, base=2)
     low, high = (
         end.flatten() for end in torch.meshgrid(statistics.low * shares, statistics.high * shares, indexing="ij")
     )
@@ -55,10 +55,10 @@ def kl(statistics: Statistics, format: Format) -> Range:
     levels, parts = min(2**format.bits, 1024), 8
     # The divergence ignores how far clipped values move, so it may not cut deeper than a thousandth of them.
     least = torch.stack(_between_quantiles(values, counts, 1e-3)).abs().amax()
-    peak, way = torch.maximum(-statistics.low, statistics.high), torch.linspace(0, 1, 64, device=least.device)
+    peak, way = torch.maximum(-statistics.low, statistics.high), torch.linspace(0, 1, 64)
     thresholds = peak ** (1 - way) * least**way
     low, high = statistics.low.maximum(-thresholds), statistics.high.minimum(thresholds)
-    edges = low[:, None].lerp(high[:, None], torch.linspace(0, 1, levels * parts + 1, device=low.device))
+    edges = low[:, None].lerp(high[:, None], torch.linspace(0, 1, levels * parts + 1))
     below = _cumulative(counts)[torch.searchsorted(values, edges, right=True)]
     inside = below.diff().unflatten(1, (levels, parts))
     clipped = inside.clone()

@@ -15,6 +15,7 @@ from fxq.errors import FxqError, first_line
 from fxq.execution.feeds import Feed
 from fxq.ir import schema
 from fxq.ir.graph import Graph
+from fxq.ir.operators import RECURRENT
 from fxq.ir.queries import locate
 from fxq.ir.sums import exact_linear, summing_sites
 from fxq.ir.views import Operation, Variable
@@ -30,7 +31,6 @@ _IN_PLACE: dict[Any, Any] = {
     _aten.clamp.default: _aten.clamp_.default,
     _aten.clamp.Tensor: _aten.clamp_.Tensor,
 }
-_RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 _NEVER_ALIAS = ("conv2d", "linear", "add")
 # With AVX-512, a large product is faster as a convolution: that runs in oneDNN, and MKL uses narrower vectors on AMD.
 _PREFERS_CONVOLUTION = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -136,7 +136,7 @@ class Executor:
                 return op._results(args[0])
         elif op._is_helper and op.type != "mul" and op not in self.stand_ins:
             function = _scale_and_shift
-        elif op.type in _RECURRENT and torch.is_grad_enabled():
+        elif op.type in RECURRENT and torch.is_grad_enabled():
             function = functools.partial(_differentiable_recurrence, function)
         elif in_place:
             function = _IN_PLACE.get(function, function)

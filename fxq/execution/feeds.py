@@ -1,7 +1,7 @@
 """Batches as a graph's flat inputs, and which of their positions are padding."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -38,18 +38,18 @@ class Feed:
     Attributes:
         inputs: its tensors, in the order of the graph's inputs.
         real: a (batch, length) mask of the positions that are not padding.
-        kept: while calibrating, those of its pieces that enter the sample, each with the index of its first sample.
+        weight: how many samples of the data each of its own stands for.
     """
 
     inputs: tuple[Tensor, ...]
     real: Tensor | None = None
-    kept: Mapping["Feed", int] | None = None
+    weight: float = 1.0
 
     @staticmethod
-    def of(graph: Graph, inputs: Sequence[Tensor]) -> "Feed":
+    def of(graph: Graph, inputs: Sequence[Tensor], weight: float = 1.0) -> "Feed":
         if not isinstance(padding := graph._padding, Padding):
-            return Feed(tuple(inputs))
-        return Feed(tuple(inputs), (inputs[padding.mask] != 0) == padding.is_real_if_set)
+            return Feed(tuple(inputs), None, weight)
+        return Feed(tuple(inputs), (inputs[padding.mask] != 0) == padding.is_real_if_set, weight)
 
     @cached_property
     def real_positions(self) -> Tensor:
@@ -61,19 +61,21 @@ class Feed:
         if all(tensor.device == device for tensor in self.inputs):
             return self
         real = None if self.real is None else self.real.to(device)
-        return Feed(tuple(tensor.to(device) for tensor in self.inputs), real, self.pieces)
+        return Feed(tuple(tensor.to(device) for tensor in self.inputs), real, self.weight)
 
     def at(self, variable: Variable) -> "Feed":
         """Without its mask, unless that holds for `variable`."""
         graph = variable.graph
         if self.real is None or (graph._padding and variable in graph._derived(Padding, graph._padding.variables)):
             return self
-        return dataclasses.replace(self, real=None, kept=self.pieces)
+        return dataclasses.replace(self, real=None)
 
-    @property
-    def pieces(self) -> Mapping["Feed", int]:
-        """The feeds of the sample that this one stands for."""
-        return {self: 0} if self.kept is None else self.kept
+    def by_sample(self, values: Tensor) -> Tensor:
+        """With a first axis that runs over the samples or, if none seems to, has size 1. The last axis stays last."""
+        count = samples_in(self)
+        if count in values.shape[:-1]:
+            return values.movedim(values.shape.index(count), 0)
+        return values.unflatten(0, (count, -1)) if values.dim() and not len(values) % count else values.unsqueeze(0)
 
     def real_rows(self, values: Tensor) -> Tensor | None:
         """The mask for all but the last axis of `values`, if those are the batch's positions."""
@@ -85,7 +87,26 @@ class Feed:
         """Padding becomes zero, which every range holds anyway."""
         return values if (real := self.real_rows(values)) is None else values.where(real.unsqueeze(-1), 0)
 
+    def refilled(self, values: Tensor) -> Tensor:
+        """Padding repeats the sample's real positions. Unlike `rows`, this does not wait for the device."""
+        if self.real_rows(values) is None:
+            return values
+        return values.flatten(0, -2).index_select(0, self._refilling).view(values.shape)
+
     def rows(self, values: Tensor, axis: int = -1) -> Tensor:
         """A row of channels, which lie along `axis`, for each position that is not padding."""
         rows = values.movedim(axis, -1).reshape(-1, values.shape[axis])
         return rows[self.real_positions.to(rows.device)] if axis == -1 and self.real_rows(values) is not None else rows
+
+    @cached_property
+    def _refilling(self) -> Tensor:
+        assert self.real is not None
+        places = torch.arange(self.real.numel(), device=self.real.device).view(self.real.shape)
+        real_first, lengths = self.real.int().argsort(dim=1, descending=True, stable=True), self.real.sum(1, True)
+        sources = places[:, :1] + real_first.gather(1, places[:1] % lengths.clamp(min=1))
+        # A sample that is all padding repeats the longest.
+        return sources.where(lengths > 0, sources.index_select(0, lengths.argmax(0))).flatten()
+
+
+def samples_in(feed: Feed) -> int:
+    return max(1, len(feed.inputs[0])) if feed.inputs and feed.inputs[0].dim() else 1

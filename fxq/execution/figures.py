@@ -1,38 +1,36 @@
 """The figures that the user is given for each output. They look wherever one SQNR over all values would flatter.
 
-That happens in three ways. A common offset passes for signal. Large channels, such as boxes, drown small ones, such as
-scores. And logits matter only through their softmax.
+That happens in four ways. A common offset passes for signal. Large channels, such as boxes, drown small ones, such as
+scores. Loud samples drown quiet ones. And logits matter only through their softmax.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxq._support.distributed import gathered, is_merging
-from fxq.execution.feeds import Feed
-from fxq.execution.meter import counted_outputs, decibels, sampling_step
+from fxq.execution.excerpts import Excerpt, View, classes, excerpt  # noqa: F401
+from fxq.execution.meter import counted_outputs, decibels
+from fxq.execution.selections import matched
 from fxq.ir.graph import Graph
-from fxq.ir.layers import layer_of
-from fxq.ir.views import Operation, Variable
+from fxq.ir.views import Variable
 
 LOWEST_GOOD_DB = 15.0
 _LOWEST_GOOD_AGREEMENT, _FEWEST_TELLING_FLIPS = 0.8, 3
 
-_MOST_KEPT = 1 << 22  # values of one output for one batch
 _MOST_AT_ONCE = 1 << 20  # in double precision
 _FEW = 100  # classes, as of a tagger
 _FEWEST_FOR_A_MEAN = 8
 _GAP_BETWEEN_GROUPS = 10.0  # in the size of channels
 _SMALLEST_GROUP = 1 / 16  # of the channels; fewer are taken for dead ones, unless they look like scores
 _WIDEST_LOGITS = 30.0  # standard deviation; a last layer that spreads more predicts quantities
-_KEEP_ROWS = ("quantize", "to", "reshape", "flatten", "squeeze", "unsqueeze", "select", "slice")
-
-# For each output, by the axis that holds channels: a matrix with a row for each of some positions.
-Excerpt = list[dict[int, Tensor]]
+_QUIET = 0.2  # of the median sample's loudness
+_FEWEST_FOR_A_SIGNAL = 16  # values of a sample; fewer may all be near zero by chance
+_FEWEST_OF_A_KIND, _GAP_OF_A_KIND_DB = 2, 10.0  # samples that fail, and how far below the output's figure
 
 
 @dataclass(frozen=True)
@@ -61,10 +59,10 @@ class OutputError:
 
     @property
     def is_far(self) -> bool:
-        agreement = 1.0 if self.agreement is None else self.agreement
-        disagrees = (
-            agreement < _LOWEST_GOOD_AGREEMENT and round((1 - agreement) * self.choices) >= _FEWEST_TELLING_FLIPS
-        )
+        flips = 0 if self.agreement is None else round((1 - self.agreement) * self.choices)
+        allowed = (1 - _LOWEST_GOOD_AGREEMENT) * self.choices
+        # Among a few choices, chance gives a standard deviation more.
+        disagrees = flips >= _FEWEST_TELLING_FLIPS and flips > allowed + math.sqrt(allowed * _LOWEST_GOOD_AGREEMENT)
         return disagrees or self.worst_db < LOWEST_GOOD_DB
 
     def __str__(self) -> str:
@@ -77,139 +75,178 @@ def worst_of(errors: Sequence[OutputError]) -> OutputError:
     return min(errors, key=lambda error: (not error.is_far, error.worst_db))
 
 
-def excerpt(graph: Graph, outputs: Sequence[Any], feed: Feed) -> Excerpt:
-    return [
-        _views(own, feed.at(variable), _classes(name, variable)[0])
-        for name, variable, own in counted_outputs(graph, outputs)
-    ]
+def predicts_tokens(graph: Graph) -> bool:
+    """Whether all that counts are logits over a vocabulary, for each position of a sequence."""
+    return all(
+        classes(name, variable) == (-1, "surely") and len(variable.shape) == 3 and (variable.shape[-1] or 0) > _FEW
+        for name, variable, _ in counted_outputs(graph, list(graph.outputs))
+    )
 
 
 def output_errors(graph: Graph, wanted: Sequence[Excerpt], actual: Sequence[Excerpt]) -> list[OutputError]:
     """From the excerpts of each feed, on all ranks."""
     if is_merging():
-        wanted, actual = ([own for rank in gathered(side) for own in rank] for side in (wanted, actual))
-    counted = counted_outputs(graph, list(graph.outputs))
-    return [
-        error
-        for index, (name, variable, _) in enumerate(counted)
-        for error in _errors(name, variable, [own[index] for own in wanted], [own[index] for own in actual])
-    ]
+        wanted, actual = ([part for rank in gathered(side) for part in rank] for side in (wanted, actual))
+    pairs, errors = list(zip(wanted, actual, strict=True)), []
+    matches = [matched(*([views[-1].rows for views in side.views] for side in pair)) for pair in pairs]
+    for index, (name, variable, _) in enumerate(counted_outputs(graph, list(graph.outputs))):
+        one = [_with_rows(side.views[index], rows.wanted[index]) for side, rows in zip(wanted, matches, strict=True)]
+        other = [_with_rows(side.views[index], rows.actual[index]) for side, rows in zip(actual, matches, strict=True)]
+        errors += (found := list(_errors(name, variable, one, other)))
+        errors += _failing_samples(name, found[0].sqnr, index, pairs)
+    if rows := sum(match.rows for match in matches):
+        lost = sum(match.lost for match in matches) / rows
+        errors.append(OutputError("the choice of rows", decibels(lost**2), agreement=1 - lost, choices=rows // 2))
+    return errors
 
 
-def _views(values: Tensor, feed: Feed, class_axis: int | None) -> dict[int, Tensor]:
-    values = torch.view_as_real(values).flatten(-2) if values.is_complex() and values.dim() else values.real
-    if values.dim() < 2 or not values.numel():
-        return {-1: values.reshape(-1, 1)[:_MOST_KEPT].to("cpu", copy=True)}
-    feed = feed.to(values.device)
-    is_sequence = feed.real_rows(values) is not None
-    if feed.real is not None and values.shape == feed.real.shape:  # a value for each position
-        return {-1: values[feed.real].reshape(-1, 1).cpu()}
-    views = {}
-    for axis in (-1,) if values.dim() < 3 or is_sequence or class_axis == -1 else (-1, 1):
-        rows = feed.rows(values, axis)
-        views[axis] = rows[:: sampling_step(max(1, len(rows)), max(1, _MOST_KEPT // rows.shape[1]))].to(
-            "cpu", copy=True
-        )
-    return views
+def logit_error(name: str, reference: Tensor, actual: Tensor) -> OutputError:
+    """Of two matrices, with a row of logits for each choice."""
+    return _logit_error(name, 0.0, "surely", _Rows(reference, actual, reference.new_ones(len(reference))))
+
+
+def signal_norms(values: Tensor) -> Tensor:
+    """For each element, on the CPU, the norm of the signal that the figures set its error against."""
+    values = values.detach().to("cpu", torch.float32).nan_to_num(0, 0, 0)
+    norms = torch.full_like(values, _norm(values))
+    for axis in {1, values.dim() - 1} if values.dim() > 1 and values.numel() else ():
+        channels = values.movedim(axis, -1)
+        for group in _groups(channels.flatten(0, -2)):
+            norms.movedim(axis, -1)[..., group] = _norm(channels[..., group])
+    return norms
+
+
+class _Rows(NamedTuple):
+    """Two matrices, and the weight of each row."""
+
+    wanted: Tensor
+    actual: Tensor
+    weights: Tensor
+
+    @staticmethod
+    def of(wanted: Sequence[View], actual: Sequence[View]) -> "_Rows":
+        weights = torch.cat([torch.full((len(view.rows),), view.weight) for view in wanted])
+        return _Rows(torch.cat([view.rows for view in wanted]), torch.cat([view.rows for view in actual]), weights)
+
+    def chunks(self) -> Iterator[tuple[Tensor, ...]]:
+        """In double precision."""
+        size = max(1, _MOST_AT_ONCE // self.wanted.shape[1])
+        return zip(*((chunk.double() for chunk in tensor.split(size)) for tensor in self), strict=True)
+
+    def mean(self, values: Tensor) -> float:
+        """Of a value for each row."""
+        return float(values.double() @ self.weights.double() / self.weights.double().sum()) if len(values) else 0.0
+
+
+def _with_rows(views: dict[int, View], rows: Tensor) -> dict[int, View]:
+    return views | {-1: View(rows, views[-1].weight)}
 
 
 def _errors(
-    name: str, variable: Variable, wanted: list[dict[int, Tensor]], actual: list[dict[int, Tensor]]
+    name: str, variable: Variable, wanted: list[dict[int, View]], actual: list[dict[int, View]]
 ) -> Iterator[OutputError]:
-    shapes = [[{axis: rows.shape for axis, rows in own.items()} for own in side] for side in (wanted, actual)]
+    shapes = [[{axis: view.rows.shape for axis, view in views.items()} for views in side] for side in (wanted, actual)]
     if shapes[0] != shapes[1]:
         yield OutputError(f"{name}, whose size differs from float's", 0.0)
         return
-    flat = [torch.cat([own[-1].flatten() for own in side]) for side in (wanted, actual)]
-    if not flat[0].is_floating_point():
-        flipped = float((flat[0] != flat[1]).sum()) / max(1, len(flat[0]))
-        yield OutputError(name, decibels(flipped), agreement=1 - flipped, choices=len(flat[0]))
+    columns = ([View(views[-1].rows.reshape(-1, 1), views[-1].weight) for views in side] for side in (wanted, actual))
+    flat = _Rows.of(*columns)
+    if not flat.wanted.is_floating_point():
+        flipped = flat.mean((flat.wanted != flat.actual).flatten())
+        yield OutputError(name, decibels(flipped), agreement=1 - flipped, choices=len(flat.wanted))
         return
-    steady = [
-        axis
-        for axis in (-1, 1)
-        if all(axis in own and own[axis].shape[1] == wanted[0][axis].shape[1] for own in wanted)
-    ]
-    sqnr, (axis, kind) = _sqnr(*flat), _classes(name, variable)
+    sqnr, (axis, kind) = _sqnr(flat), classes(name, variable)
     del flat
-    views = {axis: [torch.cat([own[axis] for own in side]).float() for side in (wanted, actual)] for axis in steady}
-    if axis in views and _are_logits(views[axis][0], kind):
-        yield _logit_error(name, sqnr, kind, *views[axis])
+    steady = {
+        axis: _Rows.of(*([views[axis] for views in side] for side in (wanted, actual)))
+        for axis in (-1, 1)
+        if all(axis in shape and shape[axis][1] == shapes[0][0][axis][1] for shape in shapes[0])
+    }
+    if axis in steady and _are_logits(steady[axis].wanted, kind):
+        yield _logit_error(name, sqnr, kind, steady[axis])
         if kind != "possibly":
             return
     else:
         yield OutputError(name, sqnr)
-    for axis, (reference, own) in views.items():
-        for group in _groups(reference):
-            yield OutputError(f"{name}, {_described(group)} of axis {axis}", _sqnr(reference[:, group], own[:, group]))
+    for axis, rows in steady.items():
+        for group in _groups(rows.wanted):
+            figure = _sqnr(_Rows(rows.wanted[:, group], rows.actual[:, group], rows.weights))
+            yield OutputError(f"{name}, {_described(group)} of axis {axis}", figure)
 
 
-def _sqnr(reference: Tensor, actual: Tensor) -> float:
-    is_finite = reference.isfinite()
+def _sqnr(rows: _Rows) -> float:
+    """Apart from where the reference is infinite."""
+    is_finite = rows.wanted.isfinite()
     if not is_finite.all():
-        reference, actual = reference[is_finite], actual[is_finite]
-    pairs = list(zip(reference.flatten().split(_MOST_AT_ONCE), actual.flatten().split(_MOST_AT_ONCE), strict=True))
-    has_offset = reference.numel() >= _FEWEST_FOR_A_MEAN and reference.amin() < reference.amax()
-    mean = sum(float(wanted.double().sum()) for wanted, _ in pairs) / reference.numel() if has_offset else 0.0
-    noise = sum(float((wanted.double() - own).square().sum()) for wanted, own in pairs)
-    power = sum(float((wanted.double() - mean).square().sum()) for wanted, _ in pairs)
+        weights = rows.weights[:, None].expand_as(is_finite)[is_finite]
+        rows = _Rows(rows.wanted[is_finite, None], rows.actual[is_finite, None], weights)
+    means = (wanted.mean(1) for wanted, _, _ in rows.chunks())
+    mean = rows.mean(torch.cat(list(means))) if _has_offset(rows.wanted) else 0.0
+    noise = sum(float((wanted - actual).square().sum(1) @ weights) for wanted, actual, weights in rows.chunks())
+    power = sum(float((wanted - mean).square().sum(1) @ weights) for wanted, _, weights in rows.chunks())
     return decibels(noise / power) if power else -math.inf if noise else math.inf
 
 
-def predicts_tokens(graph: Graph) -> bool:
-    """Whether all that counts are logits over a vocabulary, for each position of a sequence."""
-    return all(
-        _classes(name, variable) == (-1, "surely") and len(variable.shape) == 3 and (variable.shape[-1] or 0) > _FEW
-        for name, variable, _ in counted_outputs(graph, list(graph.outputs))
-    )
+def _has_offset(values: Tensor) -> bool:
+    return values.numel() >= _FEWEST_FOR_A_MEAN and bool(values.amin() < values.amax())
 
 
-def _classes(name: str, variable: Variable) -> tuple[int | None, str]:
-    """The axis along which an output may hold logits, and whether they are "surely", "possibly" or "probabilities"."""
-    op: Operation | None = variable.producer
-    rank = len(variable.shape)
-    while op and op.type in _KEEP_ROWS and op.inputs[0].shape[-1:] == variable.shape[-1:]:
-        op = op.inputs[0].producer
-    if op and op.type in ("softmax", "log_softmax"):
-        is_last = op["dim"] in (-1, len(op.output.shape) - 1)
-        axis = -1 if is_last else 1 if op["dim"] % rank == 1 and op.output.shape == variable.shape else None
-        return axis, "probabilities" if op.type == "softmax" else "surely"
-    if "logit" in name.lower() and not name.startswith(("start_", "end_")):
-        return 1 if rank > 3 else -1, "surely"
-    return -1 if (layer := layer_of(op)) and layer.kind == "linear" else None, "possibly"
+def _norm(values: Tensor) -> float:
+    return float((values - values.mean() if _has_offset(values) else values).norm())
+
+
+def _failing_samples(
+    name: str, sqnr: float, index: int, pairs: Sequence[tuple[Excerpt, Excerpt]]
+) -> Iterator[OutputError]:
+    """A sample's error is set against its own signal if its input is quiet, and else at least against the usual one."""
+    found = [
+        torch.stack([wanted.var(1, correction=0), (wanted - actual).square().mean(1), one.loudness])
+        for one, other in pairs
+        if (wanted := one.samples[index]) is not None and (actual := other.samples[index]) is not None
+        and wanted.shape == actual.shape and wanted.shape[1] >= _FEWEST_FOR_A_SIGNAL and wanted.isfinite().all()
+    ]  # fmt: skip
+    if not found:
+        return
+    signal, noise, loudness = torch.cat(found, 1)
+    is_quiet = (loudness > 0) & (loudness < _QUIET * loudness.median()) & (signal > 0)
+    shares = noise / signal.where(is_quiet, signal.maximum(signal.median()))
+    fails = (shares > 10 ** (-min(LOWEST_GOOD_DB, sqnr - _GAP_OF_A_KIND_DB) / 10)) & shares.isfinite()
+    if (count := int(fails.sum())) >= _FEWEST_OF_A_KIND:
+        kind = "quiet" if is_quiet[fails].all() else "worst"
+        yield OutputError(
+            f"{name}, the {count} {kind} samples of {len(fails)}", decibels(float(shares[fails].median()))
+        )
 
 
 def _are_logits(rows: Tensor, kind: str) -> bool:
     if rows.shape[1] < 2 or not len(rows) or not rows.amax(1).isfinite().all():
         return False
-    return kind != "possibly" or 0 < float(rows.std(1).mean()) < _WIDEST_LOGITS
+    return kind != "possibly" or 0 < float(rows.float().std(1).mean()) < _WIDEST_LOGITS
 
 
-def logit_error(name: str, reference: Tensor, actual: Tensor) -> OutputError:
-    """Of two matrices, with a row of logits for each choice."""
-    return _logit_error(name, 0.0, "surely", reference, actual)
-
-
-def _logit_error(name: str, sqnr: float, kind: str, reference: Tensor, actual: Tensor) -> OutputError:
-    same = float((reference.argmax(1) == actual.argmax(1)).float().mean())
+def _logit_error(name: str, sqnr: float, kind: str, rows: _Rows) -> OutputError:
+    logits = rows.wanted.float(), rows.actual.float()
+    same = rows.mean(logits[0].argmax(1) == logits[1].argmax(1))
     if kind == "probabilities":
-        reference, actual = (rows.clamp(min=torch.finfo(torch.float32).tiny).log() for rows in (reference, actual))
+        wanted, actual = (side.clamp(min=torch.finfo(torch.float32).tiny).log() for side in logits)
+        rows = _Rows(wanted, actual, rows.weights)
     else:  # softmax ignores each row's mean
-        is_finite = reference.isfinite()
-        centred = _sqnr(*(rows - rows.where(is_finite, torch.nan).nanmean(1, True) for rows in (reference, actual)))
+        is_finite = rows.wanted.isfinite()
+        wanted, actual = (side - side.where(is_finite, torch.nan).nanmean(1, True) for side in logits)
+        centred = _sqnr(_Rows(wanted, actual, rows.weights))
         sqnr = centred if kind == "surely" else min(sqnr, centred)
-    rows = max(1, _MOST_AT_ONCE // reference.shape[1])
-    sums = sum(_divergences(*pair) for pair in zip(reference.split(rows), actual.split(rows), strict=True))
-    kl, from_uniform = (torch.as_tensor(sums) / len(reference)).clamp(min=0).tolist()
-    return OutputError(name, sqnr, kl, decibels(kl / from_uniform) if from_uniform > 0 else sqnr, same, len(reference))
+    divergences = torch.cat([_divergences(wanted, actual) for wanted, actual, _ in rows.chunks()], 1)
+    kl, from_uniform = (max(rows.mean(side), 0.0) for side in divergences)
+    kl_db = decibels(kl / from_uniform) if from_uniform > 0 else sqnr
+    return OutputError(name, sqnr, kl, kl_db, min(same, 1.0), len(rows.weights))
 
 
 def _divergences(reference: Tensor, actual: Tensor) -> Tensor:
-    """Summed over the rows: that of `actual` from `reference`, and that of `reference` from a uniform choice."""
-    log_p, log_q = (rows.double().log_softmax(1) for rows in (reference, actual))
+    """For each row: that of `actual` from `reference`, and that of `reference` from a uniform choice."""
+    log_p, log_q = reference.log_softmax(1), actual.log_softmax(1)
     p, is_allowed = log_p.exp(), log_p.isfinite()  # a model may bar some classes
     from_uniform = -log_p.where(is_allowed, torch.nan).nanmean(1) - is_allowed.sum(1).double().log()
-    return torch.stack([(p * (log_p - log_q)).where(p > 0, 0).sum(), from_uniform.sum()])
+    return torch.stack([(p * (log_p - log_q)).where(p > 0, 0).sum(1), from_uniform])
 
 
 def _groups(rows: Tensor) -> list[Tensor]:

@@ -4,6 +4,7 @@ A backward pass from a random direction in the outputs estimates that for all te
 """
 
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -13,9 +14,10 @@ from torch import Tensor, nn
 from fxq._support.deferred import has_deferred
 from fxq._support.distributed import reduced
 from fxq._support.precision import full_precision
-from fxq.errors import FxqError
+from fxq.errors import FxqError, first_line
 from fxq.execution.executor import Executor, release_weights
 from fxq.execution.feeds import Feed
+from fxq.execution.figures import signal_norms
 from fxq.execution.meter import counted_outputs
 from fxq.execution.sample import leading, pieces
 from fxq.ir.graph import Graph
@@ -25,6 +27,7 @@ from fxq.numerics.quantizers import BiasQuantizer
 _SAMPLES, _AT_ONCE = 8, 4
 # Rounding errors are alike wherever a channel is flat, and add up there. This share of that sum is taken for real.
 _COHERENT_SHARE = 0.05
+_log = logging.getLogger("fxq")
 
 
 def noise_gains(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Operation, int]) -> dict[Operation, Tensor]:
@@ -54,24 +57,27 @@ def noise_gains(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Operation, in
 
 
 def predicted_noise(graph: Graph, feeds: Sequence[Feed]) -> dict[nn.Module, float]:
-    """To first order, the share of noise in the outputs if one quantizer of a weight or an activation acts alone."""
+    """To first order, the share of noise in the outputs if one quantizer of a weight or an activation acts alone.
+
+    Where no gradient reaches the outputs, it is the share of noise in the quantizer's own tensor.
+    """
     if has_deferred(graph):  # a backward pass would hold all the weights
         return defaultdict(float)
     sites = [op for op in graph.operations.values() if op.quantizer and not isinstance(op.quantizer, BiasQuantizer)]
     dials, random = torch.zeros(len(sites), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
 
-    def dialled(site: Operation, dial: Tensor, values: Tensor) -> Tensor:
-        with torch.no_grad():
-            error = site._operator(values) - values
-        return torch.addcmul(values, error, dial)
+    local = torch.zeros(2, len(sites), device=graph.device)  # the power of each error, and of its signal
 
-    with torch.enable_grad():
-        stand_ins = {site: functools.partial(dialled, site, dial) for site, dial in zip(sites, dials, strict=True)}
-    executor, chosen = (
-        Executor(graph, stand_ins=stand_ins),
-        leading((one for feed in feeds for one in pieces(graph, feed, 1)), _SAMPLES),
-    )
+    def dialled(index: int, values: Tensor) -> Tensor:
+        with torch.no_grad():
+            error = sites[index]._operator(values) - values
+            local[:, index] += torch.stack([error.norm(), values.norm()]).square()
+        return torch.addcmul(values, error, dials[index])
+
+    executor = Executor(graph, stand_ins={site: functools.partial(dialled, index) for index, site in enumerate(sites)})
+    chosen = leading((one for feed in feeds for one in pieces(graph, feed, 1)), _SAMPLES)
     powers = reduced(torch.stack([_backward(executor, feed, dials, random) for feed in chosen]).square().mean(0))
+    powers = powers if powers.any() else torch.div(*reduced(local))
     release_weights(sites)
     found: dict[nn.Module, float] = defaultdict(float)
     for site, power in zip(sites, powers.nan_to_num(0, 0, 0).tolist(), strict=True):
@@ -85,17 +91,19 @@ def _backward(executor: Executor, feed: Feed, dials: Tensor, random: torch.Gener
     try:
         values = executor.advance(executor.start(feed), feed, executor.steps, gradients=True)
         counted = ((variable, values[variable]) for _, variable, _ in counted_outputs(graph, list(graph.outputs)))
-        outputs = {variable: own for variable, own in counted if own.requires_grad and own.is_floating_point()}
-        directions = [_direction(feed.at(v).without_padding(own.detach()), random) for v, own in outputs.items()]
+        outputs = {v: tensor for v, tensor in counted if tensor.requires_grad and tensor.is_floating_point()}
+        directions = [_direction(feed.at(v).without_padding(tensor.detach()), random) for v, tensor in outputs.items()]
         with full_precision(graph.device):
             return torch.autograd.grad(list(outputs.values()), dials, directions, materialize_grads=True)[0]
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError, FxqError):
+    except (RuntimeError, ValueError, FxqError) as error:
+        _log.info("Going by the error in each tensor, since no gradient reaches the outputs: %s", first_line(error))
         return torch.zeros_like(dials)
 
 
 def _direction(output: Tensor, random: torch.Generator) -> Tensor:
-    signal = output.nan_to_num(0, 0, 0)
-    signs = torch.randint(2, output.shape, generator=random).to(output).mul_(2).sub_(1)
-    return signs.where(signal != 0, 0) / signal.norm().clamp(min=torch.finfo(torch.float32).tiny)
+    """Scaled so that the noise along it is a share of the signal, as the figures see that."""
+    signs = torch.randint(2, output.shape, generator=random).mul_(2).sub_(1)
+    scaled = (signs / signal_norms(output)).nan_to_num(0, 0, 0).to(output)
+    return scaled.where(output.nan_to_num(0, 0, 0) != 0, 0)

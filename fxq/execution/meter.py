@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from fxq._support.distributed import reduced
-from fxq.execution.feeds import Feed
+from fxq.execution.feeds import Feed, samples_in
+from fxq.execution.selections import chosen_rows, matched
 from fxq.ir.graph import Graph
 from fxq.ir.views import Variable
 
-_MOST_COMPARED = 1 << 20  # elements of one output; a language model's logits run to gigabytes
+_MOST_FOR_A_SAMPLE = 1 << 17  # elements of one output; a language model's logits run to gigabytes
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,25 @@ class ErrorMeter:
 
     def __init__(self) -> None:
         self._batches: list[Tensor] = []
+        self._chosen_rows = torch.zeros(2)  # all, and those without a match
 
-    def add(self, references: Sequence[Tensor], actuals: Sequence[Tensor]) -> None:
-        """Both are `thinned`."""
-        self._batches.append(torch.stack([_powers(*pair) for pair in zip(references, actuals, strict=True)]))
+    def add(self, references: Sequence[Tensor], actuals: Sequence[Tensor], *, weight: float = 1.0) -> None:
+        """Both are `compared` or `thinned`."""
+        references, actuals, *rows = matched(references, actuals)
+        powers = (
+            _powers(*(side.flatten().double() for side in pair)) for pair in zip(references, actuals, strict=True)
+        )
+        self._batches.append(weight * torch.stack(list(powers)))
+        self._chosen_rows += weight * torch.tensor(rows)
 
     def error(self, *, of_all_ranks: bool = False) -> Error:
-        totals = torch.stack(self._batches).sum(0)
-        totals = reduced(totals) if of_all_ranks else totals
+        totals, chosen = torch.stack(self._batches).sum(0), self._chosen_rows
+        totals, (rows, lost) = (reduced(totals), reduced(chosen)) if of_all_ranks else (totals, chosen)
         signal, noise, power, count = totals.sum(0).tolist()
         shares = [own_noise / own_signal for own_signal, own_noise, *_ in totals.tolist() if own_signal]
         cosine = (signal + power - noise) / 2 / math.sqrt(signal * power) if signal * power else float(signal == power)
         share = sum(shares) / len(shares) if shares else float(bool(power))
-        return Error(decibels(share), min(cosine, 1.0), noise / max(count, 1))
+        return Error(decibels(share + float(lost / rows.clamp(min=1)) ** 2), min(cosine, 1.0), noise / max(count, 1))
 
 
 def decibels(share: float) -> float:
@@ -64,7 +71,12 @@ def counted_outputs(graph: Graph, outputs: Sequence[Any]) -> list[tuple[str, Var
 
 
 def compared(graph: Graph, outputs: Sequence[Any], feed: Feed) -> list[Tensor]:
-    return [thinned(own, feed.at(variable)) for _, variable, own in counted_outputs(graph, outputs)]
+    return [comparable(variable, values, feed) for _, variable, values in counted_outputs(graph, outputs)]
+
+
+def comparable(variable: Variable, values: Tensor, feed: Feed) -> Tensor:
+    """What an `ErrorMeter` takes of one output."""
+    return thinned(values, feed.at(variable)) if (rows := chosen_rows(variable, values)) is None else rows
 
 
 def sqnr_between(graph: Graph, wanted: Sequence[Any], actual: Sequence[Any], feed: Feed) -> float:
@@ -74,10 +86,11 @@ def sqnr_between(graph: Graph, wanted: Sequence[Any], actual: Sequence[Any], fee
     return meter.error().sqnr
 
 
-def thinned(values: Tensor, feed: Feed, most: int = _MOST_COMPARED) -> Tensor:
+def thinned(values: Tensor, feed: Feed, most: int | None = None) -> Tensor:
     """The elements of `values` that are compared, padding apart. They go to the CPU, as not every GPU has float64."""
     flat = feed.to(values.device).without_padding(values).flatten()
     flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
+    most = most or _MOST_FOR_A_SAMPLE * samples_in(feed)
     return flat[:: sampling_step(max(1, len(flat)), most)].cpu().to(torch.float64, copy=True)
 
 

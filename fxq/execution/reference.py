@@ -1,14 +1,17 @@
 """Measuring quantized graphs against the float model."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fxq.execution.excerpts import Excerpt, excerpt
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
-from fxq.execution.figures import Excerpt, OutputError, excerpt, output_errors
+from fxq.execution.figures import OutputError, output_errors
 from fxq.execution.meter import Error, ErrorMeter, compared, thinned
 from fxq.ir.graph import Graph
 
@@ -18,7 +21,8 @@ class Measurement:
     """Of one quantized graph.
 
     Attributes:
-        sqnr: the plain one of the outputs. It is steady, and so the figure to choose between graphs by.
+        sqnr: the plain one of the outputs. It is steady, and so the figure to choose between graphs by. Each sample
+            counts alike, whatever its weight, so that no graph wins by giving up a rare one.
         score: that of the probe, or else the same again.
         errors: gives the figures for the user.
     """
@@ -38,7 +42,7 @@ class Reference:
     """Holds the float outputs for some feeds. `probe` names an operation whose output is measured too."""
 
     def __init__(self, graph: Graph, feeds: Sequence[Feed], probe: str | None = None) -> None:
-        self._graph, self._feeds, self._probe = graph, feeds, probe
+        self._graph, self.feeds, self._probe = graph, feeds, probe
         self._wanted = list(self._runs(graph, quantized=False))
 
     def measure(self, graph: Graph) -> Measurement:
@@ -50,20 +54,33 @@ class Reference:
                 probed.add(wanted.probed, actual.probed)
         sqnr = outputs.error(of_all_ranks=True).sqnr
         score = probed.error(of_all_ranks=True).sqnr if self._probe else sqnr
-        return Measurement(sqnr, score, lambda: output_errors(graph, [run.excerpt for run in self._wanted], excerpts))
+        return Measurement(sqnr, score, lambda: self._errors(excerpts))
+
+    def errors(self, outputs: Iterable[Sequence[Any]]) -> list[OutputError]:
+        """The figures of what some other run gave for each feed."""
+        return self._errors([excerpt(self._graph, *pair) for pair in zip(outputs, self.feeds, strict=True)])
 
     def error(self, outputs: Iterable[Sequence[Any]]) -> Error:
-        """Of what some other run gave for each feed."""
-        meter = ErrorMeter()
-        for wanted, actual, feed in zip(self._wanted, outputs, self._feeds, strict=True):
-            meter.add(wanted.outputs, compared(self._graph, actual, feed))
-        return meter.error(of_all_ranks=True)
+        """Of what some other run gave for each feed. Where there are several figures, its SQNR is the lowest."""
+        meter, excerpts = ErrorMeter(), []
+        for wanted, actual, feed in zip(self._wanted, outputs, self.feeds, strict=True):
+            meter.add(wanted.outputs, compared(self._graph, actual, feed), weight=feed.weight)
+            excerpts += [excerpt(self._graph, actual, feed)] if self._has_several_figures else []
+        error = meter.error(of_all_ranks=True)
+        return dataclasses.replace(error, sqnr=min(e.sqnr for e in self._errors(excerpts))) if excerpts else error
+
+    @functools.cached_property
+    def _has_several_figures(self) -> bool:
+        return len(self._errors([run.excerpt for run in self._wanted])) > 1
+
+    def _errors(self, excerpts: Sequence[Excerpt]) -> list[OutputError]:
+        return output_errors(self._graph, [run.excerpt for run in self._wanted], excerpts)
 
     def _runs(self, graph: Graph, *, quantized: bool) -> Iterator[_Run]:
         seen: list[Tensor] = []
         probed = [graph.operations[self._probe].output] if self._probe else []
         observers = dict.fromkeys(probed, lambda values, feed: seen.append(thinned(values, feed)))
-        runs = Executor(graph, quantized=quantized).run(self._feeds, observers)
-        for outputs, feed in zip(runs, self._feeds, strict=True):
+        runs = Executor(graph, quantized=quantized).run(self.feeds, observers)
+        for outputs, feed in zip(runs, self.feeds, strict=True):
             yield _Run(compared(graph, outputs, feed), seen[:], excerpt(graph, outputs, feed))
             seen.clear()

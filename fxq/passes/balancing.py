@@ -27,14 +27,14 @@ class Balancing(Pass):
         """Returns whether anything changed. `channels` may be read by another pass after."""
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        return self.balance(graph, self._profiler.profile(graph, samples), samples)
+        return self.balance(graph, self._profiler.profile(graph, samples._with_extremes), samples)
 
     def _calibration_observers(self, graph: Graph) -> Observers:
         return self._profiler.observers(graph)
 
 
 class Together(Balancing):
-    """Several, from one profile. Then it restores the method of `ranges` that the user chose."""
+    """Several, from one profile. Then it restores the method of `ranges` that the user chose, if that clips."""
 
     name = "channel balancing"
 
@@ -53,6 +53,6 @@ class Together(Balancing):
         return changed
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        if (changed := super().apply(graph, samples)) and self._ranges is not None:
-            recalibrate(graph, samples, self._ranges)
+        if (changed := super().apply(graph, samples)) and self._ranges not in (None, "minmax"):
+            recalibrate(graph, samples._with_extremes, str(self._ranges))
         return changed

@@ -5,7 +5,6 @@ another quantizer that it passes, and its weights in the next layer get coarser.
 all spaces are solved together by descent.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -34,14 +33,16 @@ def solve(
     gains: Mapping[Operation, Tensor],
 ) -> tuple[dict[Variable, Tensor], dict[Operation, Tensor]]:
     """The divisors of each tensor in the spaces and of each gate, and each quantizer's two ends after dividing."""
-    problem = _Problem(spaces, gates, profiles, gains)
+    # It takes thousands of tiny steps in double precision, which suit no GPU.
+    device, problem = next(iter(gains)).graph.device, _Problem(spaces, gates, profiles, gains)
     ends, margins = problem.start.log().requires_grad_(), problem.start.new_full((problem.size,), 0.1).requires_grad_()
     optimizer = torch.optim.Rprop([ends, margins], lr=0.1, step_sizes=(1e-3, 0.5))
     for _ in range(_STEPS):
         with torch.enable_grad():
             ends.grad, margins.grad = torch.autograd.grad(problem.noise(ends.exp(), margins), [ends, margins])
         optimizer.step()
-    return problem.solution(ends.detach().exp(), margins.detach())
+    divisors, ranges = problem.solution(ends.detach().exp(), margins.detach())
+    return {v: tensor.to(device) for v, tensor in divisors.items()}, dict(zip(gains, ranges.to(device), strict=True))
 
 
 class _Problem:
@@ -59,17 +60,17 @@ class _Problem:
     ) -> None:
         self._sizes, self._ratios = [1], dict[Variable, tuple[Tensor, Tensor]]()
         for space in spaces:
-            self._ratios |= {v: (own + sum(self._sizes), own * 0) for v, own in space.channels.items()}
+            self._ratios |= {v: (at.cpu() + sum(self._sizes), at.cpu() * 0) for v, at in space.channels.items()}
             self._sizes.append(space.size)
         for gate in gates:
-            unscaled = torch.zeros(gate.result.shape[1], dtype=torch.long, device=gate.result.graph.device)
+            unscaled = torch.zeros(gate.result.shape[1], dtype=torch.long)
             result, source = (self._ratios.get(own, (unscaled,))[0] for own in (gate.result, gate.source))
             self._ratios |= {own.output: (result, source) for own in (gate.factor, gate.site) if own}
         self.size, self._sites, of_gates = sum(self._sizes), list(gains), {gate.site for gate in gates}
         readers = [layer for space in spaces for layer in space.readers if layer.weight_quantizer]
         entries, of_sites = [], []
         for index, site in enumerate(self._sites):
-            own, gain, format = profiles[site.output], _usable(gains[site]), site._operator.format
+            own, gain, format = profiles[site.output].cpu(), _usable(gains[site].cpu()), site._operator.format
             constants = (torch.full_like(gain, value) for value in (index, _ceiling(site), site not in of_gates))
             entries.append(
                 (
@@ -111,7 +112,7 @@ class _Problem:
         gain, variance = (torch.zeros_like(steps).index_add(0, self._site, own) for own in terms)
         return (gain * (steps.square() / 12 + self._weight_noise * variance)).sum() + (self._per_peak * clipped).sum()
 
-    def solution(self, ends: Tensor, margins: Tensor) -> tuple[dict[Variable, Tensor], dict[Operation, Tensor]]:
+    def solution(self, ends: Tensor, margins: Tensor) -> tuple[dict[Variable, Tensor], Tensor]:
         found = self._divisors(ends, margins)
         # Within a space only ratios matter. With the largest divisor at 1, no value becomes smaller than it was.
         tops = torch.cat([own.amax().expand(len(own)) for own in found.split(self._sizes)])
@@ -123,8 +124,7 @@ class _Problem:
         # The zero point is a whole number. It is rounded up, since the low side may be only a few steps.
         steps = (below + above) / self._levels
         spare = ((below / steps).ceil() * steps - below).where(~self._is_symmetric, 0).nan_to_num(0.0)
-        signed = torch.stack([-below - spare, (above - spare).where(below + above > 0, 1)], 1).float()
-        return divisors, dict(zip(self._sites, signed, strict=True))
+        return divisors, torch.stack([-below - spare, (above - spare).where(below + above > 0, 1)], 1).float()
 
     def _divisors(self, ends: Tensor, margins: Tensor) -> Tensor:
         """Each channel about fills the first range that it meets, so that a range takes its channels along."""
@@ -147,16 +147,14 @@ def _usable(gains: Tensor) -> Tensor:
 
 
 def _tails(own: Channels) -> tuple[Tensor, Tensor]:
-    """The mode and spread of a Gumbel distribution, from each side's peaks by feed and channel."""
-    peaks = torch.stack([-own.lows, own.highs]).clamp(min=0).double()
-    mean, feeds = peaks.mean(1), peaks.shape[1]
-    spread = peaks.std(1, correction=0) * math.sqrt(6) / math.pi
-    mode = (mean - 0.577 * spread).clamp(min=0)
+    """Those of `Channels.tails`, widened for what a few samples do not show."""
+    mode, spread = (tensor.double() for tensor in own.tails())
+    mean, groups = own.peaks.mean(1), len(own.lows)
     burst = (spread.sum(1, True) / mean.sum(1, True)).nan_to_num(0.0)
     # A flat channel stays flat, unless it is a ReLU that holds it so.
     lively = (own.variance.sqrt() / own.variance.sqrt().mean()).nan_to_num(0.0).clamp(max=1).maximum(1 - own.activity)
     waking = (_WAKING + _WAKING_IN_BURSTS * burst.square() * lively) * (mean + spread).mean(1, keepdim=True)
-    return mode, spread + (_LEAST_SPREAD + 0.2 / feeds**2) * mean + waking
+    return mode, spread + (_LEAST_SPREAD + 0.2 / groups**2) * mean + waking
 
 
 def _share_near_peaks(own: Channels) -> Tensor:

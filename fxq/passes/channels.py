@@ -1,5 +1,6 @@
 """Statistics of each channel, and a model of the noise that remains when channels are scaled and shifted."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -15,11 +16,15 @@ _MOST_ROWS = 256
 _SMALLEST_REACH = 1 / 256
 # A clipped peak has neighbours that are clipped too, and their errors add up where rounding errors cancel.
 _WEIGHT_OF_PEAK = 8.0
+_LUCK = 2.0  # spreads, by which chance may lift the highest peak above its usual place
 
 
 @dataclass(frozen=True)
 class Channels:
-    """Each channel of a tensor: its extremes in each feed, its mean and variance. A feed has `rows` positions."""
+    """Each channel of a tensor: its extremes in each group of samples, its mean and variance.
+
+    A group has `rows` positions.
+    """
 
     lows: Tensor
     highs: Tensor
@@ -31,6 +36,23 @@ class Channels:
     @property
     def middle(self) -> Tensor:
         return (self.lows.amin(0) + self.highs.amax(0)) / 2
+
+    @property
+    def peaks(self) -> Tensor:
+        """How far each group reaches below zero, and above."""
+        return torch.stack([-self.lows, self.highs]).clamp(min=0)
+
+    def tails(self) -> tuple[Tensor, Tensor]:
+        """For each side and channel, the mode and spread of a Gumbel distribution of a group's peak."""
+        peaks = self.peaks
+        spread = peaks.std(1, correction=0) * math.sqrt(6) / math.pi
+        mode = (peaks.mean(1) - 0.577 * spread).clamp(min=0)
+        # A rare, loud sample hardly moves the moments, but it shows how far the tail reaches.
+        return mode, spread.maximum((peaks.amax(1) - mode) / (math.log(len(self.lows)) + _LUCK))
+
+    def cpu(self) -> "Channels":
+        figures = self.lows, self.highs, self.mean, self.variance, self.activity
+        return Channels(*(tensor.cpu() for tensor in figures), self.rows)  # type: ignore[call-arg,arg-type]
 
     def mapped(self, divisors: Tensor | float = 1.0, shifts: Tensor | float = 0.0) -> "Channels":
         """Those of `(x - shifts) / divisors`."""
@@ -49,9 +71,9 @@ class Channels:
         return Channels(*(own[..., indices] for own in figures), self.rows)  # type: ignore[call-arg,arg-type]
 
     def half(self, which: int) -> "Channels":
-        """Of every other feed."""
-        feeds = slice(which % len(self.lows), None, 2)
-        return Channels(self.lows[feeds], self.highs[feeds], self.mean, self.variance, self.activity, self.rows)
+        """Of every other group."""
+        groups = slice(which % len(self.lows), None, 2)
+        return Channels(self.lows[groups], self.highs[groups], self.mean, self.variance, self.activity, self.rows)
 
     def reach(self) -> Tensor:
         """How much of the tensor's range each channel needs, up to 1."""

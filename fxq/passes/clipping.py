@@ -28,6 +28,8 @@ class ClipRanges(Pass):
         if self._calibrator is None:
             return False
         self._calibrator.move_to(graph)
+        for feed in samples._extremes:
+            self._calibrator.observe(feed)
         self._calibrator.set_activation_ranges()
         make_room_for_biases(all_layers(graph))
         return True

@@ -39,7 +39,8 @@ def steps_of_effort(
     has_narrow_blocks = (
         weights.bits < 8 and weights.block is not None and not (placement.scheme.activations or for_training)
     )
-    balancing = Together([SmoothQuant(fold=False)] if for_training else [Equalize(), SmoothQuant()], ranges)
+    parts = [SmoothQuant(fold=False)] if for_training else [Equalize(clips=ranges != "minmax"), SmoothQuant()]
+    balancing = Together(parts, ranges)
 
     # The larger error goes first, or it would drown the other pass's effect.
     def clips_first(trials: Trials) -> bool:

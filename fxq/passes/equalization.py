@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxq.calibration.calibrator import activation_sites, free_sites, make_room_for_biases
-from fxq.calibration.discarded import useful_range
+from fxq.calibration.discarded import coverable_range, useful_range
 from fxq.execution.gains import noise_gains
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
@@ -23,13 +23,18 @@ from fxq.passes.spaces import Gate, Space, closed_spaces, gates_of
 
 
 class Equalize(Balancing):
-    """With `only_curved`, it keeps to the channels that pass through the integer form of an activation."""
+    """Chooses the divisors and the ranges together.
+
+    Args:
+        only_curved: keep to the channels that pass through the integer form of an activation.
+        clips: whether a range may leave out peaks that were seen.
+    """
 
     name = "equalization"
 
-    def __init__(self, *, only_curved: bool = False) -> None:
+    def __init__(self, *, only_curved: bool = False, clips: bool = True) -> None:
         super().__init__()
-        self._only_curved = only_curved
+        self._only_curved, self._clips = only_curved, clips
 
     def axes(self, graph: Graph) -> dict[Variable, int]:
         return {
@@ -50,9 +55,14 @@ class Equalize(Balancing):
         for gate in gates:
             vector = gate.factor["other"]
             vector.value = vector.value / divisors[gate.factor.output].view(vector.shape)
-        for site, ends in ranges.items():
-            channels[site.output] = channels[site.output].mapped(divisors[site.output])
-            site._operator.set_range(*ends)
+        for site, (low, high) in ranges.items():
+            channels[site.output] = seen = channels[site.output].mapped(divisors[site.output])
+            if not self._clips:
+                low, high = (
+                    low.minimum(seen.lows.amin()),
+                    high.maximum(seen.highs.amax().clamp(max=coverable_range(site)[1])),
+                )
+            site._operator.set_range(low, high)
         make_room_for_biases(all_layers(graph))
         return True
 

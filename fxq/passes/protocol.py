@@ -10,11 +10,16 @@ from fxq.targets import DEFAULT_TARGET
 
 
 class Samples(list[Feed]):
-    """The batches that a pass works from. The functions in `fxq.stages` take them as they are."""
+    """Typical batches, which a pass works from. The functions in `fxq.stages` take them as they are."""
 
-    def __init__(self, feeds: Iterable[Feed], later: Observers | None = None) -> None:
+    def __init__(self, feeds: Iterable[Feed], later: Observers | None = None, extremes: Iterable[Feed] = ()) -> None:
         super().__init__(feeds)
         self._later = later or {}  # a later pass's observers, for this one's run of the float model
+        self._extremes = list(extremes)  # for the passes that set ranges
+
+    @property
+    def _with_extremes(self) -> list[Feed]:
+        return [*self, *self._extremes]
 
 
 class Pass(ABC):
@@ -49,7 +54,11 @@ class Pass(ABC):
 
 def run_pass(work: Pass, graph: Graph, samples: Samples) -> bool:
     """Returns whether anything changed."""
-    graph._adopt(graph.plan or DEFAULT_TARGET._plan(graph))  # files of formats 1 and 2 hold no plan
+    ensure_plan(graph)
     if observers := work.observers(graph):
         Executor(graph).observe(samples, observers)
     return work.apply(graph, samples) is not False
+
+
+def ensure_plan(graph: Graph) -> None:
+    graph._adopt(graph.plan or DEFAULT_TARGET._plan(graph))  # files of formats 1 and 2 hold no plan

@@ -33,7 +33,7 @@ class Rescue(Pass):
         self._placement, self._overrides = placement, overrides
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        raiser = Raiser(graph, self._placement, self._overrides, samples)
+        raiser = Raiser(graph, self._placement, self._overrides, samples._with_extremes)
         layers, noise = quantized_layers(graph), noise_by_move(graph, samples)
 
         costs = {op: cost_in_float(own) for op, own in layers.items()}

@@ -26,7 +26,8 @@ class SixteenBits(Pass):
     def apply(self, graph: Graph, samples: Samples) -> bool:
         if (wide := _wider(self._placement)) is None:
             return False
-        raiser, predicted = Raiser(graph, self._placement, self._overrides, samples), predicted_noise(graph, samples)
+        raiser = Raiser(graph, self._placement, self._overrides, samples._with_extremes)
+        predicted = predicted_noise(graph, samples)
         noise = {
             move: sum(map(predicted.__getitem__, own)) for move, own in activation_quantizers_by_move(graph).items()
         }

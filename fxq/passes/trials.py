@@ -9,10 +9,12 @@ import torch
 
 from fxq._support.distributed import is_merging
 from fxq.calibration.calibrator import activation_sites
-from fxq.execution.feeds import Feed
+from fxq.calibration.reservoir import Sample
+from fxq.calibration.tails import Tails
+from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError, predicts_tokens
 from fxq.execution.reference import Reference
-from fxq.execution.sample import leading, pieces, samples_in
+from fxq.execution.sample import example_samples, leading, pieces
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
@@ -60,39 +62,52 @@ class _Candidate:
     steps: tuple[str, ...] = ()
 
 
-def refine(graph: Graph, sample: list[Feed], steps: Sequence[Step]) -> list[OutputError]:
-    """Improve a calibrated graph in place. Returns its errors."""
+def refine(graph: Graph, sample: Sample, steps: Sequence[Step], *, headroom: bool) -> list[OutputError]:
+    """Improve a calibrated graph in place. Returns its errors.
+
+    `headroom` widens ranges for fresh data, which no sample at hand could judge.
+    """
     if not steps:
-        return Reference(graph, leading(sample, 2)).measure(graph).errors()
-    held_out, feeds = split(graph, sample)
-    held_out = held_out if _has_few_outputs(graph) else leading(held_out, _ENOUGH_TO_JUDGE)
-    trials = Trials(graph, held_out, feeds)
+        return Tails(graph, sample).errors(graph, Reference(graph, sample.survey(_ENOUGH_TO_JUDGE)))
+    sample, held_out = split(graph, sample)
+    judges = sample.survey(held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE))
+    trials = Trials(graph, judges, Samples(feeds := fitted(sample, held_out), extremes=sample.extremes))
     if not feeds:
         graph._notes.append("Not refined: that takes at least two samples, one of them to check the result.")
         return trials.best.errors()
     dropped = [step.work.name for step in steps if step.when(trials) and not trials.attempt(step) and step.is_requested]
+    tails = Tails(trials.best.graph, sample)
+    if headroom:
+        tails.make_headroom(trials.best.graph)
+    errors = tails.errors(trials.best.graph, trials.of_outputs) if tails else trials.best.errors()
     graph._become(trials.best.graph)
     kept = ", ".join(trials.best.steps)
     graph._notes.append(f"Refined by {kept}." if kept else "No refinement lowered the error.")
     graph._notes += [f"Left out, since it did not lower the error: {name}." for name in dropped]
-    return trials.best.errors()
+    return errors
 
 
-def split(graph: Graph, sample: list[Feed]) -> tuple[list[Feed], list[Feed]]:
-    """The feeds that judge, and those that passes are fitted to."""
-    total = sum(map(samples_in, sample))
-    if len(sample) < 4:
-        sample = [piece for feed in sample for piece in pieces(graph, feed, max(1, total // 4))]
-    held_out = leading(sample, min(_MOST_HELD_OUT, max(1, total // 4)))
-    return held_out, sample[len(held_out) :] or (held_out if is_merging() else [])  # every rank must take part
+def split(graph: Graph, sample: Sample) -> tuple[Sample, int]:
+    """The sample in pieces that can be parted, and how many of its leading samples are held out to judge."""
+    quarter = max(1, sum(map(samples_in, sample.feeds)) // 4)
+    if len(sample.typical) < 4:
+        cuts = [piece for feed in sample.typical for piece in pieces(graph, feed, quarter)]
+        sample = dataclasses.replace(sample, typical=cuts)
+    return sample, min(_MOST_HELD_OUT, quarter)
+
+
+def fitted(sample: Sample, held_out: int) -> list[Feed]:
+    """The feeds that passes work from."""
+    rest = sample.typical[len(leading(sample.typical, held_out)) :]
+    return rest or (sample.typical if is_merging() else [])  # every rank must take part
 
 
 class Trials:
     """`best` is the best graph so far. Steps start from `latest`, which is worse only on credit."""
 
-    def __init__(self, graph: Graph, held_out: list[Feed], feeds: list[Feed]) -> None:
+    def __init__(self, graph: Graph, held_out: list[Feed], feeds: Samples) -> None:
         self._start, self._held_out, self._feeds = graph, held_out, feeds
-        self._reference = self._of_outputs = Reference(graph, held_out)
+        self._reference = self.of_outputs = Reference(graph, held_out)
         self.is_narrow = any(map(_is_narrow, graph.modules()))
         # Narrow weights shift all logits of a position by far more than they differ, and the softmax ignores that.
         self._judges_by_kl = self.is_narrow and predicts_tokens(graph)
@@ -115,12 +130,12 @@ class Trials:
         """Returns whether the step gave the best graph so far."""
         if step.rescales:
             self._judge_by_outputs()
-        elif self._reference is self._of_outputs and _has_few_outputs(self._start):
+        elif self._reference is self.of_outputs and _has_few_outputs(self._start):
             self._judge_by_features()
         graph = self.latest.graph.copy() if step.is_requested else self.latest.graph._fork()
         feeds = leading(self._feeds, step.samples[self.is_narrow]) if step.samples else self._feeds
         later = step.serves.work.observers(graph) if step.serves and step.serves.when(self) else None
-        if not run_pass(step.work, graph, Samples(feeds, later)):
+        if not run_pass(step.work, graph, Samples(feeds, later, self._feeds._extremes)):
             return False
         steps = (*self.latest.steps, step.work.name)
         if step.prepares:
@@ -143,8 +158,8 @@ class Trials:
         return _Candidate(graph, found.sqnr, found.score, found.errors, steps)
 
     def _judge_by_outputs(self) -> None:
-        if self._reference is not self._of_outputs:
-            self._reference = self._of_outputs
+        if self._reference is not self.of_outputs:
+            self._reference = self.of_outputs
             self.best = self.latest = dataclasses.replace(self.best, score=self.best.sqnr)
 
     def _judge_by_features(self) -> None:
@@ -163,8 +178,7 @@ def _is_narrow(module: object) -> bool:
 
 
 def _steady_size(graph: Graph) -> int:
-    first = graph._signature.inputs[0].shape
-    return _FEWEST_STEADY_VALUES * ((first[0] or 1) if first else 1)
+    return _FEWEST_STEADY_VALUES * example_samples(graph)
 
 
 def _has_few_outputs(graph: Graph) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 import fxq
 from fxq.errors import SpeedWarning
 from fxq.execution.gains import predicted_noise
-from fxq.execution.sample import sample_from
+from fxq.execution.sample import feeds_from
 from tests.support import images, mlp, noise, sqnr
 
 
@@ -47,7 +47,7 @@ def test_predicted_noise_is_that_of_the_quantizer_acting_alone():
     model, batches = nn.Linear(64, 512), noise(8, 64)
     graph = fxq.quantize(model, batches, effort="fast").graph
     quantizer = graph.operations["linear"]["input"].quantizer
-    predicted = predicted_noise(graph, sample_from(graph, batches))[quantizer]
+    predicted = predicted_noise(graph, list(feeds_from(graph, batches)))[quantizer]
     assert -10 * torch.tensor(predicted).log10() == pytest.approx(
         sqnr(model(batches[0]), model(quantizer(batches[0]))), abs=4
     )

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxq
+from fxq.execution.excerpts import excerpt
 from fxq.execution.feeds import Feed
-from fxq.execution.figures import excerpt, output_errors
+from fxq.execution.figures import output_errors
 from tests.support import Lambda, SmallResNet, mlp, noise, sqnr
 
 pytestmark = pytest.mark.filterwarnings("error::fxq.AccuracyWarning")
@@ -217,3 +218,53 @@ def test_each_head_is_a_last_layer():
     model = Lambda(lambda m, x: (m.one(y := m.body(m.stem(x)).relu()), m.other(y)), **layers)
     partly = fxq.quantize(model, noise(8, 64), scheme="w4", submodules=["body", "one", "other"], effort="fast")
     assert weight_bits(partly) == {"body": 4, "one": 8, "other": 8}
+
+
+def best_rows(m, x):
+    rows = m.head(x).flatten(2).mT
+    scores, best = rows[..., 4].sigmoid().topk(20)
+    return rows[..., :4].gather(1, best[..., None].expand(-1, -1, 4)), scores
+
+
+def rows_above_a_threshold(m, x):
+    rows = m.head(x).flatten(2).mT.flatten(0, 1)
+    return rows[rows[:, 4] > 0.6]
+
+
+@pytest.mark.parametrize("choose", [best_rows, rows_above_a_threshold])
+def test_chosen_rows_are_matched_before_they_are_compared(choose):
+    model, batches = Lambda(choose, head=nn.Conv2d(3, 5, 3)), noise(8, 3, 16, 16)
+    quantized = fxq.quantize(model, batches)
+    assert quantized.sqnr > 20 and quantized.output_errors[-1].agreement > 0.9
+    with pytest.warns(fxq.AccuracyWarning):
+        assert fxq.quantize(model, batches, overrides={"head": "w2a2"}, effort="fast").sqnr < 12
+
+
+@given(st.integers(0, 100), st.integers(0, 10))
+def test_the_order_of_chosen_rows_does_not_count_and_lost_ones_do(seed, lost):
+    random = torch.Generator().manual_seed(seed)
+    rows = torch.randn(1, 50, 32, generator=random)
+    rows[:, 45:] = 0  # padding
+    actual = rows + 100 * (torch.arange(50) < lost)[:, None] * torch.randn(1, 50, 32, generator=random).sign() / 30
+    actual[:, :45] = actual[:, torch.randperm(45, generator=random)]
+    values, choice = errors_between(rows, actual, lambda m, x: x.sort(1).values)
+    assert values.sqnr == math.inf and choice.agreement == pytest.approx(1 - lost / 50)
+
+
+def test_blame_and_advice_go_to_the_output_that_fails():
+    heads = {"scores": nn.Conv2d(8, 3, 3), "boxes": nn.Conv2d(8, 4, 3)}
+    model, batches = Lambda(lambda m, x: {"s": m.scores(x), "b": m.boxes(x)}, **heads), noise(8, 8, 8, 8)
+    model.scores.weight.data *= 0.01
+    model.scores.bias.data.fill_(-4.6)
+    with pytest.warns(fxq.AccuracyWarning, match=r"worst layers are scores.*overrides={'scores': 'float'} gains"):
+        quantized = fxq.quantize(model, batches)
+    assert fxq.analyze(quantized, batches).layers[0].name == "scores"
+
+
+def test_a_budget_of_zero_decibels_is_a_budget():
+    model = Lambda(lambda m, x: m.b(m.a(x) + 1000), a=nn.Linear(16, 16), b=nn.Linear(16, 16))
+    model.b.bias.data = -1000 * model.b.weight.data.sum(1)  # so the rounding of the weights drowns the signal
+    options = {"effort": "fast", "scheme": "w4a4"}
+    with pytest.warns(fxq.AccuracyWarning):
+        assert fxq.quantize(model, noise(8, 16), **options).sqnr < 0
+    assert fxq.quantize(model, noise(8, 16), min_sqnr=0, **options).sqnr >= 0

@@ -4,17 +4,16 @@ from torch import nn
 
 import fxq
 from fxq.calibration.ranges import METHODS
-from fxq.calibration.statistics import Statistics
-from fxq.execution.sample import sample_from
+from fxq.calibration.statistics import Recorder
 from fxq.numerics.formats import fake_quantize, fit_grid
 from tests.support import SmallResNet, images, sqnr
 
 
 def chosen(method, values, format):
-    statistics = Statistics(torch.device("cpu"), histogram=True)
+    recorder = Recorder(torch.device("cpu"), histogram=True)
     for part in values.chunk(5):
-        statistics.update(part)
-    return METHODS[method](statistics, format)
+        recorder.update(part[None])
+    return METHODS[method](recorder.statistics(), format)
 
 
 def test_percentile_is_the_quantile_of_the_data():
@@ -45,9 +44,8 @@ def test_every_method_quantizes_a_network(ranges):
     assert sqnr(model(batches[0]), fxq.quantize(model, batches, ranges=ranges)(batches[0])) > 30
 
 
-def test_ranges_see_every_batch_while_the_sample_stays_bounded():
+def test_ranges_see_every_batch():
     batches = [torch.full((8, 2), 255.0 if index == 700 else 1.0) for index in range(1000)]
     graph = fxq.quantize(nn.Linear(2, 2), iter(batches), effort="fast").graph
 
     assert graph.operations["linear"]["input"].quantizer.scale == 1
-    assert sum(len(feed.inputs[0]) for feed in sample_from(graph, batches)) <= 512

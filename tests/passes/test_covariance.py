@@ -6,7 +6,7 @@ from torch import nn
 
 import fxq
 from fxq.calibration.calibrator import activation_sites
-from fxq.execution.sample import sample_from
+from fxq.execution.sample import feeds_from
 from fxq.ir.layers import all_layers
 from fxq.passes.clipping import ClipRanges
 from fxq.passes.covariance import Covariance
@@ -28,7 +28,7 @@ from tests.support import SmallResNet, images
 def test_the_moments_of_all_positions_give_the_power_of_each_output(layer, shape):
     conv, values = layer(), torch.randn(shape)
     graph = fxq.trace(conv, values)
-    [captured], [feed] = all_layers(graph), sample_from(graph, [values])
+    [captured], [feed] = all_layers(graph), list(feeds_from(graph, [values]))
     covariance = Covariance(captured, widest=200, rows_per_feed=1000)
     covariance.update(captured, values, feed)
     covariance.finish()
@@ -42,7 +42,7 @@ def test_the_moments_of_all_positions_give_the_power_of_each_output(layer, shape
 def test_ranges_from_the_pass_for_covariances_are_those_of_a_pass_of_their_own():
     batches = images(8)
     minmax = fxq.quantize(SmallResNet(), batches, scheme="w8a4", effort="fast").graph
-    alone, shared, feeds = minmax.copy(), minmax.copy(), sample_from(minmax, batches)
+    alone, shared, feeds = minmax.copy(), minmax.copy(), list(feeds_from(minmax, batches))
     run_pass(ClipRanges(), alone, Samples(feeds))
     clipping, rounded = ClipRanges(), minmax.copy()
     run_pass(Gptq(), rounded, Samples(feeds, clipping.observers(rounded)))

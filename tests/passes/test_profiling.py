@@ -1,42 +1,57 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import fxq
 from fxq.calibration.calibrator import activation_sites
+from fxq.calibration.statistics import Reduction
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
-from fxq.execution.sample import Reservoir
 from fxq.ir.layers import all_layers
 from fxq.passes.profiling import Profiler
 from tests.support import Lambda, noise, small_bert, sqnr, tokens
 
 LAYOUTS = {
-    "batch first": (lambda x: x, 5, False),
-    "as long as the batch": (lambda x: x, 20, True),
-    "sequence first": (lambda x: x.transpose(0, 1), 5, True),
-    "sequence first, as long as the batch": (lambda x: x.transpose(0, 1), 20, True),
-    "flattened": (lambda x: x.flatten(0, 1), 5, True),
+    "batch first": lambda x: x,
+    "sequence first": lambda x: x.transpose(0, 1),
+    "flattened": lambda x: x.flatten(0, 1),
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_piece_gets_its_own_extremes_and_runs_again_only_if_it_must(layout, monkeypatch):
-    arrange, length, runs_again = LAYOUTS[layout]
-    batches = noise(20, length, 20)
-    graph = fxq.trace(Lambda(lambda m, x: m.fc(arrange(x.exp())), fc=nn.Linear(20, 4)), batches[0])
-    profiler, reservoir = Profiler(lambda graph: {all_layers(graph)[0].input: -1}), Reservoir()
-    observers = profiler.observers(graph)
-    for feed in (Feed.of(graph, [batch]) for batch in batches):
-        Executor(graph)(Feed(feed.inputs, kept=reservoir.add(graph, feed)), observers)
-    runs, run = [], Executor.__call__
-    monkeypatch.setattr(Executor, "__call__", lambda *arguments: runs.append(run(*arguments)))
+def test_a_profile_holds_every_batch_of_the_run_that_it_observed(layout):
+    batches = noise(20, 5, 6, count=80)
+    graph = fxq.trace(Lambda(lambda m, x: m.fc(LAYOUTS[layout](x.relu())), fc=nn.Linear(6, 4)), batches[0])
+    profiler = Profiler(lambda graph: {all_layers(graph)[0].input: -1})
+    Executor(graph).observe((Feed.of(graph, [batch]) for batch in batches), profiler.observers(graph))
 
-    [channels] = profiler.profile(graph, pieces := reservoir.feeds()).values()
+    [channels] = profiler.profile(graph, []).values()
 
-    torch.testing.assert_close(channels.lows, torch.stack([piece.inputs[0].exp().amin((0, 1)) for piece in pieces]))
-    torch.testing.assert_close(channels.highs, torch.stack([piece.inputs[0].exp().amax((0, 1)) for piece in pieces]))
-    assert len(pieces) == 12 and len(runs) == 12 * runs_again
+    values = torch.cat(batches).relu()
+    torch.testing.assert_close(channels.highs, values.view(-1, len(channels.highs), 5, 6).amax((0, 2)))
+    expected = values.mean((0, 1)), values.var((0, 1), correction=0), (values > 0).float().mean((0, 1))
+    torch.testing.assert_close((channels.mean, channels.variance, channels.activity), expected)
+    assert channels.rows * len(channels.highs) == 8000
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=200), st.integers(1, 9))
+def test_a_reduction_deals_the_rows_out_in_turn(sizes, group_size):
+    rows, reduction = torch.arange(sum(sizes)).square(), Reduction(torch.sum)
+    for part in rows.split(sizes):
+        reduction.add(part)
+    groups = reduction.most_groups(group_size)
+    assert reduction.result(groups).tolist() == [rows[group::groups].sum() for group in range(groups)]
+
+
+@given(st.lists(st.lists(st.booleans(), min_size=5, max_size=5), min_size=1, max_size=4).filter(lambda m: any(m[0])))
+def test_refilling_repeats_real_positions_and_loses_none(mask):
+    real = torch.tensor(mask)
+    values = torch.arange(real.numel()).view(*real.shape, 1)
+    refilled = Feed((real,), real).refilled(values)
+    assert refilled.unique().tolist() == values[real].flatten().tolist()
+    assert refilled[0].unique().tolist() == values[0, real[0]].flatten().tolist()
 
 
 def test_samples_that_are_all_padding_change_no_range():
