@@ -117,7 +117,6 @@ def test_a_failed_requirement_raises_and_a_sure_one_is_known():
 
 def test_the_private_transforms_and_packings_are_the_public_ones():
     x, lengths = torch.randn(3, 2, 4), torch.tensor([3, 2])
-    torch.testing.assert_close(internals.fft_of_reals(x, [2], 0, True), torch.fft.rfft(x))
     torch.testing.assert_close(internals.fft_of_complex(x.cfloat(), [2], 0, True), torch.fft.fft(x))
     packed = internals.pack_padded(x, lengths, False)
     assert packed[0].equal(nn.utils.rnn.pack_padded_sequence(x, lengths).data)

@@ -35,7 +35,7 @@ __all__ = [
 _module_call, _module_getattr = nn.Module._wrapped_call_impl, nn.Module.__getattr__
 
 NormWithStatistics = nn.modules.batchnorm._NormBase
-fft_of_reals, fft_of_complex = torch.ops.aten._fft_r2c, torch.ops.aten._fft_c2c
+fft_of_complex = torch.ops.aten._fft_c2c
 no_torch_function = torch._C._disabled_torch_function_impl
 int_mm, int8_weight_mm = torch._int_mm, torch._weight_int8pack_mm
 pack_int4_on_cpu, int4_mm_on_cpu = torch._convert_weight_to_int4pack_for_cpu, torch._weight_int4pack_mm_for_cpu

@@ -26,7 +26,7 @@ def sabotaged(kind):
 def test_a_sabotaged_layer_is_ranked_first_and_the_advice_helps(kind):
     model, batches = sabotaged(kind)
     quantized = fxq.quantize(model, batches, effort="fast")
-    report = fxq.analyze(quantized, batches)
+    report = fxq.analyze(quantized, batches[:2])
 
     assert (report.layers[0].name, report.layers[0].blame, report.overrides) == ("4", kind, {"4": "float"})
     assert report.error.sqnr == pytest.approx(sqnr(model(x := torch.cat(batches[:2])), quantized(x)), abs=0.01)

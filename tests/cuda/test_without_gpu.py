@@ -73,8 +73,7 @@ def test_simulation_and_statistics_leave_nothing_on_the_cpu(case):
         storage.retarget(graph.module, cuda)
         inputs = [moved(tensor) for tensor in torch.utils._pytree.tree_leaves(batches[0])]
         assert {output.device for output in graph._compiled()(*inputs)} == {cuda}
-        (calibrator := Calibrator(graph, "mse")).observe(Feed.of(graph, inputs))
-        assert {record.high.device for record in calibrator._statistics.values()} == {cuda}
+        assert Calibrator(graph, "mse").observe(Feed.of(graph, inputs)).device == cuda
 
 
 def test_running_out_of_memory_gives_advice():
