@@ -250,5 +250,6 @@ def _histogram(values: Tensor, quantizer: nn.Module | None, extremes: Tensor | N
         quantizer.grid() if isinstance(quantizer, WeightQuantizer) else (quantizer.scale, quantizer.zero_point)
     )
     first, last = ((end - zero_point) * scale for end in (quantizer.format.lowest, quantizer.format.highest))
+    values = values.to(scale.device)
     clipped = int(((values < first - scale / 2) | (values > last + scale / 2)).count_nonzero()) / values.numel()
     return Histogram(low, high, counts, (float(first.min()), float(last.max())), clipped, str(quantizer.format))

@@ -77,9 +77,9 @@ class Calibrator:
         self._executor(feed, together(self.observers, others or {}))
         if not (ends := [end.expand(samples_in(feed)) for one in self._recorders.values() for end in one.latest]):
             return None
-        peaks = torch.linalg.vector_norm(torch.stack(ends, 1).unflatten(1, (-1, 2)), math.inf, dim=2)
+        peaks = torch.linalg.vector_norm(torch.stack(ends, 1).float().unflatten(1, (-1, 2)), math.inf, dim=2)
         self._peaks = self._peaks.maximum(peaks.amax(0))
-        self._finite_batches = self._finite_batches + (self._peaks < math.inf)
+        self._finite_batches = self._finite_batches + (self._peaks <= self._limits)
         return None if is_idle else peaks
 
     def finish(self, *, keeps_unreached: bool = False) -> None:
@@ -137,6 +137,9 @@ class Calibrator:
             key: self._recorders.get(key) or Recorder(graph.device, histogram=variable in ranged)
             for variable, key in self._keys.items()
         }
+        # Infinity is fine in an input or an output, as in a mask, unless that is quantized.
+        limits = [torch.finfo(torch.float32).max if variable in self._quantized else math.inf for variable in observed]
+        self._limits = torch.tensor(limits, device=graph.device)
         self.observers = {variable: self._observer(variable) for variable in observed}
         self._executor = Executor(graph)
 
@@ -152,16 +155,16 @@ class Calibrator:
             # NaN in the padding of an input would reach real positions through attention.
             recorder.update(feed.by_sample(feed.without_padding(values) if variable.producer else values))
 
-        def observe_nan(values: Tensor, feed: Feed) -> None:
-            samples = feed.by_sample(values).unsqueeze(-1)
-            peaks = samples.amax(list(range(1, samples.dim()))).float() if values.numel() else values
-            recorder.update(peaks.nan_to_num(math.nan, 0, 0))  # infinity is fine here, as in a mask
+        def observe_end(values: Tensor, feed: Feed) -> None:
+            recorder.update(feed.by_sample(values))
 
-        return observe_range if variable in self._quantized else observe_nan
+        return observe_range if variable in self._quantized else observe_end
 
     def _check_finite(self) -> None:
-        records = zip(self._finite_batches.tolist(), self._peaks.tolist(), self._keys, strict=False)
-        if faults := [(batch, peak, variable) for batch, peak, variable in records if not math.isfinite(peak)]:
+        records = zip(
+            self._finite_batches.tolist(), self._peaks.tolist(), self._limits.tolist(), self._keys, strict=False
+        )
+        if faults := [(batch, peak, variable) for batch, peak, limit, variable in records if not peak <= limit]:
             batch, peak, variable = min(faults, key=lambda fault: fault[0])
             where = (
                 f"the output of {locate(variable.producer)}" if variable.producer else f"the input {variable.name!r}"

@@ -26,6 +26,8 @@ _MOST_AT_ONCE = 1 << 20  # in double precision
 _FEW = 100  # classes, as of a tagger
 _FEWEST_FOR_A_MEAN = 8
 _GAP_BETWEEN_GROUPS = 10.0  # in the size of channels
+_GAP_IN_SPREAD = 3.0
+_FEWEST_FOR_A_GROUP = 4  # rows; in fewer, a channel is small by chance
 _SMALLEST_GROUP = 1 / 16  # of the channels; fewer are taken for dead ones, unless they look like scores
 _WIDEST_LOGITS = 30.0  # standard deviation; a last layer that spreads more predicts quantities
 _QUIET = 0.2  # of the median sample's loudness
@@ -253,7 +255,7 @@ def _groups(rows: Tensor) -> list[Tensor]:
     """The channels, cut where their sizes leave a gap. None if there is no gap."""
     rows = rows.nan_to_num(0, 0, 0)
     alive = ((rows != 0).sum(0) * 2 > len(rows)).nonzero().squeeze(1)
-    if len(alive) < 2:
+    if len(alive) < 2 or len(rows) < _FEWEST_FOR_A_GROUP:
         return []
     sizes, order = rows.double().square().mean(0).sqrt()[alive].sort(descending=True)
     channels, lows, highs = alive[order], rows.amin(0), rows.amax(0)
@@ -261,15 +263,21 @@ def _groups(rows: Tensor) -> list[Tensor]:
     def are_scores(group: Tensor) -> bool:
         return bool(lows[group].amin() >= 0 and highs[group].amax() <= 1)
 
-    cuts = [0]
+    def are_telling_scores(group: Tensor) -> bool:
+        return are_scores(group) and bool(highs[group].amax() > 1 / _GAP_BETWEEN_GROUPS)
+
+    cuts, spreads = [0], rows.std(0, correction=0)[channels]
     for cut in (sizes[:-1] > _GAP_BETWEEN_GROUPS * sizes[1:]).nonzero().squeeze(1).add(1).tolist():
-        if not are_scores(channels[cuts[-1] :]):  # those of rare classes are small, but on the same scale
+        # A channel that varies as much as the others may have a small mean by chance, but not a tiny one.
+        varies_less = spreads[cut:].amax() * _GAP_IN_SPREAD < spreads[:cut].amax()
+        is_apart = varies_less or sizes[cut - 1] > _GAP_BETWEEN_GROUPS**2 * sizes[cut]
+        # The scores of rare classes are small, but on the same scale.
+        if (is_apart or are_telling_scores(channels[cut:])) and not are_scores(channels[cuts[-1] :]):
             cuts.append(cut)
     groups = [
         group.sort().values
         for group in (channels.tensor_split(cuts[1:]) if len(cuts) > 1 else ())
-        if len(group) >= _SMALLEST_GROUP * rows.shape[1]
-        or (are_scores(group) and highs[group].amax() > 1 / _GAP_BETWEEN_GROUPS)
+        if len(group) >= _SMALLEST_GROUP * rows.shape[1] or are_telling_scores(group)
     ]
     return groups if any(channels[0] not in group for group in groups) else []  # the largest set the whole figure
 
