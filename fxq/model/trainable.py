@@ -12,7 +12,7 @@ from fxq._support.distributed import has_peers, whole
 from fxq._support.internals import tree_map_only
 from fxq.capture.adapters import run_merged
 from fxq.capture.skeleton import Skeleton
-from fxq.capture.tracing import device_of
+from fxq.capture.trial import device_of
 from fxq.errors import check_choice
 from fxq.ir import storage
 from fxq.ir.graph import Graph
@@ -24,7 +24,7 @@ from fxq.training.captured import Captured
 from fxq.training.checkpoints import EarlierLayout, complete_model, default_centres
 from fxq.training.norms import NORM_MODES, follow_swaps, is_frozen, norms_of, set_frozen
 from fxq.training.preparing import Preparation
-from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation
+from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation, follow_spans, take_spans
 from fxq.training.twins import Twins
 
 
@@ -40,7 +40,7 @@ class TrainableModel(Mirror, QuantizedModel):
         nn.Module.__init__(self)  # the base's would register a graph, and with it each parameter a second time
         twins, frozen = Twins(calibrated), preparation.frozen_layers()
         self._deployment = Deployment(preparation.unfolded, calibrated, twins, preparation.paths)
-        self.model, self.quantizers = preparation.grafted(calibrated, twins), nn.Module()
+        (self.model, self._batching), self.quantizers = preparation.grafted(calibrated, twins), nn.Module()
         for name, twin in twins.named():
             storage.put(self.quantizers, storage.free_path(self.quantizers, name), twin)
         assert calibrated.plan is not None
@@ -104,11 +104,12 @@ class TrainableModel(Mirror, QuantizedModel):
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._float_type is None:
-            return self.model(*args, **kwargs)
-        given, returned = self._float_type
-        args, kwargs = _cast((args, kwargs), given, torch.float32)
-        return _cast(self.model(*args, **kwargs), torch.float32, returned)
+        with self._batching.step(self.model):
+            if self._float_type is None:
+                return self.model(*args, **kwargs)
+            given, returned = self._float_type
+            args, kwargs = _cast((args, kwargs), given, torch.float32)
+            return _cast(self.model(*args, **kwargs), torch.float32, returned)
 
     def get_extra_state(self) -> Tensor:
         """Whether each norm updates. The first entry only keeps the tensor from being empty."""
@@ -132,6 +133,7 @@ class TrainableModel(Mirror, QuantizedModel):
         for twin in self._frozen:
             if isinstance(twin, Switchable):
                 twin.set_mode("frozen")
+        self._batching.lay_out(self.model)  # or the first step would
         return self
 
     def _norms(self) -> dict[str, nn.Module]:
@@ -160,16 +162,15 @@ class _Averaging:
         self._across_ranks = across_ranks
 
     def __call__(self, *_: object) -> None:
-        observers = [own for own in self._observers if own.training and own.enabled and own.mode == "averaged"]
-        if not observers:
-            return
-        # A step may not reach every layer, and on another rank it may.
-        spans = torch.stack([torch.zeros_like(own.span) if own.seen is None else own.seen for own in observers])
-        if self._across_ranks and has_peers():
-            dist.all_reduce(spans, dist.ReduceOp.MAX)
-        for observer, span in zip(observers, spans.unbind(), strict=True):
-            observer.follow(span)
-            observer.seen = None
+        by_device: dict[torch.device, list[TrainableActivation]] = {}
+        for observer in self._observers:
+            if observer.training and observer.enabled and observer.mode == "averaged":
+                by_device.setdefault(observer.span.device, []).append(observer)
+        for observers in by_device.values():
+            spans = take_spans(observers)
+            if self._across_ranks and has_peers():
+                dist.all_reduce(spans, dist.ReduceOp.MAX)
+            follow_spans(observers, spans)
 
 
 def _adopt_adapters(model: nn.Module, _: object) -> None:

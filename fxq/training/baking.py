@@ -44,7 +44,11 @@ class Deployment:
     @torch.no_grad()
     def bake(self, model: nn.Module, device: torch.device) -> tuple[Graph, Graph]:
         """The quantized graph with the model's present values, and the float one that it has them from."""
-        current, graph, twins = _moved(self._unfolded, device), _moved(self._calibrated, device), self._whole_twins()
+        current, graph, twins = (
+            _moved(self._unfolded, device),
+            _moved(self._calibrated, device),
+            self._whole_twins(device),
+        )
         for name, path in self.paths.items():
             variable = current.variables[name]
             variable.value = whole(tensor_at(model, path)).to(variable.dtype)
@@ -55,10 +59,10 @@ class Deployment:
         prefer_channels_last(graph)
         return graph.requires_grad_(False).eval(), current
 
-    def _whole_twins(self) -> dict[str, Twin]:
-        """Every rank of a sharded model holds only a part of each gain."""
-        gains = {id(own): whole(own) for twin in self._twins.values() for own in twin.parameters()}
-        buffers = {id(own): own for twin in self._twins.values() for own in twin.buffers()}
+    def _whole_twins(self, device: torch.device) -> dict[str, Twin]:
+        """Every rank of a sharded model holds only a part of each gain, and a spread model has several devices."""
+        gains = {id(own): whole(own).to(device) for twin in self._twins.values() for own in twin.parameters()}
+        buffers = {id(own): own.to(device) for twin in self._twins.values() for own in twin.buffers()}
         return copy.deepcopy(self._twins, buffers | {key: nn.Parameter(own.detach()) for key, own in gains.items()})
 
 

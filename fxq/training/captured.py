@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fxq.ir import storage
-from fxq.training.formulas import Formula
 from fxq.training.unfolded import Unfolded
 
 
@@ -24,7 +23,7 @@ class Captured(nn.Module):
                 storage.put(self, path, graph.variables[name].value)
         homes = unfolded.homes | {name: (self, path) for name, path in paths.items()}
         ends = list(graph.inputs.values()), list(graph.outputs.values())
-        self._formula = Formula(*ends, homes.get, {torch.ops.aten.batch_norm.default: self._batch_norm})
+        self._formula = unfolded.formula(*ends, homes.get, {torch.ops.aten.batch_norm.default: self._batch_norm})
         self._signature = graph._signature
         # Without `**kwargs`, or the transformers Trainer would take the model to scale its loss by itself.
         self.forward = functools.partial(Captured.forward, self)  # type: ignore[method-assign]

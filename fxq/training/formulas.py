@@ -1,8 +1,8 @@
 """A slice of a graph as a function that runs among the user's own code, on their own tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,19 @@ from fxq.ir.views import Variable
 
 # Where a tensor of the graph is read at each call: an object, and a path from there.
 Home = tuple[Any, str]
+_DEVICE = torch.device("cpu")  # any device among a step's arguments stands for that of the call
 
 
 class NotGivenError(Exception):
     """The slice would need an input of the graph."""
+
+
+class Shortcut(NamedTuple):
+    """`function` gives `outputs` from the `stored` tensors, in place of the operations in between."""
+
+    function: Callable[..., Sequence[Tensor]]
+    stored: list[Variable]
+    outputs: list[Variable]
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Formula:
     Args:
         home_of: finds a stored tensor by its name. What it does not find stays the graph's.
         stand_ins: functions that run in place of some operators.
+        shortcuts: by each of their outputs.
     """
 
     def __init__(
@@ -42,7 +52,9 @@ class Formula:
         wanted: Sequence[Variable],
         home_of: Callable[[str], Home | None],
         stand_ins: Mapping[Any, Callable[..., Any]] | None = None,
+        shortcuts: Mapping[Variable, Shortcut] | None = None,
     ) -> None:
+        shortcuts = shortcuts or {}
         slots = {variable: _Slot(index) for index, variable in enumerate(given)}
         self._steps: list[tuple[Any, Any, dict[str, Any]]] = []
 
@@ -50,36 +62,44 @@ class Formula:
             self._steps.append((function, _plain(args), {name: _plain(own) for name, own in kwargs.items()}))
             return _Slot(len(given) + len(self._steps) - 1)
 
-        for variable in _needed(given, wanted):
+        def read(variable: Variable) -> _Slot:
+            if home := home_of(variable.name):
+                return step(_read, (home[0], home[1].split("."), _DEVICE), {})
+            return step(Tensor.to, (variable.value.detach(), _DEVICE), {})
+
+        for variable in _needed(given, wanted, shortcuts):
             if variable in slots:  # another output of an operation that has run
                 continue
-            if size := _size_among(given, variable):
+            if shortcut := shortcuts.get(variable):
+                result = step(shortcut.function, [slots.get(stored) or read(stored) for stored in shortcut.stored], {})
+                slots = {output: result[index] for index, output in enumerate(shortcut.outputs)} | slots
+            elif size := _size_among(given, variable):
                 slots[variable] = step(torch.ops.aten.sym_size.int, (slots[size[0]], size[1]), {})
             elif op := variable.producer:
                 result = step((stand_ins or {}).get(op._operator, op._operator), *op._call(slots.__getitem__))
                 slots = op._results(result) | slots
-            elif home := home_of(variable.name):
-                slots[variable] = step(_read, (home[0], home[1].split(".")), {})
             else:
-                slots[variable] = step(Tensor.to, (variable.value.detach(), torch.device("cpu")), {})
+                slots[variable] = read(variable)
         self._wanted = [slots[variable] for variable in wanted]
 
     def __call__(self, given: Sequence[Tensor]) -> list[Any]:
-        values, device = [_in_float32(tensor) for tensor in given], given[0].device
+        values = [_in_float32(tensor) for tensor in given]
+        device = ([tensor for tensor in given if not tensor.is_cpu] or given)[0].device  # lengths stay on the CPU
         for function, args, kwargs in self._steps:
             named = {name: _filled(own, values, device) for name, own in kwargs.items()}
             values.append(function(*_filled(args, values, device), **named))
         return _filled(self._wanted, values, device)
 
 
-def _needed(given: Sequence[Variable], wanted: Sequence[Variable]) -> list[Variable]:
+def _needed(given: Sequence[Variable], wanted: Sequence[Variable], shortcuts: Container[Variable]) -> list[Variable]:
     found, waiting = set(given), list(wanted)
     while waiting:
         if (variable := waiting.pop()) not in found:
             if not (variable.producer or variable.is_parameter):
                 raise NotGivenError(variable.name)
             found.add(variable)
-            waiting += variable.producer.inputs if variable.producer and not _size_among(given, variable) else []
+            if variable.producer and variable not in shortcuts and not _size_among(given, variable):
+                waiting += variable.producer.inputs
     return sorted(found - set(given))
 
 
@@ -110,10 +130,10 @@ def _filled(value: Any, values: Sequence[Any], device: torch.device) -> Any:
     return found
 
 
-def _read(owner: Any, path: Sequence[str]) -> Tensor:
+def _read(owner: Any, path: Sequence[str], device: torch.device) -> Tensor:
     for name in path:
         owner = getattr(owner, name)
-    return _in_float32(owner)
+    return _in_float32(owner).to(device)
 
 
 def _in_float32(tensor: Tensor) -> Tensor:

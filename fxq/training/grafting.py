@@ -14,7 +14,7 @@ from fxq.ir.operators import RECURRENT
 from fxq.ir.types import Type
 from fxq.ir.views import Operation, Variable
 from fxq.training import scopes
-from fxq.training.formulas import Formula, Home, NotGivenError
+from fxq.training.formulas import Home, NotGivenError
 from fxq.training.scopes import Table, Tap
 from fxq.training.unfolded import Edit, Unfolded, out_of_reach
 
@@ -107,6 +107,7 @@ class _Cutter:
         self._ports, self._operations = ports, operations_by_call(unfolded.graph, ports.recording)
         self._inputs, self._outputs = self._by_call(unfolded.inputs), self._by_call(unfolded.outputs)
         self._named = {name: own for own in unfolded.graph.variables.values() for name in own._names}
+        self._formula = unfolded.formula
         self._quantized = {edit.old: edit.new for edit in unfolded.outputs}
 
     def tap(self, call: Call, home_of: Callable[[str], Home | None]) -> Tap | None:
@@ -125,11 +126,11 @@ class _Cutter:
         try:
             if changes is not None and all(edit.old in results for edit in outputs):
                 tap.written = [arguments.get(old, []) for old in changes]  # type: ignore[arg-type]
-                tap.before = Formula(list(arguments), list(changes.values()), home_of) if changes else None
-                tap.after = {results.index(old): Formula([old], [new], home_of) for _, old, new in outputs if old}
+                tap.before = self._formula(list(arguments), list(changes.values()), home_of) if changes else None
+                tap.after = {results.index(old): self._formula([old], [new], home_of) for _, old, new in outputs if old}
                 return tap
             if wanted := [self._as_read(own) for own in results if own]:
-                tap.instead = Formula(list(arguments), wanted, home_of)
+                tap.instead = self._formula(list(arguments), wanted, home_of)
                 if len(wanted) == len(results):
                     return tap
         except NotGivenError:

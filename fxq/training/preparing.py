@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from fxq.capture.adapters import run_merged
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.calls import Recording, tensors_of
 from fxq.capture.copying import copy_of
-from fxq.capture.exporting import in_mode
 from fxq.capture.tracing import Model, capture, unwrapped
+from fxq.capture.trial import Trial
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.rewrite.engine import respell
+from fxq.training.batching import Batching
 from fxq.training.captured import Captured
 from fxq.training.grafting import Ports, graft
 from fxq.training.scopes import Tap
@@ -70,7 +71,7 @@ class Preparation:
                 modules.add(layer.op.module)
         return modules
 
-    def grafted(self, calibrated: Graph, twins: Twins) -> nn.Module:
+    def grafted(self, calibrated: Graph, twins: Twins) -> tuple[nn.Module, Batching]:
         """In float32, as all of a graph is. Call it once."""
         graph = self.unfolded.to(calibrated.device)
         results = (
@@ -79,11 +80,29 @@ class Preparation:
             else [own._names for op in graph.operations.values() for own in op.outputs]
         )
         paths, unfolded = self.paths, Unfolded(graph, calibrated, twins, {name for own in results for name in own})
+        batching = Batching(unfolded.batched, unfolded.activations, paths)
         if self._ports is None or not isinstance(self.model, nn.Module):
-            return Captured(unfolded, paths)
-        taps = graft(self.model.float().to(calibrated.device), unfolded, self._ports, paths)
-        _spare_copies(self.model, calibrated, [tap for tap in taps if tap.writes_in_place])
-        return self.model
+            return Captured(unfolded, paths), batching
+        # A model that its user has spread over several devices has code that counts on it.
+        is_spread = len({tensor.device for tensor in (*self.model.parameters(), *self.model.buffers())}) > 1
+        model = self.model.float() if is_spread else self.model.float().to(calibrated.device)
+        taps = graft(model, unfolded, self._ports, paths)
+        if is_spread:
+            _place_twins(model, calibrated, twins)
+        _spare_copies(model, calibrated, [tap for tap in taps if tap.writes_in_place])
+        return model, batching
+
+
+def _place_twins(model: nn.Module, graph: Graph, twins: Twins) -> None:
+    """Move each to the device of what it quantizes, which a trial shows."""
+
+    def follow(twin: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        twin.to(inputs[0].device)
+
+    with ExitStack() as hooks:
+        for twin in twins.owners:
+            hooks.enter_context(twin.register_forward_pre_hook(follow))
+        _trial(model, graph)
 
 
 def _spare_copies(model: nn.Module, graph: Graph, taps: list[Tap]) -> None:
@@ -92,14 +111,15 @@ def _spare_copies(model: nn.Module, graph: Graph, taps: list[Tap]) -> None:
     def outputs(writes_back: bool) -> list[Tensor]:
         for tap in taps:
             tap.writes_back = writes_back
-        inputs = (
-            own.to(graph.device, torch.float32 if own.is_floating_point() else None, copy=True) for own in graph._sample
-        )
-        args, kwargs = graph._signature.parameters.unbind(graph._signature.arguments.build(inputs))
-        state = {name: own.clone() for name, own in model.named_buffers()}
-        with in_mode(model):
-            return tensors_of(torch.func.functional_call(model, state, tuple(args), kwargs))
+        return _trial(model, graph)
 
     if taps and not all(map(torch.equal, outputs(writes_back=True), outputs(writes_back=False))):
         for tap in taps:
             tap.writes_back = True
+
+
+def _trial(model: nn.Module, graph: Graph) -> list[Tensor]:
+    """The model's outputs for the graph's sample."""
+    inputs = (tensor.float() if tensor.is_floating_point() else tensor for tensor in graph._sample)
+    args, kwargs = graph._signature.parameters.unbind(graph._signature.arguments.build(inputs))
+    return tensors_of(Trial(model)(*args, **kwargs))

@@ -1,13 +1,14 @@
 """Quantizers that train. Each starts as a calibrated one, and bakes back into one."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxq._support.distributed import whole
-from fxq._support.internals import is_in_backward
+from fxq._support.internals import copy_each, is_in_backward
 from fxq.numerics.formats import SMALLEST_SCALE, allowed_scale, fake_quantize, quantize
 from fxq.numerics.pairs import limit_pairs
 from fxq.numerics.quantizers import (
@@ -25,7 +26,9 @@ from fxq.numerics.quantizers import (
 SCALE_MODES = ("learned", "averaged", "frozen")
 
 # Adam moves every parameter by about its rate, which is small beside a logarithm but not beside a weight.
-_PACE = 10.0
+PACE = 10.0
+# A BatchNorm's channel with less than this deploys nothing, and dividing by it would overflow in the backward pass.
+NEGLIGIBLE_GAIN = 2.0**-40
 _MOMENTUM, _WARM_UP_STEPS = 0.01, 16
 
 
@@ -58,7 +61,7 @@ class TrainableDynamic(Switchable):
         return copy.deepcopy(self.start)
 
 
-class _Scaled(Switchable):
+class Scaled(Switchable):
     """The scale is `base`, times a learned gain. Weight decay thus pulls it toward calibration's, not toward zero."""
 
     base: Tensor
@@ -75,7 +78,7 @@ class _Scaled(Switchable):
     def set_mode(self, mode: str) -> None:
         if mode != self.mode:
             if self.mode == "learned":
-                self.base.mul_((whole(self.log_gain).view_as(self.base) * _PACE).exp())
+                self.base.mul_((whole(self.log_gain).view_as(self.base) * PACE).exp())
             self.log_gain.zero_()
             self.mode = mode
 
@@ -84,8 +87,8 @@ class _Scaled(Switchable):
             return self.base + self._idle()
         # The gradient is divided by the pace that the value is multiplied by, so that SGD takes its usual steps.
         log_gain = self.log_gain.float().view_as(self.base)
-        slow = log_gain / _PACE
-        return self.base * (log_gain.detach() * _PACE + (slow - slow.detach())).exp()
+        slow = log_gain / PACE
+        return self.base * (log_gain.detach() * PACE + (slow - slow.detach())).exp()
 
     def _idle(self) -> Tensor:
         """Zero. DistributedDataParallel wants a gradient for every parameter."""
@@ -99,7 +102,7 @@ class _Scaled(Switchable):
         super()._load_from_state_dict(state, prefix, *others)
 
 
-class TrainableActivation(_Scaled):
+class TrainableActivation(Scaled):
     """When averaged, the scale follows the span of the values, and so clips as much of it as calibration chose to."""
 
     span: Tensor
@@ -110,7 +113,7 @@ class TrainableActivation(_Scaled):
         self.fixed, self.mode = start.fixed, "frozen" if start.fixed else self.mode
         self.register_buffer("span", torch.zeros_like(start.scale))
         self.register_buffer("steps", torch.zeros_like(start.scale))
-        self.seen: Tensor | None = None  # the widest span in this step
+        self.seen: tuple[Tensor, Tensor] | None = None  # the ends of the widest span in this step
 
     @property
     def scale(self) -> Tensor:
@@ -123,23 +126,18 @@ class TrainableActivation(_Scaled):
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.enabled:
-            return values + self._idle()
-        values = values.float()
-        if self.training and self.mode == "averaged" and values.numel() and not is_in_backward():
-            low, high = values.detach().amin().clamp(max=0), values.detach().amax().clamp(min=0)
-            self.seen = high - low if self.seen is None else torch.maximum(self.seen, high - low)
-        return fake_quantize(values, self.scale, self.zero_point, self.format)
+            return values + self._idle().to(values.device)
+        self.observe(values := values.float())
+        # Tensors that must agree in their scale may lie on several devices.
+        return fake_quantize(values, self.scale.to(values.device), self.zero_point.to(values.device), self.format)
 
-    @torch.no_grad()
-    def follow(self, span: Tensor) -> None:
-        """Take one step's span into the average. The first steps only measure where the average starts."""
-        is_usable, is_warm = span.isfinite() & (span > 0), self.steps >= _WARM_UP_STEPS
-        average = self.span.lerp(span, torch.where(is_warm, _MOMENTUM, 1 / (self.steps + 1))).where(
-            is_usable, self.span
-        )
-        self.base.mul_(torch.where(is_warm, average / self.span, 1))
-        self.span.copy_(average)
-        self.steps.add_(is_usable).clamp_(max=_WARM_UP_STEPS)
+    def observe(self, values: Tensor) -> None:
+        if self.training and self.mode == "averaged" and values.numel() and not is_in_backward():
+            low, high = (end.to(self.span.device) for end in values.detach().aminmax())
+            if self.seen is not None:
+                is_wider = _span(low, high) > _span(*self.seen)
+                low, high = low.where(is_wider, self.seen[0]), high.where(is_wider, self.seen[1])
+            self.seen = low, high
 
     def baked(self) -> ActivationQuantizer:
         quantizer = ActivationQuantizer(self.format, self.fixed)
@@ -147,7 +145,7 @@ class TrainableActivation(_Scaled):
         return quantizer
 
 
-class TrainableWeight(_Scaled):
+class TrainableWeight(Scaled):
     """Unless frozen, scales are shares of the largest weights, and so keep up with a BatchNorm that is folded in.
 
     `offsets` moves the weights that refinement rounded away from their nearest code onto the code that it chose.
@@ -220,7 +218,7 @@ class TrainableBias(Quantizer):
         bias, source = bias + self.correction, self.sources[0]
         if self.training or source is None or not source.enabled:
             return bias
-        scale = bias_scale(source.scale, self.sources[1].scale(weight), len(bias)).detach()
+        scale = bias_scale(source.scale.to(bias.device), self.sources[1].scale(weight), len(bias)).detach()
         codes = (bias.detach() / scale).round().clamp(-self.largest_code, self.largest_code)
         return codes * scale + (bias - bias.detach())
 
@@ -231,6 +229,30 @@ class TrainableBias(Quantizer):
 
 
 Twin = TrainableActivation | TrainableBias | TrainableDynamic | TrainableWeight
+
+
+def take_spans(observers: Sequence[TrainableActivation]) -> Tensor:
+    """What each has seen since this was last asked. A step may not reach every one."""
+    zero = observers[0].span.new_zeros(())
+    ends = torch.stack([end for observer in observers for end in observer.seen or (zero, zero)])
+    for observer in observers:
+        observer.seen = None
+    return _span(ends[0::2], ends[1::2])
+
+
+@torch.no_grad()
+def follow_spans(observers: Sequence[TrainableActivation], spans: Tensor) -> None:
+    """Take one step's spans into the averages. The first steps only measure where an average starts."""
+    stored = [getattr(observer, name) for name in ("base", "span", "steps") for observer in observers]
+    base, old, steps = torch.stack(stored).view(3, -1)
+    is_usable, is_warm = spans.isfinite() & (spans > 0), steps >= _WARM_UP_STEPS
+    average = old.lerp(spans, (1 / (steps + 1)).masked_fill(is_warm, _MOMENTUM)).where(is_usable, old)
+    new = (base * (average / old)).where(is_warm, base), average, (steps + is_usable).clamp(max=_WARM_UP_STEPS)
+    copy_each(stored, [value for vector in new for value in vector.unbind()])
+
+
+def _span(low: Tensor, high: Tensor) -> Tensor:
+    return high.clamp(min=0) - low.clamp(max=0)
 
 
 def _peaks(weight: Tensor, block: int | None, shape: torch.Size) -> Tensor:

@@ -121,7 +121,7 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_norm(table: Table, norm: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    """All of it counts as its `F.batch_norm`, which a SyncBatchNorm calls on another line, or across ranks not at all."""
+    """All of it counts as `F.batch_norm`, which a SyncBatchNorm calls on another line, or across ranks not at all."""
     taps = [entries[0] for (name, _), entries in table.entries.items() if name == "batch_norm"]
     arguments = input, norm.running_mean, norm.running_var, norm.weight, norm.bias
     return taps[0](lambda values, *_: forward(values), arguments, {}) if taps else forward(input)

@@ -4,8 +4,9 @@ There each of the user's calls still computes what it does in their code. A laye
 folded into it, rounded, and scaled back, so that the BatchNorm after it sees what it always did.
 """
 
-from collections.abc import Container, Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +21,9 @@ from fxq.rewrite.batch_norm import gain_and_shift
 from fxq.rewrite.folding import scaled_weight
 from fxq.rewrite.identities import DROPOUTS
 from fxq.rewrite.pattern import call
-from fxq.training.formulas import Home
+from fxq.training.batching import BatchedLayer, can_batch, quantize_activation
+from fxq.training.formulas import Formula, Home, Shortcut
+from fxq.training.quantizers import NEGLIGIBLE_GAIN, TrainableActivation
 from fxq.training.twins import VECTOR_NAMES, Twins
 
 _FOLDED = ("add", "batch_norm", "mul", "sub")
@@ -44,6 +47,8 @@ class Unfolded:
         inputs: the edits to what operations read.
         outputs: the edits to what they give.
         homes: where the vectors of smoothing are kept, by their names in the graph.
+        activations: the twins of static activations.
+        batched: the layers whose weights can be rounded together.
     """
 
     def __init__(self, graph: Graph, calibrated: Graph, twins: Twins, results: Container[str | None]) -> None:
@@ -51,6 +56,11 @@ class Unfolded:
         self.inputs: list[Edit] = []
         self.outputs: list[Edit] = []
         self.homes: dict[str, Home] = {}
+        self.activations = [twin for twin in twins.owners if isinstance(twin, TrainableActivation)]
+        self.batched: list[BatchedLayer] = []
+        self._shortcuts: dict[Variable, Shortcut] = {}
+        self._stand_ins = {twin: functools.partial(quantize_activation, twin) for twin in self.activations}
+        self._upstream = {name: {*_operations_behind(output)} for name, output in graph.outputs.items()}
         self._operations, self._kept = dict(graph.operations), set(calibrated.operations)
         self._variables = {own._names[0]: own for own in graph.variables.values()}
         # Found first, since each quantizer that goes in hides the way.
@@ -60,6 +70,16 @@ class Unfolded:
             self._quantize_layer(layer, own, folded)
         for site, source, edges in sites:
             self._quantize_site(site, source, edges)
+
+    def formula(
+        self,
+        given: Sequence[Variable],
+        wanted: Sequence[Variable],
+        home_of: Callable[[str], Home | None],
+        stand_ins: Mapping[Any, Callable[..., Any]] | None = None,
+    ) -> Formula:
+        """One whose quantizers take their results from the step's batches, where they can."""
+        return Formula(given, wanted, home_of, {**self._stand_ins, **(stand_ins or {})}, self._shortcuts)
 
     def _counterpart(self, layer: Layer) -> tuple[Layer, list[tuple[Operation, Variable]]]:
         """With each operation that was folded into it, and what that reads."""
@@ -115,7 +135,7 @@ class Unfolded:
 
     def _quantize_layer(self, layer: Layer, own: Layer, folded: list[tuple[Operation, Variable]]) -> None:
         site, weight, bias = layer.input.producer, own.weight, own.bias
-        steps = smoothing_steps(site)
+        steps, stored, corrected = smoothing_steps(site), [weight, *filter(None, [bias])], None
         if site and "sub" in steps:
             lost = call("matmul", weight, self._vector(site, "sub"))
             bias = call("add", bias, lost) if bias else lost
@@ -137,6 +157,38 @@ class Unfolded:
                 corrected = call("add", bias, error) if bias else error
             self.inputs.append(Edit(own.op, own.op["bias"], corrected))
             own.op.set_input("bias", corrected)
+        norms = [op for op, _ in folded]
+        if [op.type for op in norms] in ([], ["batch_norm"]):
+            operands = {"weight": weight, "bias": bias}
+            self._add_shortcut(layer, stored, operands, next(iter(norms), None), [rounded, *filter(None, [corrected])])
+
+    def _add_shortcut(
+        self,
+        layer: Layer,
+        stored: list[Variable],
+        operands: dict[str, Variable | None],
+        norm: Operation | None,
+        outputs: list[Variable],
+    ) -> None:
+        if norm:
+            stored = [*stored, *norm.inputs[1:]]
+            operands = operands | {"gamma": norm["weight"], "variance": norm["running_var"]}
+        twin: Any = self._twins.of[layer.weight_quantizer]
+        if not (can_batch(twin) and all(variable.is_parameter for variable in stored)):
+            return
+        present = {field: variable for field, variable in operands.items() if variable}
+        batched = BatchedLayer(
+            weight=twin,
+            bias=self._twins.of.get(layer.bias_quantizer),  # type: ignore[arg-type]
+            names=[variable.name for variable in stored],
+            alone=Formula(stored, outputs, self.homes.get),
+            operands=Formula(stored, list(present.values()), self.homes.get),
+            fields=list(present),
+            epsilon=norm["eps"] if norm else None,
+            outputs=frozenset(name for name, behind in self._upstream.items() if layer.op.name in behind),
+        )
+        self.batched.append(batched)
+        self._shortcuts |= dict.fromkeys(outputs, Shortcut(batched, stored, outputs))
 
     def _set(self, op: Operation, port: int, new: Variable) -> None:
         if (old := op.inputs[port]) != new:
@@ -166,10 +218,15 @@ def _readers(site: Operation) -> Iterator[Operation]:
         yield from _readers(op) if op.quantizer or op._origin.get("smooths") else [op]
 
 
+def _operations_behind(variable: Variable) -> list[str]:
+    return [op.name for op in (variable.producer, *variable.producer.upstream())] if variable.producer else []
+
+
 def _without_zeros(gain: Variable) -> Variable:
     """Nothing of such a channel is deployed, but its gain still learns from it. It takes the least of the others."""
-    is_zero = call("eq", gain, 0)
-    least = call("amin", call("masked_fill", call("abs", call("detach", gain)), is_zero, 1.0))
+    size = call("abs", call("detach", gain))
+    is_zero = call("lt", size, NEGLIGIBLE_GAIN)
+    least = call("amin", call("masked_fill", size, is_zero, 1.0))
     return call("where", is_zero, least, gain)
 
 
