@@ -229,7 +229,7 @@ def _damped_factor(moments: Tensor, shrinkage: float, rows: int) -> tuple[Tensor
     power = moments.diagonal(dim1=1, dim2=2)
     # The fewer rows were seen for each input, the less the correlations are to be trusted, and the likelier it is that
     # an input only seemed quiet. The median tells how loud it may be, since outliers set the mean.
-    scarcity, typical = moments.shape[1] / max(1, rows), power.quantile(0.5, dim=1, keepdim=True)
+    scarcity, typical = moments.shape[1] / max(1, rows), power.median(1, keepdim=True).values
     power += scarcity * (shrinkage * power + _VARIANCE_FLOOR * min(scarcity, 1) * typical) + _DAMPING * power.mean(
         1, keepdim=True
     )
