@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from fxq.capture.batches import LABEL_KEYS, Binder
+from fxq.capture.batches import Binder
+from fxq.capture.labels import LABEL_KEYS
 from fxq.cli.reading import Reading, counted, named
 from fxq.cli.sampling import batched
 from fxq.errors import FxqError, first_line, suggest

@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 
-from fxq._support.internals import tree_leaves, tree_map_only
 from fxq.capture.batches import Binder
-from fxq.capture.exporting import in_mode
-from fxq.capture.tracing import Model, device_of
+from fxq.capture.outcomes import outcome_of
+from fxq.capture.tracing import Model, unwrapped
 
 
 def takes_grey(model: Model, bind: Binder, batch_in: Callable[[str], Any], images: int) -> bool:
@@ -18,21 +15,19 @@ def takes_grey(model: Model, bind: Binder, batch_in: Callable[[str], Any], image
 
     A model that flattens its input may run on colour too, but then gives three rows for each image.
     """
-    if (in_colour := _rows(model, bind, batch_in, "RGB")) == images:
+    module = model.module() if isinstance(model, ExportedProgram) else unwrapped(model)
+
+    def rows(mode: str) -> int | None:
+        """Of the first output. None if the model does not run; if that is so both ways, the real run says why."""
+        try:
+            arguments = bind(batch_in(mode))
+        except Exception:  # preprocessing may insist on its channels too, and the user's may raise anything
+            return None
+        if (outcome := outcome_of(module, bind.parameters, arguments)) is None:
+            return None
+        return next((len(tensor) for tensor in outcome.tensors if tensor.dim()), 0)
+
+    if (in_colour := rows("RGB")) == images:
         return False
-    in_grey = _rows(model, bind, batch_in, "L")
+    in_grey = rows("L")
     return in_grey is not None and (in_colour is None or in_colour == 3 * in_grey > 0)
-
-
-def _rows(model: Model, bind: Binder, batch_in: Callable[[str], Any], mode: str) -> int | None:
-    """Of the model's first output. None if it does not run."""
-    module = model.module() if isinstance(model, ExportedProgram) else model
-    try:
-        arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device_of(module)), bind(batch_in(mode)))
-        args, kwargs = bind.parameters.unbind(arguments)
-        with torch.no_grad(), in_mode(module):
-            buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}  # it may write to them
-            result = torch.func.functional_call(module, buffers, tuple(args), kwargs)
-    except Exception:  # the user's code. If it fails both ways, the real run says why
-        return None
-    return next((len(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.dim()), 0)

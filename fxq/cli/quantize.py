@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from fxq._support.files import PathLike, names_folder, writable_folder
+from fxq._support.manifest import Manifest
 from fxq.analysis.timing import export_float, latencies, megabytes
 from fxq.api.pipeline import quantize
-from fxq.capture.tracing import binder_for
 from fxq.cli.data import DataOptions, data_files, read_data
 from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_pass, load_target
 from fxq.cli.overwriting import Inputs
@@ -31,14 +31,16 @@ from fxq.errors import (
     suggest,
 )
 from fxq.execution.feeds import Feed
-from fxq.execution.sample import feed_from, pieces, resized
+from fxq.execution.sample import feeds_from, pieces, resized
 from fxq.generative.caches import cache_shapes
 from fxq.generative.checking import step_through
-from fxq.generative.stepping import DECODER, generates
+from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF, generates
 from fxq.ir.float32 import with_float_interface
 from fxq.model.quantized import QuantizedModel
 from fxq.targets import target_from
 from fxq.targets.target import FILE_FORMATS
+
+_SUFFIXES_IN_A_FOLDER = (".onnx", ".data", ".json", ".txt", ".jinja", ".model")
 
 
 def run_quantize(arguments: argparse.Namespace) -> None:
@@ -49,11 +51,14 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         check_choice("format", arguments.format or "qdq", FILE_FORMATS)
     named = files_named_by(arguments.model, arguments.inputs, arguments.metric, arguments.target, *arguments.passes)
     read = Inputs([*named, *data_files(arguments.data)], folder_of(arguments.model))
-    read.check_spared_by([path for path in (not folder and arguments.output, arguments.save) if path])
+    # Such a folder is made only when there is something to put in it, and until then holds nothing to spare.
+    saves_in_new_folder = folder and not arguments.output.exists() and _saves_in_output(arguments)
+    if not saves_in_new_folder:
+        read.check_spared_by([path for path in (not folder and arguments.output, arguments.save) if path])
     with read.watching():
         source, options = load_model(arguments.model, arguments.device), _options(arguments)
-        if folder and source.model.can_generate():  # type: ignore[union-attr,operator]
-            cache_shapes(source.model)  # a refusal should not wait for the work
+        if folder:
+            _check_fits_folder(source.model, arguments.output)
         data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))
         first = next(data.batches)
     file_format = arguments.format or target_from(options["target"]).file_format
@@ -74,10 +79,11 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         if not parts:
             if is_published(arguments.model):
                 quantized.graph.extensions["fxq.preprocessing"] = arguments.model
+            if saves_in_new_folder:
+                _make_folder(arguments.output)
             _write(quantized, folder or arguments.output, arguments.save, exporting)
-            bind = binder_for(source.model, options["inputs"])
-            bind.pixels = binder_for(quantized.graph, None).pixels
-            print(_measured(quantized, arguments.output, feed_from(quantized.graph, bind(first)), exporting))
+            feed = next(feeds_from(quantized.graph, [first], options["inputs"]))
+            print(_measured(quantized, arguments.output, feed, exporting))
     for warning in caught:
         if warning.category in (AccuracyWarning, NotRunWarning, SpeedWarning, FolderWarning):
             print(f"fxq: warning: {warning.message}", file=sys.stderr)
@@ -89,9 +95,31 @@ def _check_folder(arguments: argparse.Namespace) -> None:
     if not arguments.model.startswith("hf:") or arguments.submodule or arguments.pixels:
         raise FxqError(f"Cannot write {arguments.output}: it is a folder, which takes a whole hf: model. Name a file.")
     check_choice("format for a folder", arguments.format or "qdq", FOLDER_FORMATS)
-    folder = writable_folder(arguments.output)
-    if arguments.save and arguments.save.resolve().is_relative_to(folder) and not folder.exists():
-        raise FxqError(f"{arguments.save} lies in a folder that is written last. Save it elsewhere.")
+    writable_folder(arguments.output)
+    if _saves_in_output(arguments) and arguments.save.suffix.lower() in _SUFFIXES_IN_A_FOLDER:
+        raise FxqError(f"One of the folder's own files might overwrite {arguments.save}. End its name in .fxq.")
+    if arguments.save and arguments.save.resolve() == arguments.output.resolve():
+        raise FxqError(f"One output would overwrite another, at {arguments.save}. Give each its own name.")
+
+
+def _saves_in_output(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.save) and arguments.save.resolve().parent == arguments.output.resolve()
+
+
+def _check_fits_folder(model: Any, folder: Path) -> None:
+    """Export would refuse these too, but a refusal should not wait for the work."""
+    if model.can_generate():
+        cache_shapes(model)
+    graphs = (ENCODER, SECOND_HALF) if model.can_generate() and model.config.is_encoder_decoder else (DECODER,)
+    if name := next(filter(Manifest.read(folder).is_users, graphs), None):
+        raise FxqError(f"Writing {folder} would overwrite your {folder / name}. Move it away, or name another folder.")
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise FxqError(f"Cannot write {folder}: {error.strerror}. Choose another place.") from error
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """From texts, pairs and chats to the batches of a transformers model."""
 
-import copy
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -22,9 +21,8 @@ class Tokenizing:
     """Lays out `texts` as the model will meet them."""
 
     def __init__(self, model: Any, tokenizer: Any, texts: Texts) -> None:
-        self._model, self._texts = model, texts
-        self._tokenizer = copy.deepcopy(tokenizer)  # it remembers how it padded and cut, and would be saved so
-        self._tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        self._model, self._tokenizer, self._texts = model, tokenizer, texts
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self._length = min(tokenizer.model_max_length, context_length(model.config), _MOST_TOKENS)
         self._characters = self._length * _CHARACTERS_FOR_A_TOKEN
         self._are_chats = isinstance(texts.samples[0], list)

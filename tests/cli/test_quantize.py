@@ -9,6 +9,7 @@ from fxq.cli.main import main
 from tests.support import SmallResNet, run, small_bert, sqnr
 
 MODEL = "tests.support:SmallResNet"
+BERT = ["quantize", "hf:bert", "--data", "lines.txt", "--effort", "fast"]
 PIXELS = np.random.default_rng(0).random((16, 3, 8, 8), dtype=np.float32)
 
 
@@ -30,16 +31,47 @@ def test_quantizes_saves_and_reports(capsys, path):
     assert sqnr(fxq.load("model.fxq")(x), run(path, x)) > 40
 
 
-def test_a_transformers_model_uses_its_own_tokenizer(tmp_path, path, capsys):
+def save_bert(tmp_path):
     small_bert().save_pretrained("bert")
-    (tmp_path / "lines.txt").write_text("a b\nb a a b\n" * 8)
-    command = ["quantize", "hf:bert", "--data", "lines.txt", "-o", "model.onnx", "--effort", "fast"]
-    assert main(command) == 1 and "has no tokenizer" in capsys.readouterr().err
-
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
     transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained("bert")
-    assert main(command) == 0
-    assert [value.name for value in onnx.load(path).graph.input][:2] == ["input_ids", "attention_mask"]
+    (tmp_path / "lines.txt").write_text("a b\nb a a b\n" * 8)
+
+
+@pytest.mark.parametrize("output", ["new/", pytest.param(".", marks=pytest.mark.exhaustive)])
+def test_a_transformers_model_becomes_a_folder_that_also_holds_the_saved_file(output, tmp_path):
+    save_bert(tmp_path)
+    folder, mine = tmp_path / output, {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
+
+    assert main([*BERT, "-o", output, "--save", f"{output}/m.fxq"]) == 0
+    assert [value.name for value in onnx.load(folder / "model.onnx").graph.input][:2] == ["input_ids", "attention_mask"]
+    assert (folder / "tokenizer.json").read_bytes() == mine[tmp_path / "bert" / "tokenizer.json"]
+    assert fxq.load(folder / "m.fxq").sqnr > 20 and all(file.read_bytes() == old for file, old in mine.items())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-o bert", "config.json that fxq did not write"),
+        ("-o .", "would overwrite your model.onnx"),
+        ("-o new/ --save new/model.onnx", "End its name in .fxq"),
+        ("-o new/ --save new", "overwrite another"),
+        ("-o new/ --save new/m.fxq --column text", "no columns"),
+    ],
+)
+def test_a_folder_is_refused_before_the_work_and_nothing_is_written(flags, message, tmp_path, capsys):
+    save_bert(tmp_path)
+    (tmp_path / "model.onnx").write_text("mine")
+    before = set(tmp_path.rglob("*"))
+    assert main([*BERT, *flags.split()]) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out and set(tmp_path.rglob("*")) == before
+
+
+def test_text_is_refused_for_a_model_that_was_saved_without_its_tokenizer(tmp_path, capsys):
+    small_bert().save_pretrained("bert")
+    (tmp_path / "lines.txt").write_text("a b")
+    assert main([*BERT, "-o", "model.onnx"]) == 1 and "has no tokenizer" in capsys.readouterr().err
 
 
 @pytest.mark.exhaustive
