@@ -42,7 +42,9 @@ def revision_of(model: Any) -> str | None:
 
 
 def _weight_files(snapshot: Path) -> list[Path]:
-    return list(snapshot.glob("model*.safetensors")) or list(snapshot.glob("pytorch_model*.bin"))
+    """They are links, which lead nowhere once the cache has been cleaned by hand."""
+    files = list(snapshot.glob("model*.safetensors")) or list(snapshot.glob("pytorch_model*.bin"))
+    return [file for file in files if file.is_file()]
 
 
 def _distance(snapshot: Path, weights: Mapping[str, Tensor], prefix: str) -> float:
