@@ -1,7 +1,7 @@
-"""Which commit on the Hub a transformers model was loaded from."""
+"""Which commit on the Hub a transformers model was loaded from, and that commit's files."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,7 @@ def revision_of(model: Any) -> str | None:
         return None
     if recorded := getattr(model.config, "_commit_hash", None):
         return recorded
-    cache = Path(require("huggingface_hub.constants", "transformers").HF_HUB_CACHE)
-    repository = cache / "--".join(["models", *name.split("/")])
+    repository = _cached_repository(name)
     snapshots = sorted(folder for folder in repository.glob("snapshots/*") if _weight_files(folder))
     if len(snapshots) <= 1:
         return snapshots[0].name if snapshots else "main"
@@ -39,6 +38,22 @@ def revision_of(model: Any) -> str | None:
     return min(
         snapshots, key=lambda folder: (_distance(folder, weights, model.base_model_prefix), folder.name != main)
     ).name
+
+
+def download(name: str, revision: str, patterns: Sequence[str]) -> Path:
+    """A folder with these files of the revision. Where the Hub is out of reach, it has those that are cached."""
+    try:
+        hub = require("huggingface_hub", "transformers")
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except Exception:  # a hub's errors share no base class
+        if (snapshot := _cached_repository(name) / "snapshots" / revision).is_dir():
+            return snapshot
+        raise
+
+
+def _cached_repository(name: str) -> Path:
+    cache = require("huggingface_hub.constants", "transformers").HF_HUB_CACHE
+    return Path(cache, "--".join(["models", *name.split("/")]))
 
 
 def _weight_files(snapshot: Path) -> list[Path]:

@@ -115,11 +115,11 @@ def _angles(rates: Tensor, positions: int, amplitude: float) -> tuple[Tensor, Te
     steps = torch.onnx.ops.symbolic(
         f"{STANDARD_DOMAIN}::Range", ends, dtype=torch.float32, shape=[positions], version=1
     )
-    angles = steps.unsqueeze(1) * rates
+    angles = steps.unsqueeze(1) * rates.flatten()
     return angles.cos() * amplitude, angles.sin() * amplitude
 
 
 @_operator(_angles)
 def rotary_tables(rates: Tensor, positions: int, amplitude: float) -> tuple[Tensor, Tensor]:
     """The cosines and sines, for each position and rate."""
-    return rates.new_zeros(positions, len(rates)), rates.new_zeros(positions, len(rates))
+    return rates.new_zeros(positions, rates.numel()), rates.new_zeros(positions, rates.numel())

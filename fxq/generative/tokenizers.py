@@ -9,6 +9,7 @@ from typing import Any
 
 from fxq._support.extras import require
 from fxq._support.manifest import Manifest
+from fxq.capture.revisions import download
 from fxq.capture.skeleton import REVISION, Skeleton
 from fxq.errors import FolderWarning, FxqError, first_line, warn
 
@@ -134,8 +135,7 @@ def _origin_of(skeleton: Skeleton) -> Path | None:
         return Path(name)
     if not (name and revision):  # the name of a folder that is gone may be a stranger's on the Hub
         return None
-    download = require("huggingface_hub", "transformers").snapshot_download
-    return Path(download(name, revision=revision, allow_patterns=["config.json", *_TOKENIZER, *_PROCESSING]))
+    return download(name, revision, ["config.json", *_TOKENIZER, *_PROCESSING])
 
 
 def _rows(config: Mapping[str, Any]) -> int:
