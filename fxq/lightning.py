@@ -51,5 +51,7 @@ class QuantizationAwareTraining(Callback):  # type: ignore[misc]
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._frozen_statistics = {}
-        if self._export and trainer.is_global_zero:
-            pl_module.get_submodule(self._module).export(self._export)
+        if self._export:
+            deployed = pl_module.get_submodule(self._module)._deployed()  # gathering sharded weights takes every rank
+            if trainer.is_global_zero:
+                deployed.export(self._export)

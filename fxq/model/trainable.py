@@ -48,6 +48,7 @@ class TrainableModel(Mirror, QuantizedModel):
         self._owners = twins.owners
         self._frozen = [twin for twin, owners in twins.owners.items() if owners and frozen.issuperset(owners)]
         self._float_type = _float_type(teacher)
+        self._deployment.note_modules(self.model)
         self.model.register_forward_pre_hook(_adopt_adapters)
         self.model.register_forward_hook(_Averaging(self.quantizers, distributed))
         self.register_state_dict_post_hook(_without_tied)
@@ -111,6 +112,10 @@ class TrainableModel(Mirror, QuantizedModel):
             args, kwargs = _cast((args, kwargs), given, torch.float32)
             return _cast(self.model(*args, **kwargs), torch.float32, returned)
 
+    def train(self, mode: bool = True) -> Self:
+        run_merged(self.model)  # a compiled model would never find new adapters by itself
+        return super().train(mode)
+
     def get_extra_state(self) -> Tensor:
         """Whether each norm updates. The first entry only keeps the tensor from being empty."""
         return torch.tensor([True, *(not is_frozen(norm) for norm in self._norms().values())])
@@ -148,6 +153,12 @@ class TrainableModel(Mirror, QuantizedModel):
         baked, in_float = self._baked()
         is_sharded = any(whole(own) is not own for own in self.quantizers.parameters())
         return baked, None if is_sharded else Skeleton.of(self.model, baked, in_float)
+
+    def _deployed(self) -> QuantizedModel:
+        graph, skeleton = self._snapshot()
+        deployed = QuantizedModel(graph, target=self._target)
+        deployed._skeleton = skeleton
+        return deployed
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.teacher._apply(fn)

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from fxq._support.distributed import whole
+from fxq._support.internals import NormWithStatistics
 from fxq._support.threads import exclusively
 from fxq.capture.adapters import tensor_at
-from fxq.errors import FxqError
+from fxq.errors import FxqError, some
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers, layer_of, unquantized
@@ -20,6 +21,7 @@ from fxq.passes.smoothquant import smoothing_steps
 from fxq.quant.ownership import input_sites
 from fxq.quant.placement import prefer_channels_last
 from fxq.rewrite.engine import normalize
+from fxq.rewrite.identities import DROPOUTS
 from fxq.training.quantizers import TrainableBias, TrainableWeight, Twin
 from fxq.training.twins import VECTOR_NAMES, Twins
 
@@ -33,6 +35,7 @@ class Deployment:
         self._unfolded, self._calibrated = unfolded._fork(), calibrated._fork()
         self.paths = {own.name: paths[own.name] for own in _parameters(unfolded) if own.name in paths}
         self._twins = {op.name: twins.of[op.quantizer] for op in calibrated.operations.values() if op.quantizer}
+        self._modules: dict[str, nn.Module] = {}
         for name in self.paths:
             _hollow(self._unfolded.module, name)
         for layer in all_layers(self._calibrated):
@@ -40,10 +43,25 @@ class Deployment:
                 _hollow(self._calibrated.module, layer.weight.name)
                 _hollow(quantizer, "code_offsets")
 
+    def note_modules(self, model: nn.Module) -> None:
+        """Those whose code the graph stands for. Norms may be swapped, since only their tensors are read."""
+        computing = {op.module for op in self._unfolded.operations.values() if op.type not in DROPOUTS}
+        self._modules = {
+            path: module
+            for path, module in model.named_modules()
+            if path in computing and not isinstance(module, NormWithStatistics)
+        }
+
     @exclusively()
     @torch.no_grad()
     def bake(self, model: nn.Module, device: torch.device) -> tuple[Graph, Graph]:
         """The quantized graph with the model's present values, and the float one that it has them from."""
+        present = set(model.modules())
+        if replaced := [repr(path) for path, module in self._modules.items() if module not in present]:
+            raise FxqError(
+                f"The model no longer has the modules that prepare_qat captured at {some(replaced)}, so the result "
+                "would not be the model that trained. Replace modules before prepare_qat."
+            )
         current, graph, twins = (
             _moved(self._unfolded, device),
             _moved(self._calibrated, device),

@@ -186,3 +186,18 @@ def test_lora_trains_over_a_quantized_base_and_exports_merged(added, path):
     trainable.eval().export(path)
     assert trainable(batches[0]).norm() < 0.8 * model(batches[0]).norm()
     assert sqnr(trainable(batches[0]), run(path, batches[0])) > 45 and "3 of 3 layers" in trainable.summary()
+
+
+def test_an_adapter_that_comes_just_before_compiling_is_rounded_with_its_layer():
+    trainable = fxq.prepare_qat(mlp(16, 4), batches := noise(16, 16), effort="fast")
+    peft.get_peft_model(trainable.model, peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False))
+    compiled = torch.compile(trainable.eval(), backend="eager")(batches[0])
+    assert sqnr(trainable.graph(batches[0]), compiled) > 80
+
+
+@pytest.mark.parametrize(("index", "build"), [(1, nn.Tanh), (2, lambda: nn.Linear(8, 3))])
+def test_a_replaced_module_is_not_exported_as_the_old_one(index, build, path):
+    trainable = fxq.prepare_qat(mlp(6, 8, 3), noise(8, 6), effort="fast")
+    trainable.model[index] = build()
+    with pytest.raises(fxq.FxqError, match=f"captured at '{index}'.* before prepare_qat"):
+        trainable.export(path)
