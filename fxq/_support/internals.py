@@ -1,14 +1,16 @@
 """All that fxq uses of PyTorch's private interface. `tests/test_internals.py` holds each assumption made here."""
 
+import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import FrameType
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, _guards, _meta_registrations, fx, nn
@@ -215,6 +217,53 @@ def size_guards(example: Tensor) -> list[Any]:
     """What tracing assumed of sizes, from one of a program's symbolic inputs."""
     shapes = example.fake_mode.shape_env  # type: ignore[attr-defined]
     return [shapes.replace(guard.expr) for guard in shapes.guards]
+
+
+def as_settled(expression: Any, example: Tensor) -> str:
+    """As Python, in the symbols that tracing ended with. It is not simplified: `a == b` may become `a == a`."""
+    shapes = example.fake_mode.shape_env  # type: ignore[attr-defined]
+    settled = {str(symbol): shapes.replace(symbol) for symbol in expression.free_symbols}
+    texts = {name: str(new) if new.is_Atom else f"({as_python(new)})" for name, new in settled.items()}
+    return re.sub(r"\w+", lambda word: texts.get(word[0], word[0]), as_python(expression))
+
+
+def as_condition(test: torch.SymBool, outcome: bool) -> Any:
+    """The SymPy expression that holds where `test` has this outcome."""
+    return test.node.expr if outcome else sympy.Not(test.node.expr)
+
+
+def equates_sizes(condition: Any) -> bool:
+    """Whether it says that one size equals a number, or an expression of others."""
+    return any(
+        isinstance(part, sympy.Eq) and (part.lhs.is_Symbol or part.rhs.is_Symbol)
+        for part in sympy.And.make_args(condition)
+    )
+
+
+def may_steer_a_trace(guard: Any) -> bool:
+    """Whether it has the form that taking a size for a number leaves, as a loop or a split does, or that of a limit."""
+    if isinstance(guard, sympy.Eq):
+        return guard.lhs.is_number or guard.rhs.is_number
+    is_limit = isinstance(guard, sympy.Rel) and not isinstance(guard, sympy.Ne)
+    return is_limit and not (guard.lts.is_number and guard.lts <= 2)
+
+
+@contextmanager
+def deciding_on_sizes(decide: Callable[[torch.SymBool, FrameType], bool | None]) -> Iterator[None]:
+    """`decide` gets each test of a symbolic size, with the frame that makes it. None leaves it to the tracer."""
+    original = torch.SymBool.__bool__
+
+    def decided(test: torch.SymBool) -> bool:
+        frame = sys._getframe(1)
+        if frame.f_code is torch.SymInt.__bool__.__code__:
+            frame = sys._getframe(2)
+        return original(test) if (outcome := decide(test, frame)) is None else outcome
+
+    torch.SymBool.__bool__ = decided  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        torch.SymBool.__bool__ = original  # type: ignore[method-assign]
 
 
 def may_be_negative(size: int | torch.SymInt) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxq.capture.tracing import unwrapped
+from fxq.capture.tracing import capture, unwrapped
 from fxq.capture.trial import Trial, device_of
 from fxq.errors import FxqError, warn
 from fxq.execution.executor import Executor, watching_randomness
@@ -25,7 +25,7 @@ _REPEATED_DB = 60.0
 
 
 def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[OutputError]:
-    """Refuse a model that keeps state, and warn where the graph differs. Returns the error that this adds."""
+    """Refuse a model that keeps state or changes when traced. Returns the error that rounding adds, if much."""
     if not isinstance(model, nn.Module) or isinstance(model, Graph):
         return []
     model, pair = unwrapped(model), next(pieces(graph, sample[0], 2))
@@ -55,12 +55,25 @@ def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[O
         found.append(both)
     if (worst := min(found)) >= least:
         return []
+    if not is_short and _differs_when_traced(model, graph, feeds):
+        raise FxqError(
+            f"{graph.name} computes something else under torch.export than when it is called: the two agree to "
+            f"{worst:.1f} dB. Make both paths agree, or use submodules=. If you want the exported path, pass the "
+            "result of torch.export.export as the model."
+        )
     graph._notes.append(note := f"The captured graph differs from the model: they agree to {worst:.1f} dB.")
-    warn(
-        f"{note} The model takes another path under torch.export, as nn.TransformerEncoder does for padding unless it "
-        "is built with enable_nested_tensor=False. Make both paths agree, or use submodules=."
-    )
+    warn(f"{note} Its result is sensitive to the rounding of floats, or it takes another path under torch.export.")
     return [OutputError(AGAINST_THE_MODEL, worst)]
+
+
+def _differs_when_traced(model: nn.Module, graph: Graph, feeds: Sequence[Feed]) -> bool:
+    """A fresh capture runs the model's very operators, with nothing folded, so rounding cannot tell the two apart."""
+    for feed, result in zip(feeds, _results(model, graph, feeds), strict=True):
+        arguments = graph._signature.arguments.build(iter(feed.inputs))
+        fresh = capture(model, arguments, {described.name: [] for described in graph._signature.inputs}, {})
+        if result and sqnr_between(graph, result, Executor(fresh.to(graph.device))(Feed(feed.inputs)), feed) < _SAME_DB:
+            return True
+    return False
 
 
 def _results(model: nn.Module, graph: Graph, feeds: Sequence[Feed]) -> list[list[Any] | None]:
@@ -83,5 +96,4 @@ def _refuse_single_samples(graph: Graph) -> None:
     signature = graph._signature
     batch = signature.inputs[0].axes[0]
     graph._signature = dataclasses.replace(signature, conditions=(*signature.conditions, f"{batch} >= 2"))
-    graph._notes.append(note := "The model takes another path for a single sample, which the graph does not hold.")
-    warn(f"{note} An exported file is wrong for batches of one. For those, quantize again with such batches.")
+    graph._notes.append("The model takes another path for a single sample, so the graph needs two or more.")

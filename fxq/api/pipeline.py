@@ -181,7 +181,7 @@ def _run(
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
     steps = recipe.refinements()
-    calibrated = _calibrated(functools.partial(capture, model), batches, bind, recipe, steps)
+    calibrated = _calibrated(functools.partial(capture, model, may_switch_paths=True), batches, bind, recipe, steps)
     skeleton = None if bind.pixels else Skeleton.of(model, calibrated.graph, calibrated.graph)
     quantized = _refined(model, calibrated, steps, recipe)
     quantized._skeleton = skeleton

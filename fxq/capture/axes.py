@@ -1,13 +1,15 @@
 """Which axes of the inputs are dynamic, and under what conditions."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from fxq._support import internals
+from fxq.capture.branches import Branch, Place
 from fxq.errors import FxqError, suggest
 from fxq.ir import conditions
 from fxq.ir.signature import Input
@@ -58,10 +60,24 @@ def requested_axes(dynamic_shapes: DynamicShapes, inputs: Mapping[str, Tensor]) 
     return axes
 
 
+@dataclass(frozen=True)
+class Interface:
+    """What a program takes.
+
+    Attributes:
+        conditions: on the sizes of the inputs, as the tracer found them.
+        branches: those that the model's code sets, each with its place and outcome.
+    """
+
+    inputs: tuple[Input, ...]
+    conditions: tuple[str, ...]
+    branches: dict[str, tuple[Place, bool]]
+
+
 def describe_inputs(
-    program: ExportedProgram, examples: Mapping[str, Tensor], wanted: Axes
-) -> tuple[tuple[Input, ...], tuple[str, ...]]:
-    """The inputs, from the program's own symbolic `examples`, and the conditions that it puts on their sizes."""
+    program: ExportedProgram, examples: Mapping[str, Tensor], wanted: Axes, branches: Sequence[Branch] | None
+) -> Interface:
+    """From the program's own symbolic `examples`. Without `branches`, any guard may stand for one."""
     names: dict[Any, str] = {}
     sizes: dict[str, int] = {}
     inputs = []
@@ -79,7 +95,35 @@ def describe_inputs(
                 axes[axis] = names[expression]
                 sizes[axes[axis]] = shape[axis]
         inputs.append(Input(name, shape, example.dtype, axes))
-    return tuple(inputs), _conditions(program, examples, names, sizes)
+    symbols, first = {str(expression): name for expression, name in names.items()}, next(iter(examples.values()))
+
+    def named(text: str) -> str:
+        return conditions.substituted(text, symbols)
+
+    guards = list(map(named, _guards(program, first, names, knows_branches=branches is not None)))
+    ways = {
+        named(internals.as_settled(branch.condition, first)): (branch.place, branch.outcome)
+        for branch in branches or ()
+    }
+    # Under a condition that cannot be checked, an axis is right only at the example's size.
+    uncheckable = [text for text in (*guards, *ways) if not _is_checkable(text, sizes)]
+    fixed = {
+        name: sizes[name]
+        for text in uncheckable
+        if not conditions.is_assumed(text)
+        for name in re.findall(r"\w+", text)
+        if name in sizes
+    }
+
+    def left_open(texts: Iterable[str]) -> dict[str, str]:
+        settled = {text: conditions.substituted(text, fixed) for text in texts if text not in uncheckable}
+        return {text: new for text, new in settled.items() if conditions.axes_in(new)}
+
+    return Interface(
+        tuple(replace(each, axes={a: name for a, name in each.axes.items() if name not in fixed}) for each in inputs),
+        tuple(dict.fromkeys(left_open(guards).values())),
+        {new: ways[text] for text, new in left_open(ways).items()},
+    )
 
 
 def _is_mask(name: str) -> bool:
@@ -91,25 +135,30 @@ def _label(axis: int, rank: int) -> str:
     return dict(enumerate(labels.get(rank, ("batch",)))).get(axis, f"axis{axis}")
 
 
-def _conditions(
-    program: ExportedProgram, examples: Mapping[str, Tensor], names: Mapping[Any, str], sizes: Mapping[str, int]
-) -> tuple[str, ...]:
+def _guards(program: ExportedProgram, example: Tensor, names: Mapping[Any, str], *, knows_branches: bool) -> list[str]:
     if not names:
-        return ()
-    symbols = {str(expression): name for expression, name in names.items()}
-    found = list(map(internals.as_python, internals.size_guards(next(iter(examples.values())))))
+        return []
+    found = []
+    for guard in internals.size_guards(example):
+        if not _is_about_strides(text := internals.as_python(guard)):
+            is_assumed = knows_branches and not internals.may_steer_a_trace(guard)
+            found.append(conditions.assumed(text) if is_assumed else text)
     found += [f"{name} == {internals.as_python(size)}" for size, name in names.items() if not size.is_symbol]
     for symbol, bounds in program.range_constraints.items():
-        found += [f"{symbol} >= {bounds.lower}"] * bool(bounds.lower > 2) + [f"{symbol} <= {bounds.upper}"]
-    named = (re.sub(r"\w+", lambda word: symbols.get(word[0], word[0]), text) for text in found)
-    named = (re.sub(r"^\(?(\d+)\*(\w+)\)? != \1$", r"\2 != 1", text) for text in named)
-    # Tracing assumes everywhere that sizes are not 0 or 1, to pick strides; results do not depend on that.
-    kept = (text for text in named if not re.search(r"(!= [01]|> [01]|>= [012])\b(?! [*+/%-])", text) or "%" in text)
-    return tuple(dict.fromkeys(text for text in kept if _is_testable(text, sizes)))
+        found += [f"{symbol} >= {bounds.lower}"] * bool(bounds.lower > 2)
+        found += [f"{symbol} <= {bounds.upper}"] * bool(bounds.upper.is_Integer)
+    return found
 
 
-def _is_testable(condition: str, sizes: Mapping[str, int]) -> bool:
+def _is_about_strides(guard: str) -> bool:
+    """Tracing assumes everywhere that sizes are not 0 or 1, to pick strides. Results do not depend on that."""
+    pattern = r"(!= [01]|> [01]|>= [012])\b(?!\.| [*+/%-])|^[01] < |^\(?(\d+)\*\w+\)? != \2$"
+    return "%" not in guard and re.search(pattern, guard) is not None
+
+
+def _is_checkable(condition: str, sizes: Mapping[str, int]) -> bool:
     try:
-        return condition != "True" and conditions.holds(condition, sizes)
+        conditions.holds(condition, sizes)
     except (ValueError, SyntaxError):
         return False
+    return True

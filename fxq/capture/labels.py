@@ -73,7 +73,7 @@ def _may_be_target(name: str, entry: Any, first: Tensor, outcome: Outcome) -> bo
     """Whether it has one value for each sample, each element of the prediction, or each of its rows of classes."""
     if not isinstance(entry, Tensor) or (is_mask_name(name) and entry.dim() > 1 and _is_binary(entry)):
         return False
-    shapes = [first.shape[:1], *(prediction.shape for prediction in outcome.tensors[:1])]
+    shapes: list[Sequence[int]] = [first.shape[:1], *(prediction.shape for prediction in outcome.tensors[:1])]
     if not entry.is_floating_point():
         shapes += [(*shapes[-1][:1], *shapes[-1][2:]), shapes[-1][:-1]]
     return entry.dim() > 0 and any(_squeezed(entry.shape) == _squeezed(shape) for shape in shapes)

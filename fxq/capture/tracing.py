@@ -1,8 +1,9 @@
 """From a model and one batch to a Graph."""
 
+import functools
 import inspect
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from fxq._support.threads import exclusively
 from fxq.capture import axes as dynamic
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select
+from fxq.capture.branches import Branch, Place, watching_branches
 from fxq.capture.convert import Converter, finish, is_user_file
 from fxq.capture.encoders import zero_padded_positions
 from fxq.capture.exporting import export, hollow_parameters, quiet_tracing
@@ -26,6 +28,7 @@ from fxq.capture.shallow import copy_in_mode
 from fxq.capture.skeleton import is_transformers_model
 from fxq.capture.tensors import check_is_loaded
 from fxq.capture.trial import Trial, device_of, devices_of, keeping_random_state
+from fxq.capture.widening import Path, widest_graph
 from fxq.errors import FxqError, first_line
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
@@ -54,7 +57,7 @@ def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_s
         FxqError: if the batch does not fit the model, or `torch.export` cannot capture it.
     """
     bind = binder_for(model, inputs)
-    graph = capture(model, bind(example), dynamic_shapes, {})
+    graph = capture(model, bind(example), dynamic_shapes, {}, may_switch_paths=True)
     graph._notes += bind.notes
     return graph
 
@@ -78,22 +81,36 @@ def binder_for(model: Model, select: Select | None) -> Binder:
 
 
 @exclusively()
-def capture(model: Model, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes) -> Graph:
-    """`varying` are axes whose size differs between batches."""
+def capture(
+    model: Model,
+    arguments: Mapping[str, Any],
+    dynamic_shapes: DynamicShapes,
+    varying: Axes,
+    *,
+    may_switch_paths: bool = False,
+) -> Graph:
+    """`varying` are axes whose size differs between batches.
+
+    With `may_switch_paths`, the graph may take another branch than the example does, if that serves more sizes.
+    """
     if isinstance(model, Graph | ExportedProgram) and dynamic_shapes is not None:
         raise FxqError("This model is already captured, and its axes are settled. Give dynamic_shapes where it was.")
     if isinstance(model, Graph):
         model._check_has_values()
         return model.copy()
-    with quiet_tracing():
-        if isinstance(model, ExportedProgram):
-            parameters, given, result = _program_call(model)
-            return _to_graph(model, parameters, Tree.of(given, "An argument"), result, {}, None)
-        return _capture_module(unwrapped(model), arguments, dynamic_shapes, varying)
+    if isinstance(model, ExportedProgram):
+        parameters, given, result = _program_call(model)
+        with quiet_tracing():
+            return _to_path(model, parameters, Tree.of(given, "An argument"), result, {}, None).graph
+    return _capture_module(unwrapped(model), arguments, dynamic_shapes, varying, may_switch_paths)
 
 
 def input_names(arguments: Tree) -> list[str]:
     return ["_".join(map(str, path)) for path in arguments.leaf_paths()]
+
+
+class _ExportError(FxqError):
+    """`torch.export` failed, which it may not with fewer dynamic axes."""
 
 
 class _FlatCall(nn.Module):
@@ -117,7 +134,7 @@ class _FlatCall(nn.Module):
 
 
 def _capture_module(
-    model: nn.Module, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes
+    model: nn.Module, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes, may_switch_paths: bool
 ) -> Graph:
     parameters = binder_for(model, None).parameters
     if _takes_use_cache(model) and arguments.get("use_cache") is None:
@@ -129,7 +146,19 @@ def _capture_module(
     choices = devices_of(model)
     devices = _check_that_it_runs(model, parameters, tree, examples) if len(choices) > 1 else choices * len(examples)
     examples = {name: tensor.to(device) for (name, tensor), device in zip(examples.items(), devices, strict=True)}
-    flat, requested = _FlatCall(model, parameters, tree), dynamic.requested_axes(dynamic_shapes, examples)
+    requested = dynamic.requested_axes(dynamic_shapes, examples)
+
+    @quiet_tracing()
+    def traced(axes: Axes, forced: Mapping[Place, bool]) -> Path:
+        flat = _FlatCall(model, parameters, tree)
+        with watching_branches(forced) as branches:
+            try:
+                program = export(flat, list(examples.values()), list(axes.values()))
+            except (FxqError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                raise _ExportError(_explained(error)) from error
+        return _to_path(program, parameters, tree, flat.result(), axes, model, branches)
 
     def with_known(guess: Axes) -> Axes:
         return {name: requested.get(name, guess.get(name, {}) | varying.get(name, {})) for name in examples}
@@ -140,16 +169,15 @@ def _capture_module(
     failure = None
     for axes in (axes for index, axes in enumerate(attempts) if axes not in attempts[:index]):
         try:
-            program = export(flat, list(examples.values()), list(axes.values()))
-        except FxqError:
-            raise
-        except Exception as error:
+            path = traced(axes, {})
+        except _ExportError as error:
             if failure is None:
                 _check_that_it_runs(model, parameters, tree, examples)
-            if isinstance(failure := error, GuardOnDataDependentSymNode) and axes is not attempts[0]:
+            if isinstance((failure := error).__cause__, GuardOnDataDependentSymNode) and axes is not attempts[0]:
                 break
         else:
-            graph = _to_graph(program, parameters, tree, flat.result(), axes, model)
+            retrace = functools.partial(traced, axes) if may_switch_paths else None
+            graph = widest_graph(model, list(examples.values()), path, retrace)
             for described in graph._signature.inputs:
                 wanted = {0, *requested.get(described.name, ())} & attempts[0][described.name].keys()
                 graph._notes += [
@@ -158,7 +186,7 @@ def _capture_module(
                 ]
             return graph
     assert failure is not None
-    raise _refusal(failure) from failure
+    raise FxqError(str(failure)) from failure.__cause__
 
 
 def _takes_use_cache(model: nn.Module) -> bool:
@@ -168,11 +196,17 @@ def _takes_use_cache(model: nn.Module) -> bool:
     return "use_cache" in takes or bool(has_cache and "kwargs" in takes and is_transformers_model(model))
 
 
-def _to_graph(
-    program: ExportedProgram, parameters: Parameters, arguments: Tree, result: Tree, axes: Axes, model: nn.Module | None
-) -> Graph:
+def _to_path(
+    program: ExportedProgram,
+    parameters: Parameters,
+    arguments: Tree,
+    result: Tree,
+    axes: Axes,
+    model: nn.Module | None,
+    branches: Sequence[Branch] | None = None,
+) -> Path:
     fakes = [value for value in _user_inputs(program) if isinstance(value, Tensor)]
-    inputs, conditions = dynamic.describe_inputs(program, dict(zip(input_names(arguments), fakes, strict=True)), axes)
+    taken = dynamic.describe_inputs(program, dict(zip(input_names(arguments), fakes, strict=True)), axes, branches)
     # A graph lives on one device, also where its model is spread over several.
     fallback = fakes[0].device if model is None else device_of(model)
     prefix, device = "" if model is None else "model.", next((t.device for t in fakes if not t.is_cpu), fallback)
@@ -181,13 +215,14 @@ def _to_graph(
         converter = Converter(program.run_decompositions({}), prefix, device)
     finish(converter.module)
     storage.retarget(converter.module, device)
-    signature = Signature(parameters, arguments, inputs, conditions, result, _output_names(result, inputs))
+    names = _output_names(result, taken.inputs)
+    signature = Signature(parameters, arguments, taken.inputs, taken.conditions, result, names)
     origin = type(program if model is None else model)
     graph = Graph(converter.module, signature, origin.__name__, _qualified(origin))
     graph._module_types = converter.module_types if model is None else module_types(model)
     if converter.has_autocast:
         compute_in_float32(graph)
-    return graph
+    return Path(graph, taken.branches)
 
 
 def _output_names(result: Tree, inputs: tuple[Any, ...]) -> tuple[str, ...]:
@@ -256,16 +291,14 @@ def _check_that_it_runs(
         ) from error
 
 
-def _refusal(error: Exception) -> FxqError:
+def _explained(error: Exception) -> str:
     parts = "quantize the parts around it with submodules=[...]"
     if isinstance(error, GuardOnDataDependentSymNode):
-        return FxqError(
+        return (
             f"The model's control flow depends on the values in a tensor{_where(error)}, and a graph would freeze one "
             f"branch. Write it with torch.cond or torch.where, or {parts}."
         )
-    return FxqError(
-        f"torch.export cannot capture the model{_where(error)}: {first_line(error)}. Change that, or {parts}."
-    )
+    return f"torch.export cannot capture the model{_where(error)}: {first_line(error)}. Change that, or {parts}."
 
 
 def _where(error: Exception) -> str:

@@ -16,6 +16,7 @@ from fxq.export.integer_outputs import give_codes
 from fxq.export.lowering import Lowering
 from fxq.export.markers import MarkedGraph
 from fxq.export.side_files import FloatLowering
+from fxq.export.size_check import insert_size_check
 from fxq.export.translation import translate
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
@@ -36,6 +37,8 @@ def build_model(graph: Graph, target: Target, file_format: str, opset: int) -> t
         target._runtime.polish(model.graph)
     if has_qdq and graph._has_integer_outputs:
         give_codes(model, graph)
+    if file_format != "ncnn":  # it is converted at one size, and has no operators on shapes
+        insert_size_check(model.graph, graph._signature)
     finish_model(model, graph, opset)
     if not isinstance(lowering, FloatLowering):
         return model, None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -115,7 +114,7 @@ class Signature:
         """Where these fix an axis, its size takes its place in the conditions."""
         pairs = zip(self.inputs, inputs, strict=True)
         fixed = {name: new.shape[axis] for old, new in pairs for axis, name in old.axes.items() if axis not in new.axes}
-        kept = (re.sub(r"\w+", lambda word: str(fixed.get(word[0], word[0])), text) for text in self.conditions)
+        kept = (conditions.substituted(text, fixed) for text in self.conditions)
         return replace(self, inputs=tuple(inputs), conditions=tuple(kept))
 
     def check(self, tensors: Sequence[Tensor]) -> None:
@@ -149,6 +148,6 @@ class Signature:
         for condition in self.conditions:
             if not conditions.holds(condition, sizes):
                 raise FxqError(
-                    f"The model was captured on a path that needs {condition}, but the inputs have {sizes}. "
-                    "Pad or resize them, or quantize once for each kind of size."
+                    f"The model was captured on a path that needs {condition.removeprefix('assumed')}, but the inputs "
+                    f"have {sizes}. Pad or resize them, or quantize once for each kind of size."
                 )

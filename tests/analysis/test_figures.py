@@ -12,7 +12,7 @@ import fxq
 from fxq.execution.excerpts import excerpt
 from fxq.execution.feeds import Feed
 from fxq.execution.figures import output_errors
-from tests.support import Lambda, SmallResNet, mlp, noise, sqnr
+from tests.support import Lambda, SmallResNet, mlp, noise, sqnr, uneven
 
 pytestmark = pytest.mark.filterwarnings("error::fxq.AccuracyWarning")
 
@@ -184,18 +184,11 @@ def test_comparing_with_the_model_changes_neither_it_nor_the_random_state():
     assert model.calls == 0 and torch.get_rng_state().equal(before)
 
 
-def test_a_path_that_differs_under_export_warns_and_caps_the_figure():
-    model = Lambda(lambda m, x: m.a(x) * (1.5 if torch.compiler.is_exporting() else 1), a=nn.Linear(16, 16))
-    with pytest.warns(fxq.AccuracyWarning, match="captured graph differs"):
-        assert fxq.quantize(model, noise(8, 16)).sqnr == pytest.approx(20 * math.log10(2), abs=0.1)
-
-
-def test_a_branch_on_a_single_sample_warns_and_is_refused_when_taken():
-    model = Lambda(lambda m, x: m.a(x - x.mean(0) if x.shape[0] > 1 else x), a=nn.Linear(16, 16))
-    with pytest.warns(fxq.AccuracyWarning, match="single sample"):
-        quantized = fxq.quantize(model, batches := noise(8, 16))
-    with pytest.raises(fxq.FxqError, match="batch >= 2"):
-        quantized(batches[0][:1])
+def test_a_model_that_magnifies_rounding_warns_and_caps_the_figure():
+    model = Lambda(lambda m, x: (m.norm(m.a(x)) * 1e7).sin(), a=nn.Conv2d(3, 4, 3), norm=uneven(nn.BatchNorm2d(4)))
+    with pytest.warns(fxq.AccuracyWarning) as caught:
+        quantized = fxq.quantize(model, noise(8, 3, 6, 6), effort="fast")
+    assert "captured graph differs" in str(caught[0].message) and quantized.output_errors[-1].worst_db < 20
 
 
 def weight_bits(partly):
