@@ -8,8 +8,10 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxq._support.distributed import concatenated, reduced
@@ -17,20 +19,19 @@ from fxq.calibration.calibrator import activation_sites, free_sites, make_room_f
 from fxq.calibration.discarded import coverable_range
 from fxq.calibration.reservoir import Sample
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed
+from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError
 from fxq.execution.reference import Reference
 from fxq.execution.sample import example_samples, leading
 from fxq.ir.graph import Graph
-from fxq.ir.layers import all_layers
+from fxq.ir.layers import all_layers, layer_of
 from fxq.ir.views import Operation, passes_scale
 from fxq.numerics.formats import fit_grid
 from fxq.targets.work import size
 
-_FITTED = 16  # values of a tail
+_FEWEST_FITTED, _MOST_FITTED_SHARE = 16, 1 / 32  # values of a tail
 _MOST_SEEN = 1 << 20  # values of a tensor in all the data; among more, a record's share of the error is too small
 _MOST_RUN, _FEWEST_SAMPLES = 1 << 22, 8  # values of all tensors, unless so few samples have more
-_LIGHT = 1.5  # the record over the start of the tail, as for a normal distribution
 _HEADROOM = 2 ** torch.linspace(0, 2, 25)
 _BOUNDED = ("clamp", "hardsigmoid", "sigmoid", "softmax", "tanh")
 
@@ -57,24 +58,26 @@ class Tails:
     """Of the small quantized tensors of a graph. They hold for any graph whose float values are the same."""
 
     def __init__(self, graph: Graph, sample: Sample) -> None:
-        samples = int(reduced(torch.tensor(sample.size)))
         sizes = {site: size(site.output) / example_samples(graph) for site in activation_sites(graph)}
-        small = [site for site, values in sizes.items() if 0 < values * samples < _MOST_SEEN and _may_clip(site)]
-        largest = defaultdict(list)
+        affordable = max(_FEWEST_SAMPLES, int(_MOST_RUN / max(1, sum(sizes.values()))))
+        feeds = [*leading(sample.typical, affordable), *sample.extremes]
+        run, seen = reduced(torch.tensor([sum(map(samples_in, feeds)), sample.size])).tolist()
+        small = (site for site, values in sizes.items() if 0 < values * seen < _MOST_SEEN and _may_clip(site))
+        lengths, largest = {site: _tail_length(site, sizes[site] * run) for site in small}, defaultdict(list)
 
         def observe(site: Operation, values: Tensor, feed: Feed) -> None:
-            flat = feed.without_padding(values).flatten()
-            largest[site].append(_largest(torch.stack([-flat, flat], 1)))
+            rows = feed.by_sample(feed.without_padding(values)).unsqueeze(-1).flatten(1)
+            # Zeros make all rows as long, and belong to no tail.
+            sides = F.pad(torch.stack([-rows, rows], 1), (0, max(0, lengths[site] - rows.shape[1])))
+            largest[site].append(sides.topk(lengths[site]).values.cpu())
 
-        if small:
-            feeds = leading(sample.typical, max(_FEWEST_SAMPLES, int(_MOST_RUN / sum(sizes.values()))))
-            observers = {site.output: functools.partial(observe, site) for site in small}
-            Executor(graph).observe([*feeds, *sample.extremes], observers)
+        if lengths:
+            Executor(graph).observe(feeds, {site.output: functools.partial(observe, site) for site in lengths})
         self._by_tensor = {}
-        for site in small:
-            (below, above), count = _largest(concatenated(torch.cat(largest[site]))).T.tolist(), sizes[site] * samples
-            floor, ceiling = coverable_range(site)
-            self._by_tensor[site.inputs[0].name] = _fitted(below, -floor, count), _fitted(above, ceiling, count)
+        for site in lengths:
+            below, above = concatenated(torch.cat(largest[site])).unbind(1)
+            counts, (floor, ceiling) = (sizes[site] * run, sizes[site] * seen), coverable_range(site)
+            self._by_tensor[site.inputs[0].name] = _fitted(below, -floor, *counts), _fitted(above, ceiling, *counts)
 
     def __bool__(self) -> bool:
         return bool(self._by_tensor)
@@ -113,17 +116,29 @@ def _may_clip(site: Operation) -> bool:
     return not (is_bounded or quantizer.fixed or quantizer.format.exponent_bits)
 
 
-def _largest(sides: Tensor) -> Tensor:
-    return sides.topk(min(_FITTED + 1, len(sides)), dim=0).values
+def _tail_length(site: Operation, count: float) -> int:
+    """Balancing lines up the records of all channels, so a tail must reach below those."""
+    layers = filter(None, map(layer_of, (*site.children, site.inputs[0].producer)))
+    channels = site.output.shape[next((layer.channel_axis for layer in layers), -1)] if site.output.shape else 1
+    return max(_FEWEST_FITTED, min(2 * (channels or 1), int(_MOST_FITTED_SHARE * count)))
 
 
-def _fitted(largest: list[float], bound: float, count: float) -> _Tail:
-    """From the `largest` of `count` values. Beyond `bound`, values make no difference."""
-    if len(largest) <= _FITTED or not 0 < (start := largest[-1]) < (record := largest[0]) < bound:
+def _fitted(largest: Tensor, bound: float, run: float, seen: float) -> _Tail:
+    """From each sample's `largest` among `run` values, which hold the record of all `seen`.
+
+    Values beyond `bound` make no difference.
+    """
+    length = largest.shape[1]
+    tail = largest.flatten().topk(length).values
+    record, start = float(tail[0]), float(tail[-1])
+    if 4 * length > run or not 0 < start < record < bound:
         return _Tail()
-    spread = sum(largest[:-1]) / _FITTED - start
-    # A heavy tail, such as a log-normal one, spreads more the further out it is.
-    return _Tail(start, spread * max(1, record / start / _LIGHT), _FITTED / count, record)
+    # A tail that reaches further than a normal one, such as a log-normal one, also spreads more the further out it is.
+    # One loud sample is no sign of that: its own values thin out as normal ones do.
+    normal_reach = NormalDist().inv_cdf(1 / 2 / seen) / NormalDist().inv_cdf(length / run)
+    of_one_sample = (int((largest >= start).sum(1).amax()) - 1) / length
+    growth = max(1, record / start / normal_reach) ** (1 - of_one_sample) * (start / record) ** of_one_sample
+    return _Tail(start, (float(tail[:-1].mean()) - start) * growth, length / seen, record)
 
 
 def _ends(site: Operation) -> Tensor:

@@ -54,7 +54,7 @@ def test_a_rare_loud_sample_is_served_and_counted(options):
     quantized, everything = fxq.quantize(model, iter(batches), **options), torch.cat(batches)
     assert sqnr(model(loud), quantized(loud)) > (12 if options.get("effort") else 20)  # "fast" does not balance
     # It may be lower, as the next loud sample may be louder.
-    assert -8 < quantized.sqnr - sqnr(model(everything), quantized(everything)) < 2
+    assert -3 < quantized.sqnr - sqnr(model(everything), quantized(everything)) < 2
 
 
 def test_minmax_covers_every_batch_after_balancing():
