@@ -349,6 +349,8 @@ RESIZING = [
     lambda image: F.interpolate(image, (4, 13), mode="bilinear", antialias=True),
     lambda image: F.interpolate(image, (4, 13), mode="bicubic", antialias=True),
     lambda image: F.interpolate(image, scale_factor=0.6, mode="bilinear", antialias=True),
+    lambda image: F.interpolate(image, (1, 5), mode="bicubic", align_corners=True, antialias=True),
+    lambda image: F.interpolate(image, scale_factor=(1.7, 0.5), mode="bicubic", antialias=True),
     lambda line: (F.interpolate(line, scale_factor=2.5, mode="linear"), F.interpolate(line, 7, mode="nearest-exact")),
     lambda line: F.interpolate(line, scale_factor=1.3),
     lambda image: F.interpolate(image, scale_factor=(1.7, 0.7), mode="bilinear"),

@@ -91,8 +91,12 @@ def test_openvino_computes_what_was_corrected(path):
 
 
 @pytest.mark.exhaustive
-def test_openvino_transforms_along_any_axis(path):
-    cases = [lambda line: torch.fft.irfft(torch.fft.rfft(line) * 2), lambda image: torch.fft.ifft(image, dim=2)]
+def test_openvino_transforms_along_any_axis_and_antialiases(path):
+    cases = [
+        lambda line: torch.fft.irfft(torch.fft.rfft(line) * 2),
+        lambda image: torch.fft.ifft(image, dim=2),
+        lambda image: F.interpolate(image, (4, 5), mode="bilinear", antialias=True),
+    ]
     assert mismatches(cases, path, runtime=in_openvino) == {}
 
 

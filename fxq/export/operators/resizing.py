@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxq._support import internals
-from fxq.export.operators.building import as_tensor, is_static, node
+from fxq.export.operators.building import as_tensor, is_static
 from fxq.export.operators.table import again, corrects
 from fxq.ir.operators import type_name
 
@@ -84,21 +84,30 @@ def _nearest(operator: Any, values: Tensor, sizes: Any, factors: Sequence[float]
     return values
 
 
+def _triangle(distances: Tensor) -> Tensor:
+    return (1 - distances).relu()
+
+
+def _cubic(distances: Tensor) -> Tensor:
+    """Keys' kernel with a = -0.5."""
+    near, far = (1.5 * distances - 2.5) * distances**2 + 1, (1 - distances) * (2 - distances).relu() ** 2 / 2
+    return near.where(distances < 1, far)
+
+
 @corrects("_upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec", passes_operator=True)
 def _antialiased(operator: Any, values: Tensor, sizes: Any, aligned: bool, factors: Any) -> Tensor | None:
-    """The exporter samples at the ratio of the sizes, which is not the factor once the size was rounded."""
-    if aligned or not factors:
+    """A matrix product for each axis, since OpenVINO ignores the attribute of Resize."""
+    if not values.is_floating_point():  # bytes are resized in fixed point
         return None
-    pairs = zip(values.shape[2:], factors, strict=True)
-    if all((length * factor if is_static(length) else factor).is_integer() for length, factor in pairs):
-        return None
-    is_cubic = "cubic" in type_name(operator)
-    return node(
-        "Resize",
-        [values, None, torch.cat([torch.full([1], factor) for factor in (1.0, 1.0, *factors)])],
-        values.new_empty(*values.shape[:2], *_scaled(values.shape[2:], factors)),
-        mode="cubic" if is_cubic else "linear",
-        antialias=1,
-        exclude_outside=1,
-        cubic_coeff_a=-0.5,
-    )
+    lengths, kernel = values.shape[2:], _cubic if "cubic" in type_name(operator) else _triangle
+    matrices = []
+    for length, count, factor in itertools.zip_longest(lengths, sizes or _scaled(lengths, factors), factors or ()):
+        before, after = (as_tensor(size, torch.float32) for size in (length, count))
+        if aligned:
+            step = (before - 1).where(after > 1, 0.0) / (after - 1).clamp(min=1)
+        else:
+            step = as_tensor(1 / factor, torch.float32) if factor else before / after
+        offsets = (torch.arange(count) + 0.5)[:, None] * step - (torch.arange(length) + 0.5)
+        weights = kernel(offsets.abs() / step.clamp(min=1))
+        matrices.append(weights / weights.sum(1, keepdim=True))
+    return matrices[0] @ values @ matrices[1].T
