@@ -25,7 +25,7 @@ from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError
 from fxq.execution.meter import Error, ErrorMeter, compared, thinned
 from fxq.execution.reference import Reference
-from fxq.execution.sample import feeds_from, leading, pieces
+from fxq.execution.sample import feeds_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, site_of
@@ -147,19 +147,6 @@ def surveyed(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select 
         if (unread := unread - samples_in(feed)) <= 0:
             break
     return reservoir.sample(graph).survey(samples)
-
-
-def leading_feeds(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:
-    if type(samples) is not int or samples < 1:
-        raise FxqError(f"samples must be a positive integer, not {samples!r}.")
-    cut = (piece for feed in feeds_from(graph, batches, inputs) for piece in pieces(graph, feed, min(8, samples)))
-    copies = (Feed.of(graph, [tensor.clone() for tensor in feed.inputs]) for feed in cut)  # loaders reuse buffers
-    feeds = leading(copies, samples)
-    for feed in feeds:
-        for described, tensor in zip(graph._signature.inputs, feed.inputs, strict=True):
-            if tensor.isnan().any():
-                raise FxqError(f"There is NaN in the input {described.name!r}. Repair or drop that batch.")
-    return feeds
 
 
 def _owned_sites(graph: Graph, layers: Mapping[Operation, list[Layer]]) -> dict[Operation, list[Operation]]:

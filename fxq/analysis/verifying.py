@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,16 @@ import torch
 
 from fxq._support.files import PathLike
 from fxq._support.threads import exclusively
-from fxq.analysis.analyzing import graph_of, leading_feeds, of_capture
+from fxq.analysis.analyzing import graph_of, of_capture, surveyed
 from fxq.analysis.report import strict_json
 from fxq.analysis.timing import export_float, latencies, megabytes, runnable_format
 from fxq.capture.batches import Select
 from fxq.errors import FxqError, first_line, some
-from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed
-from fxq.execution.figures import OutputError, excerpt, output_errors, worst_of
-from fxq.execution.meter import ErrorMeter, compared, sqnr_between
-from fxq.execution.sample import feeds_from, pieces, resized, samples_in
+from fxq.execution.feeds import Feed, samples_in
+from fxq.execution.figures import OutputError, worst_of
+from fxq.execution.sample import feeds_from, pieces, resized
 from fxq.export import float16, ncnn_files
+from fxq.export.comparing import Comparison, Results
 from fxq.export.divergence import Tapped, after_jumps
 from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_file import write_onnx
@@ -39,11 +38,7 @@ from fxq.model.summary import describe_float_regions
 from fxq.targets.runtime import Runtime
 from fxq.targets.sessions import Session
 
-_Results = Sequence[list[Any]]  # the outputs for each feed
-
-# Rounding that falls the other way early in a deep network moves the SQNR of a few samples by less than this.
-_LARGEST_GAP_DB, _LARGEST_GAP_FOR_A_SIZE_DB = 3.0, 15.0
-_MOST_READ, _MOST_SIZES = 256, 32
+_MOST_SIZES, _SAMPLES_FOR_A_SIZE = 32, 4
 _MOST_STEPPED = 8  # samples
 _FLOATS: dict[Any, torch.dtype] = {
     ir.DataType.FLOAT: torch.float32,
@@ -166,8 +161,9 @@ def verify(
     """Run a file or a folder that `quantized` exported, beside the simulation and the float model.
 
     Args:
-        batches: as for `quantize`. Of an iterator or a loader, the first 256 are read.
-        samples: how many to compare on. A few more join them for each other size of input, up to 32 sizes.
+        batches: as for `quantize`. Of an iterator or a loader, the first 1,024 samples are read.
+        samples: how many to compare on. The loudest and the quietest join them, and a few for each other size of
+            input, up to 32 sizes.
         inputs: a function from a batch to the model's arguments.
 
     Returns:
@@ -178,7 +174,8 @@ def verify(
     """
     graph, target, path = graph_of(quantized), quantized._target, Path(path)
     if path.is_dir() and generates(path):
-        return _of_folder(graph, path, leading_feeds(graph, batches, min(samples, _MOST_STEPPED), inputs))
+        first = itertools.islice(feeds_from(graph, batches, inputs), _MOST_STEPPED)
+        return _of_folder(graph, path, surveyed(graph, first, min(samples, _MOST_STEPPED), None))
     is_ncnn = runnable_format(target) == "ncnn"
     model = _read(path := path / DECODER if path.is_dir() else path, graph, may_be_float=is_ncnn)
     altered = ncnn_files.altered_file(model, path) if is_ncnn else None
@@ -187,13 +184,13 @@ def verify(
         graph = with_float_interface(graph, float_type)
     if is_ncnn:  # its files take one sample, and none should go unused
         feeds = [one for feed in feeds for one in pieces(graph, feed, 1)]
-    feeds = [resized(graph, feed.inputs, sizes) for feed in feeds]
+    feeds = [_fitted(graph, feed, sizes) for feed in feeds]
     runtime = target._runtime.at_hand()
     session, precise = runtime.open(path), runtime.in_full_precision()
-    expected = _Expected(graph, feeds)
-    actual = exact = expected.outputs_of(session, model, path)
+    comparison, names = Comparison(graph, feeds), list(graph.outputs)
+    actual = exact = _outputs(graph, Dequantizing(session, model, names), comparison, path)
     if precise is not runtime:
-        exact = expected.outputs_of(precise.open(path), model, path)
+        exact = _outputs(graph, Dequantizing(precise.open(path), model, names), comparison, path)
     opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
     export = functools.partial(write_onnx, graph, target, file_format=runnable_format(target), opset=opset, sizes=sizes)
     is_narrowed = float16.is_narrowed(model)
@@ -202,18 +199,18 @@ def verify(
     parted = altered or _first_altered(model, export)
     # An NPU's arithmetic and float16 move many codes by a step, and ncnn shows none. Their outputs alone are judged.
     if parted is None and not (is_ncnn or is_narrowed or target._runtime.prefers_integers):
-        parted = _first_wrong_codes(graph, model, precise, [feeds[0], expected.worst_feed(exact)])
-    parted = parted or expected.wrong_output(exact, float16.EXACT_DB if is_narrowed else precise.exact_db)
-    spoilt = None if parted or precise is runtime else expected.wrong_output(actual, runtime.exact_db)
+        parted = _first_wrong_codes(graph, model, precise, [feeds[0], comparison.worst_feed(exact)])
+    parted = parted or comparison.wrong_output(exact, float16.EXACT_DB if is_narrowed else precise.exact_db)
+    spoilt = None if parted or precise is runtime else comparison.wrong_output(actual, runtime.exact_db)
     integer, floating = map(dict, session.kernels())
     with tempfile.TemporaryDirectory() as folder:
         export_float(graph, target, plain := Path(folder, "float.onnx"), sizes)
         times = latencies([session, runtime.open(plain)], feeds[0].inputs) if runtime.runs_here else None
         return Verification(
             runtime=runtime.title,
-            sqnr=_sqnr(graph, expected.reference, actual, feeds),
-            simulated_sqnr=expected.sqnr,
-            agreement=_sqnr(graph, expected.simulated, actual, feeds),
+            sqnr=comparison.sqnr(comparison.reference, actual),
+            simulated_sqnr=comparison.predicted,
+            agreement=comparison.sqnr(comparison.simulated, actual),
             first_divergence=parted or spoilt,
             integer_kernels=integer,
             float_kernels=floating,
@@ -221,7 +218,7 @@ def verify(
             float_latency_ms=times[1] if times else None,
             megabytes=megabytes(path.with_suffix(".bin") if is_ncnn else path),
             float_megabytes=megabytes(plain),
-            output_errors=[*_errors(graph, expected.reference, actual, feeds), *of_capture(quantized)],
+            output_errors=[*comparison.errors(comparison.reference, actual), *of_capture(quantized)],
             float_regions=describe_float_regions(graph, target._plan_for(graph)),
             fallbacks=session.fallbacks(),
             right_in=precise.title if spoilt else None,
@@ -248,52 +245,42 @@ def _of_folder(graph: Graph, folder: Path, feeds: Sequence[Feed]) -> Verificatio
 
 
 def _feeds_of_all_sizes(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:
-    """The leading samples, and a batch of each other size."""
-    seen, feeds = set[object](), list[Feed]()
-    for feed in itertools.islice(
-        feeds_from(graph, batches, inputs), None if isinstance(batches, Sequence) else _MOST_READ
-    ):
-        for piece in pieces(graph, feed, min(8, samples)) if type(samples) is int and samples > 0 else [feed]:
-            shapes = tuple(tensor.shape for tensor in piece.inputs)
-            if not feeds or sum(map(samples_in, feeds)) < samples or (shapes not in seen and len(seen) < _MOST_SIZES):
-                feeds += leading_feeds(graph, [piece], samples, None)
-                seen.add(shapes)
-    return feeds
+    """A survey of the batches, and a few samples of each size that it misses."""
+    by_size: dict[object, Feed] = {}
+
+    def few_of(feed: Feed) -> tuple[object, Feed]:
+        few = next(pieces(graph, feed, _SAMPLES_FOR_A_SIZE))
+        return tuple(tensor.shape for tensor in few.inputs), few
+
+    def read() -> Iterator[Feed]:
+        for feed in feeds_from(graph, batches, inputs):
+            size, few = few_of(feed)
+            if size not in by_size and len(by_size) < _MOST_SIZES:
+                by_size[size] = Feed.of(graph, [tensor.clone() for tensor in few.inputs])  # loaders reuse buffers
+            yield feed
+
+    survey = surveyed(graph, list(read()) if isinstance(batches, Sequence) else read(), samples, None)
+    met = dict(map(few_of, survey))
+    return [*survey, *(feed for size, feed in by_size.items() if size not in met)]
 
 
-class _Expected:
-    """The outputs for each feed, in float and as simulated, that a runtime's are judged by."""
+def _fitted(graph: Graph, feed: Feed, sizes: Mapping[str, int]) -> Feed:
+    """To the file's fixed sizes. It counts for as much as before."""
+    fitted = resized(graph, feed.inputs, sizes)
+    return dataclasses.replace(fitted, weight=feed.weight * samples_in(feed) / samples_in(fitted))
 
-    def __init__(self, graph: Graph, feeds: Sequence[Feed]) -> None:
-        self._graph, self._feeds = graph, feeds
-        self.reference, self.simulated = (list(Executor(graph, quantized=acts).run(feeds)) for acts in (False, True))
-        self.sqnr = _sqnr(graph, self.reference, self.simulated, feeds)
 
-    def outputs_of(self, session: Session, model: ir.Model, path: Path) -> _Results:
-        graph, run = self._graph, Dequantizing(session, model, list(self._graph.outputs))
-        try:
-            actual = [run(feed.inputs) for feed in self._feeds]
-            pairs = zip(graph.outputs.values(), self.simulated[0], actual[0], strict=True)
-            if all(None not in v.shape and torch.as_tensor(one).shape != other.shape for v, one, other in pairs):
-                raise ValueError("its outputs have other shapes")
-        except Exception as error:  # a runtime's errors share no base class
-            raise FxqError(f"{path} does not run like {graph.name}: {first_line(error)}. Export it again.") from error
-        return actual
-
-    def worst_feed(self, actual: _Results) -> Feed:
-        agreements = self._agreements(actual)
-        return self._feeds[agreements.index(min(agreements))]
-
-    def wrong_output(self, actual: _Results, exact_db: float) -> str | None:
-        """The worst, if they are further off than chance explains, or than a runtime that is good for `exact_db`."""
-        least = min(self.sqnr, exact_db)
-        is_off = min(self._agreements(actual)) < least - _LARGEST_GAP_FOR_A_SIZE_DB
-        if is_off or _sqnr(self._graph, self.reference, actual, self._feeds) < least - _LARGEST_GAP_DB:
-            return worst_of(_errors(self._graph, self.simulated, actual, self._feeds)).name
-        return None
-
-    def _agreements(self, actual: _Results) -> list[float]:
-        return [sqnr_between(self._graph, *each) for each in zip(self.simulated, actual, self._feeds, strict=True)]
+def _outputs(graph: Graph, session: Session, comparison: Comparison, path: Path) -> Results:
+    try:
+        actual = [session(feed.inputs) for feed in comparison.feeds]
+        pairs = zip(graph.outputs.values(), comparison.simulated[0], actual[0], strict=True)
+        if all(
+            None not in variable.shape and torch.as_tensor(one).shape != other.shape for variable, one, other in pairs
+        ):
+            raise ValueError("its outputs have other shapes")
+    except Exception as error:  # a runtime's errors share no base class
+        raise FxqError(f"{path} does not run like {graph.name}: {first_line(error)}. Export it again.") from error
+    return actual
 
 
 def _first_wrong_codes(graph: Graph, model: ir.Model, runtime: Runtime, feeds: Sequence[Feed]) -> str | None:
@@ -358,15 +345,3 @@ def _fixed_sizes(model: ir.Model, graph: Graph) -> dict[str, int]:
         for axis, name in described.axes.items()
         if value.shape is not None and axis < len(value.shape) and isinstance(size := value.shape[axis], int)
     }
-
-
-def _sqnr(graph: Graph, wanted: _Results, actual: _Results, feeds: Sequence[Feed]) -> float:
-    meter = ErrorMeter()
-    for first, second, feed in zip(wanted, actual, feeds, strict=True):
-        meter.add(compared(graph, first, feed), compared(graph, second, feed))
-    return meter.error().sqnr
-
-
-def _errors(graph: Graph, wanted: _Results, actual: _Results, feeds: Sequence[Feed]) -> list[OutputError]:
-    excerpts = ([excerpt(graph, *each) for each in zip(side, feeds, strict=True)] for side in (wanted, actual))
-    return output_errors(graph, *excerpts)

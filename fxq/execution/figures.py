@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxq._support.distributed import gathered, is_merging
-from fxq.execution.excerpts import Excerpt, View, classes, excerpt  # noqa: F401
+from fxq.execution.excerpts import Excerpt, View, classes
 from fxq.execution.meter import counted_outputs, decibels
 from fxq.execution.selections import matched
 from fxq.ir.graph import Graph

@@ -16,7 +16,8 @@ from torch import nn
 from fxq.errors import FxqError, first_line
 from fxq.execution.executor import Executor, release_weights, watching_randomness
 from fxq.execution.feeds import Feed
-from fxq.execution.meter import ErrorMeter, thinned
+from fxq.execution.meter import ErrorMeter, comparable, decibels
+from fxq.execution.selections import matched
 from fxq.export.divergence import Tapped, after_jumps
 from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_model import build_model
@@ -88,20 +89,23 @@ class FileCheck:
 
     def _is_in_doubt(self, feed: Feed, simulated: list[Any], actual: list[Any], path: Path) -> bool:
         agreements = self._sqnrs(feed, simulated, actual)
-        if min(agreements, default=_EXACT_DB) >= _EXACT_DB:
+        if min(agreements) >= _EXACT_DB:
             return False
         if sum(file.stat().st_size for file in path.parent.iterdir()) < _LARGE_BYTES:
             return True
         expected = self._sqnrs(feed, Executor(self._graph)(feed), simulated)
-        return any(own < min(other - _MARGIN_DB, _EXACT_DB) for own, other in zip(agreements, expected, strict=True))
+        return any(found < min(db - _MARGIN_DB, _EXACT_DB) for found, db in zip(agreements, expected, strict=True))
 
     def _sqnrs(self, feed: Feed, wanted: list[Any], actual: list[Any]) -> list[float]:
+        """One for each output, and one for the choice of rows."""
+        outputs = zip(self._graph.outputs.values(), wanted, actual, strict=True)
+        tensors = [(variable, one, other) for variable, one, other in outputs if variable.is_tensor]
+        rows = matched(*([comparable(entry[0], entry[side], feed) for entry in tensors] for side in (1, 2)))
         found = []
-        for variable, one, other in zip(self._graph.outputs.values(), wanted, actual, strict=True):
-            if variable.is_tensor:
-                (meter := ErrorMeter()).add(*([thinned(own.cpu(), feed.at(variable))] for own in (one, other)))
-                found.append(meter.error().sqnr if one.shape == other.shape else 0.0)
-        return found
+        for (variable, one, other), *pair in zip(tensors, rows.wanted, rows.actual, strict=True):
+            (meter := ErrorMeter()).add(*([values] for values in pair))
+            found.append(meter.error().sqnr if one.shape == other.shape or None in variable.shape else 0.0)
+        return [*found, decibels((rows.lost / max(1, rows.rows)) ** 2)]
 
     def _look_closer(self, model: ir.Model, feed: Feed) -> None:
         with Tapped(self._graph, model, self._open, self._acting(self._graph)) as tapped:

@@ -109,13 +109,30 @@ def after_jumps(graph: Graph) -> set[Variable]:
 
     A tie or a threshold lies in between, as before the rows that top-k picks.
     """
-    inexact = {variable for variable in graph.inputs.values() if variable.dtype.is_floating_point}
-    found = set[Variable]()
+    inexact, found = _inexact(graph), set[Variable]()
     for op in graph.operations.values():
-        is_inexact = bool(op.quantizer) or not inexact.isdisjoint(op.inputs)
-        inexact.update(op.outputs if is_inexact else ())
         follows = any(variable in found and not _is_replaced(variable) for variable in op.inputs)
-        found.update(result for result in op.outputs if follows or (is_inexact and _jumps(op, result)))
+        found.update(result for result in op.outputs if follows or (result in inexact and _jumps(op, result)))
+    return found
+
+
+def after_choices(graph: Graph) -> set[Variable]:
+    """Values that depend on which rows top-k, NMS or a threshold picks."""
+    jumping = (value for value in _inexact(graph) if value.producer and _jumps(value.producer, value))
+    picks = (value for value in jumping if value.producer.type in _BREAKS_TIES)  # type: ignore[union-attr]
+    return _derived(graph, {*picks, *(value for value in graph.variables.values() if None in value.shape)})
+
+
+def _inexact(graph: Graph) -> set[Variable]:
+    """All but what is computed from sizes and integer inputs alone, such as positions."""
+    sources = (*graph.inputs.values(), *(op.output for op in graph.operations.values() if op.quantizer))
+    return _derived(graph, {variable for variable in sources if variable.dtype.is_floating_point})
+
+
+def _derived(graph: Graph, sources: Set[Variable]) -> set[Variable]:
+    found = set(sources)
+    for op in graph.operations.values():
+        found.update(() if op.type == "sym_size" or found.isdisjoint(op.inputs) else op.outputs)
     return found
 
 

@@ -5,7 +5,6 @@ float16 cannot hold.
 """
 
 import importlib.util
-import math
 import tempfile
 from collections.abc import Set
 from pathlib import Path
@@ -16,8 +15,8 @@ from onnx_ir.passes import common as passes
 
 from fxq.errors import first_line
 from fxq.execution.executor import Executor, watching_randomness
-from fxq.execution.meter import compared, sqnr_between
 from fxq.export.checking import first_that_runs
+from fxq.export.comparing import Comparison
 from fxq.export.integer_outputs import Dequantizing
 from fxq.export.onnx_model import save_model
 from fxq.export.overflow import QUANTIZING, fit_to_float16
@@ -30,8 +29,6 @@ LOWEST_OPSET = 19  # for scales of that type
 EXACT_DB = 45.0  # beyond this, its own rounding decides
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _FLOAT32_ONLY = ("DFT", "NonMaxSuppression", "Range", "STFT")
-_MOST_LOSS_DB = 2.0
-_CHANCE_DB = 10.0  # over the root of the number of values: how far their SQNR moves when codes round the other way
 
 
 def rewrite(graph: Graph, model: ir.Model, path: Path) -> str | None:
@@ -44,21 +41,21 @@ def rewrite(graph: Graph, model: ir.Model, path: Path) -> str | None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, watching_randomness(graph.device) as was_random:
         if (probe := first_that_runs(Executor(graph, quantized=True), first_probes(graph))) is None:
             return "it takes real data to tell what would overflow, and a loaded model has none"
-        feed, simulated = probe
+        feeds = [probe[0]]
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         try:
-            _narrow(model, fit_to_float16(model.graph, path, feed.inputs, are_made_up=not graph._sample))
+            _narrow(model, fit_to_float16(model.graph, path, feeds, are_made_up=not graph._sample))
             save_model(model, narrow := Path(folder, path.name))
-            actual = Dequantizing(EditedSession(narrow, round_to_float16), model, list(graph.outputs))(feed.inputs)
+            session = Dequantizing(EditedSession(narrow, round_to_float16), model, list(graph.outputs))
+            actual = [session(feed.inputs) for feed in feeds]
         except OSError:
             raise
         except Exception as error:  # a runtime's errors share no base class
             return f"ONNX Runtime could not try it in float16 ({first_line(error)})"
-        reference = Executor(graph)(feed)
-        found, expected = (sqnr_between(graph, reference, outputs, feed) for outputs in (actual, simulated))
-        chance = _CHANCE_DB / math.sqrt(max(1, sum(map(len, compared(graph, reference, feed)))))
-        if not (was_random() or found >= min(expected - _MOST_LOSS_DB - chance, EXACT_DB)):
-            return f"float16 would take it from {expected:.1f} dB to {found:.1f}"
+        comparison = Comparison(graph, feeds)
+        if not was_random() and (output := comparison.wrong_output(actual, EXACT_DB)):
+            found = comparison.sqnr(comparison.reference, actual)
+            return f"float16 would spoil {output!r} ({found:.1f} dB in all, not {comparison.predicted:.1f})"
         path.with_name(f"{path.name}.data").unlink(missing_ok=True)
         for file in Path(folder).iterdir():
             file.replace(path.with_name(file.name))

@@ -1,6 +1,6 @@
 """Which nodes of a float32 ONNX graph must stay so, since float16 may not hold their values.
 
-The size of each value is measured on a probe. That is only a sample or two, so the quantizers, whose ranges come from
+The size of each value is measured on probes. Those are only a few samples, so the quantizers, whose ranges come from
 all of the calibration data, tell how much larger the values after them can be.
 """
 
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from torch import Tensor
 
+from fxq.execution.feeds import Feed
 from fxq.targets.sessions import EditedSession
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
@@ -52,14 +52,14 @@ class _Range(NamedTuple):
         return max(-self.low, self.high)
 
 
-def fit_to_float16(graph: ir.Graph, path: Path, inputs: Sequence[Tensor], *, are_made_up: bool) -> set[ir.Node]:
+def fit_to_float16(graph: ir.Graph, path: Path, probes: Sequence[Feed], *, are_made_up: bool) -> set[ir.Node]:
     """Cut the constants of masks to what float16 holds. Returns the nodes that must stay float32.
 
     Args:
         path: of the file that holds `graph`.
-        inputs: the probe.
+        are_made_up: whether the probes are, and so tell nothing of the size of real inputs.
     """
-    ranges = _measured(graph, path, inputs)
+    ranges = _measured(graph, path, probes)
     ratios = _ratios(graph, ranges, are_made_up)
     masks = {value: way for value in graph.initializers.values() if (way := _way_of_mask(value, ranges))}
     masked = {value for way in masks.values() for value in way}
@@ -79,7 +79,7 @@ def fit_to_float16(graph: ir.Graph, path: Path, inputs: Sequence[Tensor], *, are
     return _with_quantizers(kept)
 
 
-def _measured(graph: ir.Graph, path: Path, inputs: Sequence[Tensor]) -> dict[ir.Value, _Range]:
+def _measured(graph: ir.Graph, path: Path, probes: Sequence[Feed]) -> dict[ir.Value, _Range]:
     """Of each float32 value."""
     results = (value for node in graph for value in node.outputs)
     computed = [value for value in (*graph.inputs, *results) if value.dtype == ir.DataType.FLOAT]
@@ -93,8 +93,9 @@ def _measured(graph: ir.Graph, path: Path, inputs: Sequence[Tensor]) -> dict[ir.
                 node.outputs[0].dtype = ir.DataType.FLOAT
                 copy.outputs.append(node.outputs[0])
 
-    ends = list(map(float, EditedSession(path, give_ranges)(inputs)))
-    ranges = dict(zip(computed, map(_Range, ends[::2], ends[1::2]), strict=True))
+    session = EditedSession(path, give_ranges)
+    ends = np.array([list(map(float, session(probe.inputs))) for probe in probes])
+    ranges = dict(zip(computed, map(_Range, ends.min(0)[::2].tolist(), ends.max(0)[1::2].tolist()), strict=True))
     for value in graph.initializers.values():
         if value.dtype == ir.DataType.FLOAT:
             stored = _array(value)

@@ -3,12 +3,13 @@ import dataclasses
 import onnx
 import pytest
 import torch
+import torchvision
 from onnx import numpy_helper
 from torch import nn
 
 import fxq
 from fxq.targets.openvino import import_openvino
-from tests.support import SmallResNet, images, mlp, noise, run, small_bert, sqnr, tokens
+from tests.support import Lambda, SmallResNet, images, mlp, noise, run, small_bert, sqnr, tokens
 
 
 @pytest.fixture(scope="module")
@@ -101,3 +102,56 @@ def test_openvino_runs_with_its_defaults(offset, path):
     found = fxq.verify(quantized, path, [x])
     assert found.sqnr == pytest.approx(as_a_user, abs=0.5)
     assert found.is_wrong == ("INFERENCE_PRECISION_HINT" in found.verdict) == (as_a_user < 27)
+
+
+def best_rows(m, rows):
+    scores, best = rows[..., 4].sigmoid().topk(20)
+    return torch.cat([rows[..., :4].gather(1, best[..., None].expand(-1, -1, 4)), scores[..., None]], -1)
+
+
+def second_stage(m, rows):
+    return m.head(best_rows(m, rows))
+
+
+def suppressed(m, rows):
+    corners = torch.cartesian_prod(*[torch.arange(14.0)] * 2) + rows[0, :, :2]
+    boxes, scores = torch.cat([corners, corners + 3], -1), rows[0, :, 4].sigmoid()
+    kept = torchvision.ops.nms(boxes, scores, 0.5)
+    return boxes[kept], scores[kept], scores[kept].sum()
+
+
+@pytest.mark.filterwarnings("error:.*keeps float32", "ignore::fxq.errors.AccuracyWarning")
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+@pytest.mark.parametrize("choose", [second_stage, best_rows, suppressed])
+@pytest.mark.sampled(6)
+def test_rows_that_tie_are_no_fault_but_a_wrong_choice_is(choose, target, path):
+    def choose_the_worst(graph):
+        next(node for node in graph.node if node.op_type == "Sigmoid").op_type = "Neg"
+
+    model = Lambda(lambda m, x: choose(m, m.conv(x).flatten(2).mT), conv=nn.Conv2d(3, 5, 3), head=nn.Linear(5, 6))
+    batches = noise(1, 3, 16, 16, count=16)
+    quantized = fxq.quantize(model, batches, target=target, effort="fast")
+    quantized.export(path)
+    assert not fxq.verify(quantized, path, batches).is_wrong
+    edit(path, choose_the_worst)
+    assert fxq.verify(quantized, path, batches).is_wrong
+
+
+def test_a_rare_loud_sample_counts_wherever_it_is(path):
+    model, batches = mlp(16, 16, 8), noise(8, 16, count=20)
+    quantized = fxq.quantize(model, batches, effort="fast")
+    quantized.export(path)
+    batches[13][5] *= 10
+    found = fxq.verify(quantized, path, batches)
+    assert not found.is_wrong and found.sqnr == pytest.approx(sqnr(model(x := torch.cat(batches)), run(path, x)), abs=2)
+
+
+def test_the_output_that_fails_is_named(path):
+    def alter(graph):
+        next(node for node in graph.node if node.op_type == "Sin").op_type = "Cos"
+
+    model = Lambda(lambda m, x: {"scores": m.a(x), "angles": m.b(x).sin()}, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    quantized = fxq.quantize(model, batches := noise(8, 8), effort="fast")
+    quantized.export(path)
+    edit(path, alter)
+    assert fxq.verify(quantized, path, batches).first_divergence == "angles"
