@@ -63,7 +63,7 @@ class RoundActivation(torch.autograd.Function):
 
 
 class Operands(NamedTuple):
-    """Of one layer. All but the first two have a value for each row of the weight, and the last two are its norm's."""
+    """Of one layer. After the first two, each has a value for each row of the weight. The last two are its norm's."""
 
     weight: Any
     offsets: Any

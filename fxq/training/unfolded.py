@@ -170,11 +170,13 @@ class Unfolded:
         norm: Operation | None,
         outputs: list[Variable],
     ) -> None:
+        """Where a batch can round the layer. `stored` are its weight and bias, as the model has them."""
         if norm:
             stored = [*stored, *norm.inputs[1:]]
             operands = operands | {"gamma": norm["weight"], "variance": norm["running_var"]}
         twin: Any = self._twins.of[layer.weight_quantizer]
-        if not (can_batch(twin) and all(variable.is_parameter for variable in stored)):
+        has_vectors_by_row = all(vector.shape == stored[0].shape[:1] for vector in stored[1:])
+        if not (can_batch(twin) and has_vectors_by_row and all(variable.is_parameter for variable in stored)):
             return
         present = {field: variable for field, variable in operands.items() if variable}
         batched = BatchedLayer(

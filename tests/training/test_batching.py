@@ -101,3 +101,10 @@ def test_dead_channels_of_a_norm_give_finite_gradients(devices, monkeypatch):
     expected, actual = (step(net, lambda net: net(batches[0])) for net in (model, trainable))
     assert all(tensor.isfinite().all() for tensor in actual.values())
     assert sqnr(expected["stem.1.weight.grad"][:3], actual["model.stem.1.weight.grad"][:3]) > 15
+
+
+def test_a_nan_shows_in_the_gradient_of_its_scale(monkeypatch):
+    monkeypatch.setattr(batching, "DEVICE_TYPES", ("cpu",))
+    trainable = fxq.prepare_qat(mlp(6, 3), noise(8, 6), effort="fast")
+    found = step(trainable, lambda net: net(torch.full((2, 6), torch.nan)))
+    assert found["quantizers.0_activation.log_gain.grad"].isnan()
