@@ -83,3 +83,10 @@ def test_capture_silences_only_its_own_thread(caplog, capsys, recwarn):
     assert (
         caplog.messages == [str(warning.message) for warning in recwarn] == capsys.readouterr().err.split() == ["other"]
     )
+
+
+def test_backends_still_inherit_the_precision_after_quantize_and_export(path, monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    fxq.quantize(mlp(8, 8, 4), noise(8, 8), effort="fast").export(path)
+    monkeypatch.undo()
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"

@@ -15,7 +15,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, _guards, _meta_registrations, fx, nn
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import _patches
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, statically_known_true
@@ -249,21 +249,27 @@ def may_steer_a_trace(guard: Any) -> bool:
 
 
 @contextmanager
-def deciding_on_sizes(decide: Callable[[torch.SymBool, FrameType], bool | None]) -> Iterator[None]:
-    """`decide` gets each test of a symbolic size, with the frame that makes it. None leaves it to the tracer."""
-    original = torch.SymBool.__bool__
+def deciding_tests(decide: Callable[[torch.SymBool | Tensor, FrameType], bool | None]) -> Iterator[None]:
+    """`decide` gets what a trace tests for truth, with the frame that does. None leaves the outcome to the tracer."""
 
-    def decided(test: torch.SymBool) -> bool:
-        frame = sys._getframe(1)
-        if frame.f_code is torch.SymInt.__bool__.__code__:
-            frame = sys._getframe(2)
-        return original(test) if (outcome := decide(test, frame)) is None else outcome
+    def replacing(original: Callable[[Any], bool]) -> Any:
+        def decided(test: Any) -> bool:
+            frame = sys._getframe(1)
+            if frame.f_code is torch.SymInt.__bool__.__code__:
+                frame = sys._getframe(2)
+            return original(test) if (outcome := decide(test, frame)) is None else outcome
 
-    torch.SymBool.__bool__ = decided  # type: ignore[method-assign,assignment]
-    try:
+        return decided
+
+    classes: tuple[Any, Any] = torch.SymBool, FakeTensor
+    with ExitStack() as restore:
+        for cls in classes:
+            if "__bool__" in vars(cls):
+                restore.callback(setattr, cls, "__bool__", cls.__bool__)
+            else:
+                restore.callback(delattr, cls, "__bool__")
+            cls.__bool__ = replacing(cls.__bool__)
         yield
-    finally:
-        torch.SymBool.__bool__ = original  # type: ignore[method-assign]
 
 
 def may_be_negative(size: int | torch.SymInt) -> bool:

@@ -11,10 +11,10 @@ from fxq.capture.tracing import capture, unwrapped
 from fxq.capture.trial import Trial, device_of
 from fxq.errors import FxqError, warn
 from fxq.execution.executor import Executor, watching_randomness
-from fxq.execution.feeds import Feed
+from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError
 from fxq.execution.meter import sqnr_between
-from fxq.execution.sample import pieces, samples_in
+from fxq.execution.sample import pieces
 from fxq.ir.graph import Graph
 
 AGAINST_THE_MODEL = "the captured graph, against the model"

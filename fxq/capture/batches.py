@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxq._support.internals import tree_map_only
 from fxq.capture.labels import LABEL_KEYS, UNREAD, find_labels, is_mask_name
 from fxq.capture.outcomes import outcome_of
 from fxq.capture.pixels import Pixels
 from fxq.capture.skeleton import is_transformers_model
-from fxq.capture.tensors import check_dense, check_has_values, is_empty, tensors_in
+from fxq.capture.tensors import as_plain, check_dense, check_has_values, is_empty, tensors_in
 from fxq.capture.trial import tensors_within
 from fxq.errors import FxqError
 from fxq.ir.signature import Parameters
@@ -88,6 +89,8 @@ class Binder:
     def __call__(self, batch: Any) -> dict[str, Any]:
         arguments, are_named = self._bind(self.select(batch) if self.select else batch)
         self._check(arguments)
+        if not self.takes_sparse and any(type(tensor) is not Tensor for _, tensor in tensors_in(arguments)):
+            arguments = tree_map_only(Tensor, as_plain, arguments)
         arguments = self.pixels.as_frames(arguments) if self.pixels else arguments
         if (kind := tuple(arguments)) not in self._labels:
             self._labels[kind] = () if self.select else self._labels_among(arguments, are_named=are_named)

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from fxq._support.internals import OpOverload
+from fxq._support.internals import OpOverload, expression_of
 from fxq.capture.calls import LABEL
 from fxq.capture.exporting import original
 from fxq.capture.tensors import check_dense
@@ -114,6 +114,8 @@ class Converter:
     def _call(self, source: fx.Node, into: fx.GraphModule, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> fx.Node:
         target: Any = source.target
         args = tuple(self._body(into, arg) if isinstance(arg, fx.GraphModule) else arg for arg in args)
+        if target is torch.ops.aten.squeeze.default and (axes := _axes_beside_the_batch(source)):
+            target, args = torch.ops.aten.squeeze.dims, (args[0], axes)
         if isinstance(target, OpOverload):
             args, kwargs = schema.as_call(target, schema.by_name(target, args, kwargs))
         stack = [(self._path(path), str(kind)) for path, kind in source.meta.get("nn_module_stack", {}).values()]
@@ -152,6 +154,15 @@ def finish(module: fx.GraphModule) -> None:
             if node.op == "call_function":
                 node.meta["constant"] = wiring.is_constant(node.target, (node.args, node.kwargs))
                 wiring.unpack(node)
+
+
+def _axes_beside_the_batch(squeeze: fx.Node) -> list[int]:
+    """Those that a bare `squeeze()` removes. The layers after it need the batch axis also for a single sample."""
+    shape = squeeze.all_input_nodes[0].meta["val"].shape
+    dynamic = [axis for axis, size in enumerate(shape) if expression_of(size) is not None]
+    ones = [axis for axis, size in enumerate(shape) if axis not in dynamic and size == 1]
+    is_read = any(user.op != "output" for user in squeeze.users)
+    return ones if is_read and dynamic == [0] and squeeze.meta["val"].dim() == len(shape) - len(ones) else []
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:

@@ -9,8 +9,9 @@ from fxq.capture.calls import with_forward
 def zero_padded_positions(model: object) -> None:
     """From now on its encoders give in eval mode what they give without gradients. Call it on a copy."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        is_stock = type(module).forward is nn.TransformerEncoder.forward and "forward" not in vars(module)
-        if is_stock and getattr(module, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled():
+        is_stock = isinstance(module, nn.TransformerEncoder) and type(module).forward is nn.TransformerEncoder.forward
+        skips = is_stock and getattr(module, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
+        if skips and "forward" not in vars(module):
             vars(module)["forward"] = with_forward(module, _forward)
 
 

@@ -11,7 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from fxq._support import internals
 from fxq._support.deferred import Deferred
-from fxq._support.precision import without_autocast
+from fxq._support.precision import without_autocast, without_inherited_precision
 from fxq._support.threads import exclusively, silenced
 from fxq.capture.shallow import set_mode
 from fxq.capture.tensors import check_dense
@@ -30,6 +30,7 @@ def quiet_tracing() -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         without_autocast(),
+        without_inherited_precision(),
         internals.keeping_axes_dynamic(),
     ):
         yield

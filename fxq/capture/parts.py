@@ -1,6 +1,7 @@
 """Recording the calls of submodules, for models that cannot be captured whole."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -28,6 +29,8 @@ def record_calls(
     """Run the model. For each part, return a bounded, seeded sample of its arguments, and the ends that it holds."""
     ends: dict[str, Ends] = {}
     trial, bind = Trial(model), dataclasses.replace(bind, takes_sparse=True)
+    for path in paths:
+        _call_instead_of_forward(trial.model.get_submodule(path))
     with ExitStack() as stack:
         calls = {path: stack.enter_context(record(trial.model.get_submodule(path))) for path in paths}
         for index, batch in enumerate(batches):
@@ -40,6 +43,18 @@ def record_calls(
                     f"The model fails on batch {index}: {first_line(error)}. Check it, or pass inputs=."
                 ) from error
     return calls, ends
+
+
+def _call_instead_of_forward(part: nn.Module) -> None:
+    """Some models call `part.forward(...)`, which no hook would see."""
+    forward, entered = part.forward, list[bool]()
+
+    @functools.wraps(forward)
+    def through_hooks(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs) if entered and entered.pop() else part(*args, **kwargs)
+
+    part.register_forward_pre_hook(lambda *_: entered.append(True))
+    vars(part)["forward"] = through_hooks
 
 
 def shapes_of_part(dynamic_shapes: DynamicShapes, path: str, paths: Sequence[str]) -> DynamicShapes:

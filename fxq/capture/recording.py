@@ -51,7 +51,7 @@ def record(model: nn.Module) -> Iterator[list[Call]]:
             dropped = draws.index(min(draws))
             del calls[dropped], draws[dropped]
 
-    hook = model.register_forward_pre_hook(keep, with_kwargs=True)
+    hook = model.register_forward_pre_hook(keep, with_kwargs=True, prepend=True)  # the model's own are captured
     try:
         yield calls
     finally:

@@ -61,8 +61,10 @@ class _Copier:
     def __init__(self, model: nn.Module, tensors: Mapping[int, Tensor]) -> None:
         self.copies: dict[int, Any] = dict(tensors)
         self._containers: list[Any] = []
-        modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
-        for module in modules:
+        for module in model.modules():
+            if isinstance(module, torch.jit.ScriptModule):  # its state is not in Python
+                self.copies[id(module)] = copy.deepcopy(module)
+                continue
             # Not `copy.copy`, which parametrized modules refuse and graph modules answer with a new graph.
             copied = self.copies[id(module)] = object.__new__(type(module))
             vars(copied).update(vars(module))

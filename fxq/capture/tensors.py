@@ -23,6 +23,12 @@ def is_empty(arguments: Mapping[str, Any]) -> bool:
     return first is not None and first.dim() > 0 and first.size(0) == 0
 
 
+def as_plain(tensor: Tensor) -> Tensor:
+    """Without a subclass that only carries further data, as those of MONAI and torchvision do."""
+    is_thin = type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return tensor.as_subclass(Tensor) if is_thin else tensor
+
+
 def check_has_values(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise FxqError(f"{name!r} is on the meta device, so it has no values. Use real tensors, on the CPU or a GPU.")

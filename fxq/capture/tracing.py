@@ -157,7 +157,7 @@ def _capture_module(
             except (FxqError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                raise _ExportError(_explained(error)) from error
+                raise _ExportError(_explained(error, model)) from error
         return _to_path(program, parameters, tree, flat.result(), axes, model, branches)
 
     def with_known(guess: Axes) -> Axes:
@@ -291,8 +291,14 @@ def _check_that_it_runs(
         ) from error
 
 
-def _explained(error: Exception) -> str:
+def _explained(error: Exception, model: nn.Module) -> str:
     parts = "quantize the parts around it with submodules=[...]"
+    scripted = (path for path, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule))
+    if (path := next(scripted, None)) and not isinstance(error, GuardOnDataDependentSymNode):
+        return (
+            f"torch.export cannot capture the model, whose part {path!r} is TorchScript: {first_line(error)}. Use the "
+            f"eager module that it was made from, or {parts}."
+        )
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"The model's control flow depends on the values in a tensor{_where(error)}, and a graph would freeze one "

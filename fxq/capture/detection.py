@@ -1,0 +1,35 @@
+"""torchvision's `batched_nms` takes shortcuts by the number of boxes, which a trace does not know."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MODULE = "torchvision.ops.boxes"
+
+
+def picks_nms_for_many_boxes(frame: FrameType) -> bool:
+    """Whether it is asking to suppress class by class, which is faster but keeps the same boxes."""
+    return frame.f_code.co_name == "batched_nms" and frame.f_globals.get("__name__") == _MODULE
+
+
+@contextmanager
+def nms_without_shortcut() -> Iterator[None]:
+    boxes: Any = sys.modules.get(_MODULE)
+    if (original := getattr(boxes, "_batched_nms_coordinate_trick", None)) is None:
+        yield
+        return
+
+    def with_classes_apart(corners: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
+        extent = torch.cat([corners.flatten(), corners.new_zeros(1)]).max() + 1  # also where there are no boxes
+        return boxes.nms(corners + (classes.to(corners.dtype) * extent).unsqueeze(1), scores, threshold)
+
+    boxes._batched_nms_coordinate_trick = with_classes_apart
+    try:
+        yield
+    finally:
+        boxes._batched_nms_coordinate_trick = original
