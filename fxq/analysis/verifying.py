@@ -27,7 +27,7 @@ from fxq.export import float16, ncnn_files
 from fxq.export.comparing import Comparison, Results
 from fxq.export.divergence import Tapped, after_jumps
 from fxq.export.integer_outputs import Dequantizing
-from fxq.export.onnx_file import write_onnx
+from fxq.export.onnx_file import in_standard_operators, write_onnx
 from fxq.export.opsets import IR_VERSIONS
 from fxq.generative.checking import step_through
 from fxq.generative.stepping import DECODER, generates
@@ -37,6 +37,7 @@ from fxq.model.quantized import QuantizedModel
 from fxq.model.summary import describe_float_regions
 from fxq.targets.runtime import Runtime
 from fxq.targets.sessions import Session
+from fxq.targets.target import Target
 
 _MOST_SIZES, _SAMPLES_FOR_A_SIZE = 32, 4
 _MOST_STEPPED = 8  # samples
@@ -191,12 +192,8 @@ def verify(
     actual = exact = _outputs(graph, Dequantizing(session, model, names), comparison, path)
     if precise is not runtime:
         exact = _outputs(graph, Dequantizing(precise.open(path), model, names), comparison, path)
-    opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
-    export = functools.partial(write_onnx, graph, target, file_format=runnable_format(target), opset=opset, sizes=sizes)
+    parted = altered or _first_altered(model, _exporter(model, graph, target, sizes, float_type))
     is_narrowed = float16.is_narrowed(model)
-    if runtime.is_strongly_typed and not is_narrowed and not float_type:
-        export = functools.partial(export, float_type=None if graph._has_integer_outputs else torch.float32)
-    parted = altered or _first_altered(model, export)
     # An NPU's arithmetic and float16 move many codes by a step, and ncnn shows none. Their outputs alone are judged.
     if parted is None and not (is_ncnn or is_narrowed or target._runtime.prefers_integers):
         parted = _first_wrong_codes(graph, model, precise, [feeds[0], comparison.worst_feed(exact)])
@@ -290,6 +287,21 @@ def _first_wrong_codes(graph: Graph, model: ir.Model, runtime: Runtime, feeds: S
     with Tapped(graph, model, runtime.open, True) as tapped:
         found = (tapped.first_divergence(feed, unjudged=unjudged) for feed in dict.fromkeys(feeds))
         return next((divergence.tensor for divergence in found if divergence), None)
+
+
+def _exporter(
+    model: ir.Model, graph: Graph, target: Target, sizes: Mapping[str, int], float_type: torch.dtype | None
+) -> Callable[[Path], None]:
+    """With the options that `model` shows it was written with. `graph` has its `float_type` already."""
+    opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
+    if not any(node.domain for node in model.graph.all_nodes()):
+        target = in_standard_operators(graph, target)
+    export = functools.partial(write_onnx, graph, target, file_format=runnable_format(target), opset=opset, sizes=sizes)
+    if target._runtime.is_strongly_typed and not (
+        float16.is_narrowed(model) or float_type or graph._has_integer_outputs
+    ):
+        return functools.partial(export, float_type=torch.float32)
+    return export
 
 
 def _first_altered(model: ir.Model, export: Callable[[Path], None]) -> str | None:

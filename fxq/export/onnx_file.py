@@ -18,7 +18,7 @@ from fxq.export.onnx_model import build_model, save_model
 from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
-from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 from fxq.targets.target import FILE_FORMATS, Target
 
 
@@ -71,6 +71,12 @@ def write_onnx(
         warn(f"{path} is only a float graph. For ncnn's int8 files and table, install the 'ncnn' extra.", NotRunWarning)
     elif not_run:
         warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)
+
+
+def in_standard_operators(graph: Graph, target: Target) -> Target:
+    """The target to write with, so that the file holds no runtime's own kernel for packed weights."""
+    is_packed = any(isinstance(module, DynamicQuantizer) and module.format.block for module in graph.modules())
+    return dataclasses.replace(target, runtime="other") if is_packed else target
 
 
 def _check_format(graph: Graph, file_format: str, path: Path) -> None:

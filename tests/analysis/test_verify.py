@@ -155,3 +155,11 @@ def test_the_output_that_fails_is_named(path):
     quantized.export(path)
     edit(path, alter)
     assert fxq.verify(quantized, path, batches).first_divergence == "angles"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("scheme", ["w8", "w4"])
+def test_a_folder_of_standard_operators_is_not_called_wrong(scheme, tmp_path):
+    quantized = fxq.quantize(small_bert(), batches := [tokens(9) for _ in range(4)], scheme=scheme, effort="fast")
+    quantized.export(tmp_path, format="standard")
+    assert not fxq.verify(quantized, tmp_path, batches).is_wrong
