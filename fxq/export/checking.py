@@ -98,13 +98,17 @@ class FileCheck:
 
     def _sqnrs(self, feed: Feed, wanted: list[Any], actual: list[Any]) -> list[float]:
         """One for each output, and one for the choice of rows."""
-        outputs = zip(self._graph.outputs.values(), wanted, actual, strict=True)
-        tensors = [(variable, one, other) for variable, one, other in outputs if variable.is_tensor]
-        rows = matched(*([comparable(entry[0], entry[side], feed) for entry in tensors] for side in (1, 2)))
+        variables = list(self._graph.outputs.values())
+        ones, others = (
+            {variable: values for variable, values in zip(variables, side, strict=True) if variable.is_tensor}
+            for side in (wanted, actual)
+        )
+        rows = matched(*([comparable(*output, feed) for output in side.items()] for side in (ones, others)))
         found = []
-        for (variable, one, other), *pair in zip(tensors, rows.wanted, rows.actual, strict=True):
+        for variable, *pair in zip(ones, rows.wanted, rows.actual, strict=True):
             (meter := ErrorMeter()).add(*([values] for values in pair))
-            found.append(meter.error().sqnr if one.shape == other.shape or None in variable.shape else 0.0)
+            has_its_shape = ones[variable].shape == others[variable].shape or None in variable.shape
+            found.append(meter.error().sqnr if has_its_shape else 0.0)
         return [*found, decibels((rows.lost / max(1, rows.rows)) ** 2)]
 
     def _look_closer(self, model: ir.Model, feed: Feed) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxq._support.extras import require
+from fxq.errors import FxqError
 from fxq.ir.layers import Layer
 from fxq.ir.operators import AVERAGE_POOLS
 from fxq.ir.views import Operation, Variable, passes_scale
@@ -21,6 +22,7 @@ from fxq.targets.target import Target
 # By default it computes in bfloat16 or float16 where the CPU can, and rounds the input of a weight-only layer to int8.
 _FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 _FAR_START = -(2**31)
+_LONGEST_CAUSE = 600
 
 
 class _OpenVino(Runtime):
@@ -69,7 +71,14 @@ class _InFullPrecision(Runtime):
 class _Session:
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
-        self._model = import_openvino().Core().compile_model(path, "CPU", {**settings, **threads})
+        try:
+            self._model = import_openvino().Core().compile_model(path, "CPU", {**settings, **threads})
+        except RuntimeError as error:  # its first lines only name its own source files
+            cause = " ".join(line for line in str(error).splitlines() if not line.startswith("Exception from"))
+            raise FxqError(
+                f"OpenVINO cannot open {path}: {cause[:_LONGEST_CAUSE].strip()}. Use other operators there, or another "
+                "target."
+            ) from error
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [torch.from_numpy(output) for output in self._model([t.cpu().numpy() for t in inputs]).to_tuple()]

@@ -77,7 +77,7 @@ class EditedSession(PlainSession):
         self._edit((model := ir.load(path, format="protobuf")).graph)
         NameFixPass()(model)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-        return super()._start(runtime, ir.to_proto(model).SerializeToString(), options)  # type: ignore[arg-type]
+        return super()._start(runtime, ir.to_proto(model).SerializeToString(), options)
 
 
 def round_to_float16(graph: Any) -> None:

@@ -141,6 +141,17 @@ def test_openvino_gathers_from_a_slice(path):
 
 
 @pytest.mark.exhaustive
+def test_what_openvino_cannot_open_is_named(path):
+    def forward(m, x):
+        return nn.functional.grid_sample(m.a(x), x.movedim(1, -1).tanh(), align_corners=False)
+
+    model, batches = Lambda(forward, a=nn.Conv3d(3, 4, 1)), noise(2, 3, 4, 4, 4)
+    (quantized := fxq.quantize(model, batches, target="openvino", effort="fast")).export(path)
+    with pytest.raises(fxq.FxqError, match="GridSample"):
+        fxq.verify(quantized, path, batches)
+
+
+@pytest.mark.exhaustive
 def test_openvino_pools_integers(path):
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(16, 16, 3)).eval()
     quantized = fxq.quantize(model, batches := images(size=16), target="openvino", effort="fast")
