@@ -11,6 +11,7 @@ from fxq.capture.tracing import binder_for
 from fxq.errors import FxqError
 from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.padding import learn_padding, may_be_mask
+from fxq.execution.rows import refers_to_rows
 from fxq.ir.graph import Graph
 from fxq.rewrite.bags import reads_offsets
 
@@ -56,7 +57,11 @@ def pieces(graph: Graph, feed: Feed, size: int) -> Iterator[Feed]:
 def cut(graph: Graph, feed: Feed, choices: Iterable[slice | list[int]]) -> list[Feed] | None:
     """A feed for each choice of samples, or None if the graph does not take them all."""
     described, count = graph._signature.inputs, samples_in(feed)
-    if reads_offsets(graph) or not (batch := described[0].axes.get(0)):
+    if (
+        reads_offsets(graph)
+        or graph._derived(refers_to_rows, refers_to_rows)
+        or not (batch := described[0].axes.get(0))
+    ):
         return None
     axes = [
         next((axis for axis, name in d.axes.items() if name == batch or (axis == 0 and len(t) == count)), None)
