@@ -17,6 +17,7 @@ from fxq.execution.figures import OutputError
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.model.converting import convert, refuse_save_pretrained
+from fxq.model.mirroring import Mirror
 from fxq.model.summary import summarize
 from fxq.numerics.quantizers import GridQuantizer
 from fxq.targets import DEFAULT_TARGET, target_from
@@ -180,7 +181,7 @@ class QuantizedModel(nn.Module):
         return self.summary()
 
 
-class PartlyQuantizedModel(nn.Module):
+class PartlyQuantizedModel(Mirror):
     """A copy of a model in which some submodules are quantized. It is called like the model.
 
     Attributes:
@@ -193,6 +194,7 @@ class PartlyQuantizedModel(nn.Module):
         super().__init__()
         self.model = model
         refuse_save_pretrained(model, "Save each of its `parts`, or its `state_dict()`")
+        self._mirror()
         self.eval()
 
     @property
