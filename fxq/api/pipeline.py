@@ -225,6 +225,7 @@ def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Rec
         warn_if_inaccurate(graph, sample, errors, recipe.effort)
         warn_if_no_faster(graph)
     graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample.typical[0], 2)).inputs]
+    graph._extremes = [feed.to(torch.device("cpu")).inputs for feed in sample.extremes]
     quantized = QuantizedModel(graph)
     quantized.output_errors = [*errors, *of_capture]
     quantized.sqnr = min(error.worst_db for error in quantized.output_errors)

@@ -15,6 +15,7 @@ from onnx_ir.passes import common as passes
 
 from fxq.errors import first_line
 from fxq.execution.executor import Executor, watching_randomness
+from fxq.execution.sample import resized
 from fxq.export.checking import first_that_runs
 from fxq.export.comparing import Comparison
 from fxq.export.integer_outputs import Dequantizing
@@ -41,7 +42,7 @@ def rewrite(graph: Graph, model: ir.Model, path: Path) -> str | None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, watching_randomness(graph.device) as was_random:
         if (probe := first_that_runs(Executor(graph, quantized=True), first_probes(graph))) is None:
             return "it takes real data to tell what would overflow, and a loaded model has none"
-        feeds = [probe[0]]
+        feeds = [probe[0], *(resized(graph, inputs, {}) for inputs in graph._extremes)]
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         try:
             _narrow(model, fit_to_float16(model.graph, path, feeds, are_made_up=not graph._sample))

@@ -53,6 +53,7 @@ class Graph(nn.Module):
         self._counted_outputs: tuple[str, ...] = ()  # those that the user wants error measured on; by default, all
         self._has_integer_outputs = False  # whether a file gives the codes of the float ones
         self._sample: Any = None  # a little real input to check exports on. It is the user's data, and is never saved
+        self._extremes: list[tuple[Tensor, ...]] = []  # likewise: the loudest and the quietest inputs
         self._padding: Any = None  # what the executor has found out about the masks among the inputs
         self._changed()
 

@@ -76,7 +76,10 @@ def test_a_norm_neither_overflows_nor_makes_the_layers_float32(norm, gain, path)
 @pytest.mark.filterwarnings("error::fxq.errors.SpeedWarning")
 @pytest.mark.parametrize(
     ("scheme", "is_loaded"),
-    [("w8a8", True), *(pytest.param(*case, marks=exhaustive) for case in [("w8a8", False), ("w4", True)])],
+    [
+        ("w8a8", True),
+        *(pytest.param(*case, marks=exhaustive) for case in [("w8a8", False), ("w4", True), ("w4", False)]),
+    ],
 )
 def test_a_layer_that_overflows_on_any_calibration_sample_stays_float32(scheme, is_loaded, path):
     model, batches = between_layers(lambda h: F.layer_norm(h, (64,)), 1000), noise(8, 64)
