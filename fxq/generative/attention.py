@@ -9,7 +9,7 @@ from fxq.generative.caches import PAST, PRESENT
 from fxq.generative.rotary import rotation_of
 from fxq.generative.trials import sources_of, value_for
 from fxq.ir.graph import Graph
-from fxq.ir.views import Operation, Variable
+from fxq.ir.views import Operation, Owner, Variable
 from fxq.rewrite.engine import normalize
 from fxq.rewrite.pattern import Pattern, Rule, call
 
@@ -52,7 +52,7 @@ def _ignores_layout(reader: Operation, cache: Variable) -> bool:
     return is_fused or (reader.type == "sym_size" and reader["dim"] == 0)
 
 
-def _padding_last(graph: Graph) -> Operation:
+def _padding_last(graph: Owner) -> Operation:
     """Layers share it."""
     tokens, mask = graph.inputs["input_ids"], graph.inputs["attention_mask"]
     found = (op for op in mask.consumers if op.type == "fxq.padding_last")

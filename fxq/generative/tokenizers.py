@@ -48,7 +48,9 @@ def write_tokenizer(folder: Path, destination: Path, skeleton: Skeleton, tokeniz
         _write_given(folder, tokenizer, vocabulary)
         return
     is_users = Manifest.read(destination).is_users
-    if any(map(is_users, _matches(destination, _VOCABULARY))):
+    # Such a name as vocab.txt alone may be any list of the user's.
+    essential = {"tokenizer.json", "tokenizer_config.json", *(_matches(origin, _VOCABULARY) if origin else ())}
+    if any(map(is_users, essential)):
         _copy(destination, folder, _matches(destination, _TOKENIZER))  # whole, since parts of two do not go together
         if vocabulary and (misfit := vocabulary.misfit(vocabulary.load(folder))):
             warn(f"Your tokenizer in {destination} stays, but {misfit}. Replace it.", FolderWarning)

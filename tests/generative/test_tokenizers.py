@@ -46,6 +46,8 @@ def written():
 
 
 def test_chat_templates_are_written_and_the_users_own_tokenizer_stays():
+    Path("out").mkdir()
+    Path("out/vocab.csv").write_text("no tokenizer")
     (model := quantized(published("base", words(90, chat_template=TEMPLATES)))).export("out/")  # with spare rows
     assert written().chat_template == TEMPLATES
 
