@@ -1,6 +1,5 @@
 """Writing a transformers model as a folder that other libraries load."""
 
-import dataclasses
 import importlib.util
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from fxq.calibration.calibrator import activation_sites
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FolderWarning, FxqError, NotRunWarning, check_choice, warn
 from fxq.export import opsets
-from fxq.export.onnx_file import write_onnx
+from fxq.export.onnx_file import in_standard_operators, write_onnx
 from fxq.export.onnx_model import save_model
 from fxq.export.probes import first_probes
 from fxq.generative import norms
@@ -29,8 +28,6 @@ from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
 from fxq.generative.tokenizers import write_tokenizer
 from fxq.integer.modules import MisfitError, with_own_code
 from fxq.ir.graph import Graph
-from fxq.ir.layers import all_layers
-from fxq.numerics.quantizers import DynamicQuantizer
 from fxq.rewrite.engine import normalize
 from fxq.targets.target import Target
 
@@ -57,9 +54,7 @@ def write_folder(
     if target.static_graph or target.file_format != "qdq":
         raise FxqError(f"The libraries that load a folder do not run the target {target.name!r}. Name a file instead.")
     is_standard = format == "standard" or target.runtime != "onnxruntime"
-    rounders = (own.input.quantizer for own in all_layers(graph))
-    if is_standard and any(isinstance(own, DynamicQuantizer) and own.format.block for own in rounders):
-        target = dataclasses.replace(target, runtime="other")  # which has no kernel of its own for packed weights
+    target = in_standard_operators(graph, target) if is_standard else target
     has_tokens = skeleton.generation is not None or "input_ids" in graph.inputs
     with replacing_folder(path) as scratch, torch.no_grad():
         write_configs(scratch, skeleton)
