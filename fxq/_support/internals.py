@@ -106,7 +106,8 @@ def function_modes() -> list[Any]:
 
 def callers() -> Iterator[tuple[str, int | None]]:
     """Files and lines from the caller outward. While `torch.compile` traces, those of the code that it reads."""
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and _guards.TracingContext.try_get():
+    # In PyTorch 2.11, `is_compiling` is false in a function that the compiler calls rather than reads.
+    if _guards.CompileContext.try_get() and _guards.TracingContext.try_get() and not torch.compiler.is_exporting():
         return ((own.filename, own.lineno) for own in reversed(_guards.TracingContext.extract_stack()))
     return ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
