@@ -176,3 +176,19 @@ def test_a_module_shows_its_hooks():
     module.register_forward_pre_hook(print)
     module.register_full_backward_hook(repr)
     assert internals.hooks_of(module) == [print, repr]
+
+
+def test_tests_of_sizes_and_of_values_reach_a_hook_that_is_then_gone():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 3 and x.sum() > 0 else x
+
+    seen, before = [], (torch.SymBool.__bool__, nn.Module.__call__)
+
+    def decide(test, frame):
+        return (seen.append(isinstance(test, torch.Tensor)) or True) if frame.f_code.co_name == "forward" else None
+
+    with internals.deciding_tests(decide), internals.redirecting_calls(nn.ReLU(), nn.ReLU()):
+        example = exported(Branching(), torch.ones(6))
+    assert seen == [False, True] and not internals.size_guards(example)
+    assert (torch.SymBool.__bool__, nn.Module.__call__) == before

@@ -5,6 +5,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch import nn
 
@@ -76,6 +77,18 @@ def test_another_thread_finds_the_model_as_it_was():
     fxq.quantize(model, [x], effort="fast")
     [(served, body, is_training)] = results
     assert type(served) is torch.Tensor and served.equal(model.body(x)) and body is model.body and is_training
+
+
+def test_another_threads_graph_goes_on_checking_its_inputs():
+    graph = fxq.trace(nn.Conv1d(2, 2, 1), torch.ones(2, 2, 3))
+
+    def serve(_):
+        with pytest.raises(fxq.FxqError, match="Resize it"):
+            graph(torch.ones(2, 2, 5))
+
+    model, results = with_another_thread(serve)
+    fxq.trace(model, torch.randn(2, 4))
+    assert len(results) == 1
 
 
 def test_capture_silences_only_its_own_thread(caplog, capsys, recwarn):

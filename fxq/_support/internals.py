@@ -112,6 +112,11 @@ def callers() -> Iterator[tuple[str, int | None]]:
     return ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
 
+def is_traced(tensors: Sequence[object]) -> bool:
+    """Unlike `torch.compiler.is_compiling`, this is false while only another thread traces."""
+    return torch.compiler.is_dynamo_compiling() or any(isinstance(tensor, FakeTensor) for tensor in tensors)
+
+
 def is_called_by_export() -> bool:
     """`torch.compiler.is_exporting` holds only for a part of what `torch.export.export` does."""
     return any(file == torch.export.__file__ for file, _ in callers())

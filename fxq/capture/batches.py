@@ -142,34 +142,34 @@ class Binder:
     def _labels_among(self, arguments: Mapping[str, Any], *, are_named: bool) -> Collection[str]:
         parameters = self.parameters
         required = {*parameters.positional, *parameters.keyword_only} - parameters.defaults.keys()
-        filled = [name for name, value in arguments.items() if tensors_within(value)]
-        optional = [
-            name
-            for name in filled
-            if name not in required
-            and (name != filled[0] or name in LABEL_KEYS)
-            and not (are_named and is_mask_name(name))
-        ]
+        data = [name for name, value in arguments.items() if not isinstance(value, CONSTANT_TYPES)]
+        suspects = [name for name in data[1:] if not (are_named and is_mask_name(name))]
+        optional = [name for name in arguments if name not in required and name in (*suspects, *LABEL_KEYS)]
         if self.model is None:
             return {*optional} - {*self.captured}
-        # These need no trial: transformers computes a loss from all labels, and a tensor is no flag.
-        known = {name for name in optional if isinstance(parameters.defaults.get(name), bool) and not are_named}
-        known |= {*LABEL_KEYS} & {*optional} if is_transformers_model(self.model) else set()
-        if not (optional := [name for name in optional if name not in known]):
-            return known
-        model = self.pixels.before(self.model, self.float_dtype) if self.pixels else self.model
-        given = {name: value for name, value in arguments.items() if name not in known}
-        labels = find_labels(functools.partial(outcome_of, model, parameters), given, optional, are_named=are_named)
-        for name in (name for name in optional if name not in LABEL_KEYS):
-            if name in labels:
-                self.notes[f"The entry of each batch for {name!r} is taken for a label: {labels[name]}."] = None
-            elif not are_named:
-                self.notes[f"An item of each batch fills the optional parameter {name!r}; if wrong, pass inputs=."] = (
-                    None
-                )
+
+        def needs_no_trial(name: str) -> bool:
+            if name in LABEL_KEYS:  # transformers always computes a loss from them
+                return is_transformers_model(self.model) or not tensors_within(arguments[name])
+            return not are_named and isinstance(parameters.defaults.get(name), bool)
+
+        known = {*filter(needs_no_trial, optional)}
+        rest = {name: value for name, value in arguments.items() if name not in known}
+        optional = [name for name in optional if name not in known]
+        return {*known, *(self._tried(self.model, rest, optional, are_named=are_named) if optional else ())}
+
+    def _tried(
+        self, model: nn.Module, arguments: Mapping[str, Any], optional: list[str], *, are_named: bool
+    ) -> Collection[str]:
+        model, parameters = self.pixels.before(model, self.float_dtype) if self.pixels else model, self.parameters
+        labels = find_labels(functools.partial(outcome_of, model, parameters), arguments, optional, are_named=are_named)
+        for name in (name for name in optional if name not in LABEL_KEYS and (name in labels or not are_named)):
+            kept = f"An item of each batch fills the optional parameter {name!r}; if wrong, pass inputs=."
+            dropped = f"The entry of each batch for {name!r} is taken for a label: {labels.get(name)}."
+            self.notes[dropped if name in labels else kept] = None
         ignored = [name for name, reason in labels.items() if reason == UNREAD and name in parameters.defaults]
         self.parameters = replace(parameters, unread=(*parameters.unread, *ignored))
-        return {*known, *labels}
+        return labels
 
     def _as_tensors(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

@@ -1,7 +1,6 @@
 """Running torch.export quietly, and with dynamic axes."""
 
 import gc
-from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -13,11 +12,9 @@ from fxq._support import internals
 from fxq._support.deferred import Deferred
 from fxq._support.precision import without_autocast, without_inherited_precision
 from fxq._support.threads import exclusively, silenced
-from fxq.capture.shallow import set_mode
 from fxq.capture.tensors import check_dense
 
 _DEFERRED = "_fxq_deferred"
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
 
 @contextmanager
@@ -71,21 +68,3 @@ def hollow_parameters(model: nn.Module) -> dict[int, Tensor]:
 
 def original(tensor: Tensor) -> Tensor:
     return getattr(tensor, _DEFERRED, tensor)
-
-
-@contextmanager
-def in_mode(model: nn.Module, *, training: bool = False) -> Iterator[None]:
-    """Put `model` in a mode, then restore its modes and whatever attributes, hooks and caches its forward leaves.
-
-    Only for a model of fxq's own. Other threads may be using the user's.
-    """
-    attributes = [vars(module) for module in model.modules()]
-    containers = [value for own in attributes for value in own.values() if type(value) in _CONTAINERS]
-    saved = [(container, container.copy()) for container in (*attributes, *containers)]
-    try:
-        set_mode(model, training=training)
-        yield
-    finally:
-        for container, content in saved:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)

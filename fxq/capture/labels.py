@@ -45,7 +45,7 @@ def find_labels(run: Run, arguments: Mapping[str, Any], optional: Sequence[str],
         ends_loss = _adds_loss(without(*rejected), without(*rejected, name))
         if ends_loss or _adds_loss(without(*{*optional} - {name}), without(*optional)):
             labels.setdefault(name, _LOSS)
-    for name in reversed(doubtful):
+    for name in (name for name in reversed(doubtful) if tensors_within(arguments[name])):
         if name in labels or not (outcome := without(*labels)) or not (rest := without(*labels, name)):
             continue
         if name not in outcome.read:

@@ -23,21 +23,17 @@ def shallow_copy(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) 
 
 
 def copy_in_mode(model: nn.Module, tensors: Mapping[int, Tensor], *, training: bool = False) -> nn.Module:
-    """A shallow copy in train or eval mode."""
+    """A shallow copy in train or eval mode. Norms that have running statistics always use them."""
     # A module's own `train` may write to its weights, as some adapters do to merge.
     switching = [m for m in model.modules() if type(m).train is not nn.Module.train and m.training != training]
     written = (tensor for tensor in tensors_held_by(*switching) if id(tensor) not in tensors)
-    set_mode(copied := shallow_copy(model, {**clones_of(written), **tensors}), training=training)
-    return copied
-
-
-def set_mode(model: nn.Module, *, training: bool) -> None:
-    """Norms that have running statistics always use them."""
+    copied = shallow_copy(model, {**clones_of(written), **tensors})
     with suppress(NotImplementedError):  # an exported module's mode is fixed
-        model.train(training)
-    for module in model.modules():
+        copied.train(training)
+    for module in copied.modules():
         if isinstance(module, internals.NormWithStatistics):
             module.training = False
+    return copied
 
 
 def tensors_held_by(*models: nn.Module) -> list[Tensor]:

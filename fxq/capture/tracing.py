@@ -38,6 +38,8 @@ from fxq.ir.trees import Tree
 
 Model = nn.Module | ExportedProgram
 
+_NONE = Tree("constant", value=None)
+
 
 def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_shapes: DynamicShapes = None) -> Graph:
     """Capture `model`, as it runs in eval mode, into a Graph with its own copy of the weights.
@@ -66,7 +68,8 @@ def binder_for(model: Model, select: Select | None) -> Binder:
     if isinstance(model, Graph):
         floats = (described.dtype for described in model._signature.inputs if described.dtype.is_floating_point)
         pixels = Pixels.of(model.extensions[EXTENSION]) if EXTENSION in model.extensions else None
-        captured = {path[0] for path in model._signature.arguments.leaf_paths()}
+        arguments = model._signature.arguments
+        captured = {name for name, tree in zip(arguments.keys, arguments.children, strict=True) if tree != _NONE}
         return Binder(
             model._signature.parameters, select, next(floats, torch.float32), pixels=pixels, captured=captured
         )

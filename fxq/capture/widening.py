@@ -59,10 +59,10 @@ def widest_graph(
             trials.drop_assumptions(path)
     graph = path.graph
     graph._signature = dataclasses.replace(graph._signature, conditions=(*graph._signature.conditions, *path.branches))
-    places = {place: text for text, (place, _) in reversed([*path.branches.items()])}
-    graph._notes += [
-        f"The model branches at {place}, so the graph needs {places[place]}." for place in reversed(places)
-    ]
+    needs: dict[Place, str] = {}
+    for condition, (place, _) in path.branches.items():
+        needs.setdefault(place, condition)  # a line that every layer runs is told once
+    graph._notes += [f"The model branches at {place}, so the graph needs {text}." for place, text in needs.items()]
     return graph
 
 

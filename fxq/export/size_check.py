@@ -108,8 +108,6 @@ class _Arithmetic:
 
 
 def _type_of(operand: Any) -> ir.DataType:
-    return (
-        (operand.dtype or _INT)
-        if isinstance(operand, ir.Value)
-        else {bool: _BOOL, int: _INT, float: _FLOAT}[type(operand)]
-    )
+    if isinstance(operand, ir.Value):
+        return operand.dtype or _INT
+    return _FLOAT if isinstance(operand, float) else _INT

@@ -11,6 +11,10 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache, reduce
 from typing import Any
 
+import torch
+
+Term = int | float | str | tuple[Any, ...]  # a number, the name of an axis, or an operation's name and operands
+
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv, "Mod": operator.mod,
     "FloorDiv": operator.floordiv, "Pow": math.pow, "USub": operator.neg, "Not": operator.not_, "And": operator.and_,
@@ -31,29 +35,14 @@ def holds(condition: str, sizes: Mapping[str, int]) -> bool:
 def interpret(condition: str, sizes: Mapping[str, Any], apply: Callable[..., Any]) -> Any:
     """`apply` computes each operation, from its name in Python's grammar and its one or two operands."""
 
-    def value(node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(int(number) | float(number)):
-                return number
-            case ast.Name(name) if name in sizes:
-                return sizes[name]
-            case ast.UnaryOp(op, operand):
-                return applied(type(op).__name__, [operand])
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return applied(type(op).__name__, [left, right])
-            case ast.BoolOp(op, operands):
-                return applied(type(op).__name__, operands)
-            case ast.Call(ast.Name(name) | ast.Attribute(attr=name), operands):
-                return applied(name, operands)
-        raise ValueError(f"not a condition on sizes: {condition}")
-
-    def applied(name: str, nodes: list[ast.expr]) -> Any:
-        if name not in _OPERATIONS:
+    def value(term: Term) -> Any:
+        if isinstance(term, tuple):
+            return apply(term[0], *[value(operand) for operand in term[1:]])
+        if isinstance(term, str) and term not in sizes:
             raise ValueError(f"not a condition on sizes: {condition}")
-        operands = list(map(value, nodes))
-        return apply(name, *operands) if len(operands) == 1 else reduce(lambda *two: apply(name, *two), operands)
+        return sizes[term] if isinstance(term, str) else term
 
-    return value(_parse(condition))
+    return value(_term_of(condition))
 
 
 def assumed(condition: str) -> str:
@@ -74,11 +63,40 @@ def substituted(condition: str, values: Mapping[str, object]) -> str:
 
 def axes_in(condition: str) -> list[str]:
     """The names of the axes that it speaks of."""
-    nodes = list(ast.walk(_parse(condition)))
-    functions = {inner for node in nodes if isinstance(node, ast.Call) for inner in ast.walk(node.func)}
-    return list(dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name) and node not in functions))
+
+    def names(term: Term) -> list[str]:
+        if isinstance(term, tuple):
+            return [name for operand in term[1:] for name in names(operand)]
+        return [term] if isinstance(term, str) else []
+
+    return list(dict.fromkeys(names(_term_of(condition))))
+
+
+@torch.compiler.assume_constant_result  # it cannot follow the parser
+def _term_of(condition: str) -> Term:
+    return _parse(condition)
 
 
 @lru_cache(maxsize=4096)
-def _parse(condition: str) -> ast.expr:
-    return ast.parse(condition, mode="eval").body
+def _parse(condition: str) -> Term:
+    def term(node: ast.expr) -> Term:
+        match node:
+            case ast.Constant(int(leaf) | float(leaf)) | ast.Name(leaf):
+                return leaf
+            case ast.UnaryOp(op, operand):
+                return operation(type(op).__name__, [operand])
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return operation(type(op).__name__, [left, right])
+            case ast.BoolOp(op, operands):
+                return operation(type(op).__name__, operands)
+            case ast.Call(ast.Name(name) | ast.Attribute(attr=name), operands):
+                return operation(name, operands)
+        raise ValueError(f"not a condition on sizes: {condition}")
+
+    def operation(name: str, nodes: list[ast.expr]) -> Term:
+        if name not in _OPERATIONS or not nodes:
+            raise ValueError(f"not a condition on sizes: {condition}")
+        first, *others = map(term, nodes)
+        return reduce(lambda left, right: (name, left, right), others, first) if others else (name, first)
+
+    return term(ast.parse(condition, mode="eval").body)

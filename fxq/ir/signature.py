@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxq._support import internals
 from fxq.errors import FxqError
 from fxq.ir import conditions
 from fxq.ir.trees import CONSTANT_TYPES, Tree
@@ -104,8 +105,12 @@ class Signature:
                 tensors += tree.flatten(arguments[name], name)
             elif tree.kind != "constant":
                 raise FxqError(f"The model was captured with {name!r}. Pass it, or leave it out of every batch.")
-        if not torch.compiler.is_compiling():  # which would take each size that is checked as fixed
+        if not internals.is_traced(tensors):
             self.check(tensors)
+        elif branches := [text for text in self.conditions if not conditions.is_assumed(text)]:
+            # A tracer would fix each size that `check` compares with a number.
+            pairs = zip(self.inputs, tensors, strict=True)
+            _check_conditions(branches, {name: t.shape[axis] for each, t in pairs for axis, name in each.axes.items()})
         # A model may take some inputs on the CPU, such as lengths. Its graph computes on one device.
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
         return [tensor if device in (None, tensor.device) else tensor.to(device) for tensor in tensors]
@@ -145,9 +150,13 @@ class Signature:
                         for described, t in zip(self.inputs, tensors, strict=True)
                     }
                     raise error
-        for condition in self.conditions:
-            if not conditions.holds(condition, sizes):
-                raise FxqError(
-                    f"The model was captured on a path that needs {condition.removeprefix('assumed')}, but the inputs "
-                    f"have {sizes}. Pad or resize them, or quantize once for each kind of size."
-                )
+        _check_conditions(self.conditions, sizes)
+
+
+def _check_conditions(needed: Sequence[str], sizes: Mapping[str, int]) -> None:
+    for condition in needed:
+        if not conditions.holds(condition, sizes):
+            raise FxqError(
+                f"The model was captured on a path that needs {condition.removeprefix('assumed')}, but the inputs "
+                f"have {sizes}. Pad or resize them, or quantize once for each kind of size."
+            )

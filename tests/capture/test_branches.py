@@ -76,6 +76,15 @@ def test_no_runtime_optimizes_the_check_away(path):
             runtime(batches[0][:1])
 
 
+def test_a_compiled_graph_refuses_the_other_path_too():
+    graph = fxq.trace(Lambda(lambda m, x: x * 2 if x.shape[0] > 4 else x), torch.ones(6, 2))
+    compiled = torch.compile(graph, backend="eager", fullgraph=True, dynamic=True)
+    graph(torch.ones(6, 2))
+    assert compiled(torch.ones(9, 2)).sum() == 36
+    with pytest.raises(Exception, match=r"path that needs|exception"):
+        compiled(torch.ones(3, 2))
+
+
 def test_the_summary_names_the_branch():
     model = Lambda(lambda m, x: m.a(x * 2 if x.shape[0] > 4 else x), a=nn.Linear(4, 4))
     summary = fxq.quantize(model, noise(8, 4), effort="fast").summary()

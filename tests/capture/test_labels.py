@@ -30,8 +30,19 @@ class WithOption(nn.Linear):
         (lambda found, y: {"loss": F.cross_entropy(found, y), "logits": found}, (X[:1], CLASSES[:1])),
         (lambda found, _: found, (X, TARGETS)),
         (F.cross_entropy, {"x": X, "labels": CLASSES}),
+        (lambda found, _: found, {"x": X, "labels": ["cat"] * 8}),
+        (torch.mul, (X, ["cat.jpg"] * 8)),
     ],
-    ids=["cannot take it", "loss", "named loss", "loss beside logits", "unread", "called labels"],
+    ids=[
+        "cannot take it",
+        "loss",
+        "named loss",
+        "loss beside logits",
+        "unread",
+        "called labels",
+        "words",
+        "file names",
+    ],
 )
 def test_a_label_is_dropped_by_the_model_and_by_its_graph(use, batch):
     graph = fxq.trace(model := WithOption(use), batch)
