@@ -48,6 +48,7 @@ def windowed_when_long(m, x):
     ],
     ids=["one sample", "one step", "split", "range", "far limit", "padding", "truncation", "shortcut"],
 )
+@pytest.mark.sampled(5)
 def test_each_size_is_served_or_refused(forward, taken, refused, path):
     model = Lambda(forward, a=nn.Linear(16, 16))
     batches = [x * torch.rand(8, 1, 1) * 2 for x in noise(8, 8, 16)]
@@ -76,6 +77,7 @@ def test_no_runtime_optimizes_the_check_away(path):
             runtime(batches[0][:1])
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_graph_refuses_the_other_path_too():
     graph = fxq.trace(Lambda(lambda m, x: x * 2 if x.shape[0] > 4 else x), torch.ones(6, 2))
     compiled = torch.compile(graph, backend="eager", fullgraph=True, dynamic=True)
@@ -104,6 +106,7 @@ def test_an_axis_is_fixed_under_a_condition_that_cannot_be_checked():
     assert graph.dynamic_axes == {"x": {}}
 
 
+@pytest.mark.exhaustive
 def test_a_transformer_takes_a_single_token():
     model, single = small_bert(), {"input_ids": torch.tensor([[5]]), "attention_mask": torch.tensor([[1]])}
     assert sqnr(model(**single)[0], fxq.trace(model, tokens(6))(**single)[0]) > 80

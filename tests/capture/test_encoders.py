@@ -20,6 +20,7 @@ def padded(x):
 @pytest.mark.parametrize(
     "settings", [{"norm": nn.Linear(16, 16)}, {"mask_check": False}, {"enable_nested_tensor": False}]
 )
+@pytest.mark.sampled(3)
 @torch.no_grad()
 def test_the_graph_is_the_function_that_runs_without_gradients(settings):
     model, x = pooled_encoder(**settings), padded(torch.randn(4, 6, 16))
@@ -28,6 +29,7 @@ def test_the_graph_is_the_function_that_runs_without_gradients(settings):
         torch.testing.assert_close(graph(batch), model(batch))
 
 
+@pytest.mark.exhaustive
 def test_a_trainable_model_and_its_file_compute_that_function_too(path):
     model, batches = pooled_encoder(), [padded(x) for x in noise(8, 6, 16)]
     trainable = fxq.prepare_qat(model, batches, effort="fast").eval()

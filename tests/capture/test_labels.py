@@ -103,6 +103,7 @@ def test_a_part_keeps_every_argument_that_its_model_passes():
     )
 
 
+@pytest.mark.exhaustive
 def test_a_transformer_keeps_its_mask_and_drops_the_answers():
     model, batch = small_bert("BertForQuestionAnswering"), tokens(6)
     answers = dict.fromkeys(["start_positions", "end_positions"], torch.arange(4))
