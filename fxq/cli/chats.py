@@ -24,7 +24,12 @@ def as_chat(cell: Any) -> Chat | None:
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
-    return {"role": role, "content": content}
+    return {"role": role, "content": well_formed(content)}
+
+
+def well_formed(text: str) -> str:
+    """JSON can hold half of an emoji, where a post was cut short. Tokenizers crash on that."""
+    return text.encode(errors="ignore").decode()
 
 
 def _message(item: Any) -> dict[str, Any] | None:

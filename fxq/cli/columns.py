@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fxq.cli.chats import Chat, as_chat, turn
+from fxq.cli.chats import Chat, as_chat, turn, well_formed
 from fxq.cli.sampling import spread
 from fxq.cli.tables import Row
 from fxq.errors import FxqError, suggest
@@ -51,7 +51,7 @@ class Columns:
         for name in names:
             if _key(name) not in self._cells:
                 raise FxqError(f"{self._path} has no column {name!r}. {suggest(name, self._cells)}")
-            if not any(as_chat(cell) or _is_text(cell) for cell in self._cells[_key(name)]):
+            if not any(as_chat(cell) or _is_more_than_a_number(cell) for cell in self._cells[_key(name)]):
                 raise self._unclear(f"{name!r} holds neither text nor messages with a role and a content. ")
         if len(names) > 2:
             raise FxqError("A sample is one text or a pair. Give --column once or twice.")
@@ -118,7 +118,7 @@ class Columns:
             return chat
         if cell and isinstance(cell, list | dict):
             raise self._unclear(f"{name!r} holds {str(cell)[:60]}, which is neither text nor a list of messages. ")
-        return "" if cell in (None, [], {}) else str(cell)
+        return "" if cell in (None, [], {}) else well_formed(str(cell))
 
     def _unclear(self, cause: str = "") -> FxqError:
         listed = ", ".join(repr(name[:40]) for name in self.names[:20])
@@ -157,6 +157,11 @@ def _key(name: str) -> str:
 
 def _is_text(cell: Any) -> bool:
     return isinstance(cell, str) and not _NOT_TEXT.fullmatch(cell)
+
+
+def _is_more_than_a_number(cell: Any) -> bool:
+    """A column that the user names may hold sums or codes."""
+    return isinstance(cell, str) and not _NUMBER.fullmatch(cell)
 
 
 def _is_short(cell: Any) -> bool:

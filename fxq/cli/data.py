@@ -1,6 +1,7 @@
 """Reading the data that the command line names, in the way that the model calls for."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,10 +39,12 @@ class DataOptions:
 
 
 def data_files(path: Path) -> list[Path]:
-    """Those that may be read, whatever the model."""
+    """Those that may be read, before the model is known. Text beside images or sounds may be an earlier report."""
     if not path.is_dir():
         return [path]
-    return [file for file in all_files(path) if any(kind.is_readable(file) for kind in (SOUNDS, TEXTS, IMAGES))]
+    files = list(filter(os.path.isfile, all_files(path)))
+    media = [file for file in files if SOUNDS.is_readable(file) or IMAGES.is_readable(file)]
+    return media or list(filter(TEXTS.is_readable, files))
 
 
 def read_data(path: Path, source: Source, options: DataOptions, *, takes_frames: bool = False) -> Reading:

@@ -120,9 +120,11 @@ def _cells(path: Path, text: str, **dialect: Any) -> list[list[str]]:
 def _named(path: Path, cells: list[list[str]]) -> list[Row]:
     if not cells:
         raise FxqError(f"{path} is empty. Write a header, and then one sample in each row.")
-    names = [name.strip() or f"column {index}" for index, name in enumerate(cells[0], 1)]
-    if (most := Counter(map(str.lower, names)).most_common(1)[0])[1] > 1:
-        raise FxqError(f"Cannot tell which column of {path} is {most[0]!r}. Start with a header of distinct names.")
+    counts = Counter(name.strip().lower() for name in cells[0])
+    names = [
+        name if name and counts[name.lower()] == 1 else f"{name or 'column'} {index}"
+        for index, name in enumerate(map(str.strip, cells[0]), 1)
+    ]
     return [dict(zip(names, row, strict=True)) for row in cells[1:]]
 
 

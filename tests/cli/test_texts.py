@@ -69,8 +69,11 @@ def test_text_as_users_save_it(content, tmp_path):
         ("a.jsonl", lines([{"content": "a\u2028whole story", "meta": {"set": "web"}}]), [], "a\u2028whole story"),
         ("a.jsonl", lines([{"translation": {"de": "eins", "en": "one"}}]), ["translation.en"], "one"),
         ("a.json", '["a story"]', [], "a story"),
+        ("a.jsonl", r'{"text": "cut\ud83d"}', [], "cut"),
+        ("a.csv", "text,note,note\none,a,b\n", [], "one"),
+        ("a.csv", "sum,n\n1+2=3,3\n", ["sum"], "1+2=3"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_the_one_text_is_found(name, content, columns, text, tmp_path):
     assert read(tmp_path, name, content, columns).samples == [(text,)]
