@@ -249,7 +249,9 @@ def equates_sizes(condition: Any) -> bool:
 def may_steer_a_trace(guard: Any) -> bool:
     """Whether it has the form that taking a size for a number leaves, as a loop or a split does, or that of a limit."""
     if isinstance(guard, sympy.Eq):
-        return guard.lhs.is_number or guard.rhs.is_number
+        # A view with a size of -1 asks whether the others divide the whole, and fails if not.
+        is_of_view = type(guard.lhs).__name__ == "Mod" and not guard.lhs.args[1].is_number
+        return not is_of_view and (guard.lhs.is_number or guard.rhs.is_number)
     is_limit = isinstance(guard, sympy.Rel) and not isinstance(guard, sympy.Ne)
     return is_limit and not (guard.lts.is_number and guard.lts <= 2)
 

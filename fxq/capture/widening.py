@@ -5,7 +5,8 @@ against the model tells those from the others, which stay conditions of the grap
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,16 +121,30 @@ class _SizeTrials:
         """Of the sizes to try. Copies of a single row would show nothing."""
         return 2 * self._sizes[name] + 8 if self._sizes[name] > 1 else 1
 
-    def _around(self, names: Collection[str]) -> Iterator[Sizes]:
-        yield self._sizes | dict.fromkeys(names, 1)
-        for name in names:
-            example, largest = self._sizes[name], self._largest(name)
-            sizes = {
-                *range(_NEAR),
-                *range(example - _NEAR, example + _NEAR),
-                *range(largest, 0, -1 - largest // _STEPS),
-            }
-            yield from (self._sizes | {name: size} for size in sorted(sizes) if 0 < size <= largest)
+    def _around(self, names: Collection[str]) -> list[Sizes]:
+        return [self._with(dict.fromkeys(names, 1)), *(sizes for name in names for sizes in self._along[name])]
+
+    @functools.cached_property
+    def _along(self) -> dict[str, list[Sizes]]:
+        """For each axis, the sizes to try as it grows."""
+        along = {}
+        for name, example in self._sizes.items():
+            largest = self._largest(name)
+            near = (*range(_NEAR), *range(example - _NEAR, example + _NEAR))
+            sizes = sorted({*near, *range(largest, 0, -1 - largest // _STEPS)})
+            along[name] = [self._with({name: size}) for size in sizes if 0 < size <= largest]
+        return along
+
+    def _with(self, changes: Sizes) -> Sizes:
+        """Other axes of the same size follow if they must, as where a mask's length is tied to its input's."""
+        sizes, moves = self._sizes | changes, {self._sizes[name]: size for name, size in changes.items()}
+        for name, size in self._sizes.items():
+            if name not in changes and size in moves:
+                sizes = min(sizes, sizes | {name: moves[size]}, key=self._count_unmet)
+        return sizes
+
+    def _count_unmet(self, sizes: Sizes) -> int:
+        return sum(not conditions.holds(text, sizes) for text in self._signature.conditions)
 
     def _beyond(self, condition: str, graph: Graph) -> list[Sizes]:
         """A few sizes at which it fails, and the tracer's conditions hold: the nearest, the extremes and the middle."""

@@ -17,7 +17,7 @@ from fxq.export.size_check import insert_size_check
 from fxq.ir import conditions
 from fxq.ir.signature import Input, Signature
 from fxq.targets.openvino import import_openvino
-from tests.support import Lambda, node_types, noise, run, session, small_bert, sqnr, tokens
+from tests.support import Lambda, node_types, noise, run, session, small_bert, sqnr, tiny_decoder, tokens
 
 REFUSALS = (Fail, InvalidArgument, RuntimeException)
 
@@ -107,9 +107,12 @@ def test_an_axis_is_fixed_under_a_condition_that_cannot_be_checked():
 
 
 @pytest.mark.exhaustive
-def test_a_transformer_takes_a_single_token():
-    model, single = small_bert(), {"input_ids": torch.tensor([[5]]), "attention_mask": torch.tensor([[1]])}
-    assert sqnr(model(**single)[0], fxq.trace(model, tokens(6))(**single)[0]) > 80
+@pytest.mark.parametrize("build", [small_bert, lambda: tiny_decoder("gpt2")])
+def test_a_transformer_takes_a_single_token(build):
+    model, single = build(), {"input_ids": torch.tensor([[5]]), "attention_mask": torch.tensor([[1]])}
+    graph = fxq.trace(model, tokens(6))
+    assert sqnr(model(**single)[0], graph(**single)[0]) > 80
+    assert all(map(conditions.is_assumed, graph._signature.conditions))  # so its file needs no check
 
 
 @pytest.mark.parametrize(
