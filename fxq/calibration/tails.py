@@ -32,6 +32,7 @@ from fxq.targets.work import size
 _FEWEST_FITTED, _MOST_FITTED_SHARE = 16, 1 / 32  # values of a tail
 _MOST_SEEN = 1 << 20  # values of a tensor in all the data; among more, a record's share of the error is too small
 _MOST_RUN, _FEWEST_SAMPLES = 1 << 22, 8  # values of all tensors, unless so few samples have more
+_NOTABLE = 0.2  # of the noise of rounding
 _HEADROOM = 2 ** torch.linspace(0, 2, 25)
 _BOUNDED = ("clamp", "hardsigmoid", "sigmoid", "softmax", "tanh")
 
@@ -45,13 +46,13 @@ class _Tail:
     share: float = 0.0
     record: float = 0.0
 
-    def clipped(self, ends: Tensor) -> Tensor:
+    def lost(self, ends: Tensor) -> Tensor:
         """The share of its power about `start` that is lost at `ends`, apart from what the data has shown."""
         return ((self.start - ends.clamp(min=self.record)) / self.spread).exp() * bool(self.share)
 
     def noise(self, ends: Tensor) -> Tensor:
         """The mean squared error that this adds to the whole tensor."""
-        return 2 * self.spread**2 * self.share * self.clipped(ends)
+        return 2 * self.spread**2 * self.share * self.lost(ends)
 
 
 class Tails:
@@ -77,20 +78,30 @@ class Tails:
         for site in lengths:
             below, above = concatenated(torch.cat(largest[site])).unbind(1)
             counts, (floor, ceiling) = (sizes[site] * run, sizes[site] * seen), coverable_range(site)
-            self._by_tensor[site.inputs[0].name] = _fitted(below, -floor, *counts), _fitted(above, ceiling, *counts)
+            self._by_tensor[site.inputs[0].name] = _tail(below, -floor, *counts), _tail(above, ceiling, *counts)
 
-    def __bool__(self) -> bool:
-        return bool(self._by_tensor)
-
-    def make_headroom(self, graph: Graph) -> None:
-        """Widen each range as far as the clipping that it spares is worth the coarser steps."""
+    def make_headroom(self, graph: Graph) -> bool:
+        """Widen each range as far as the clipping that it spares is worth the coarser steps. Returns whether any was."""
+        is_changed = False
         for site, below, above in self._at(free_sites(graph)):
             ends, bounds = _ends(site)[:, None], torch.tensor(coverable_range(site)).abs()[:, None]
             lows, highs = torch.meshgrid(*(ends * _HEADROOM).minimum(bounds).maximum(ends), indexing="ij")
             steps, _ = fit_grid(site._operator.format, -lows, highs)
             if best := int((steps.square() / 12 + below.noise(lows) + above.noise(highs)).argmin()):
                 site._operator.set_range(*torch.stack([-lows, highs]).flatten(1)[:, best].to(graph.device))
-        make_room_for_biases(all_layers(graph))
+                is_changed = True
+        if is_changed:
+            make_room_for_biases(all_layers(graph))
+        return is_changed
+
+    def clipped(self, graph: Graph) -> list[tuple[Operation, _Tail, _Tail]]:
+        """The quantizers at which clipping will count beside rounding."""
+        return [
+            (site, below, above)
+            for site, below, above in self._at(activation_sites(graph))
+            for low, high in [_ends(site)]
+            if below.noise(low) + above.noise(high) > _NOTABLE * float(site._operator.scale) ** 2 / 12
+        ]
 
     def errors(self, graph: Graph, reference: Reference) -> list[OutputError]:
         """The figures on fresh data: each tail shrinks by as much as clipping will cost it."""
@@ -98,10 +109,10 @@ class Tails:
         def shrunk(site: Operation, below: _Tail, above: _Tail, values: Tensor) -> Tensor:
             result = site._operator(values)
             for sign, tail, end in zip((-1, 1), (below, above), _ends(site), strict=True):
-                result = result - sign * float(tail.clipped(end).sqrt()) * (sign * result - tail.start).relu()
+                result = result - sign * float(tail.lost(end).sqrt()) * (sign * result - tail.start).relu()
             return result
 
-        stand_ins = {entry[0]: functools.partial(shrunk, *entry) for entry in self._at(activation_sites(graph))}
+        stand_ins = {entry[0]: functools.partial(shrunk, *entry) for entry in self.clipped(graph)}
         return reference.errors(Executor(graph, quantized=True, stand_ins=stand_ins).run(reference.feeds))
 
     def _at(self, sites: Iterable[Operation]) -> list[tuple[Operation, _Tail, _Tail]]:
@@ -123,12 +134,20 @@ def _tail_length(site: Operation, count: float) -> int:
     return max(_FEWEST_FITTED, min(2 * (channels or 1), int(_MOST_FITTED_SHARE * count)))
 
 
-def _fitted(largest: Tensor, bound: float, run: float, seen: float) -> _Tail:
+def _tail(largest: Tensor, bound: float, run: float, seen: float) -> _Tail:
     """From each sample's `largest` among `run` values, which hold the record of all `seen`.
 
-    Values beyond `bound` make no difference.
+    Channels at different levels make all values look like a long tail, and one loud sample makes the samples' peaks
+    look like one. A true one shows in both.
     """
     length = largest.shape[1]
+    of_values = _fitted(largest, length, bound, run, seen)
+    of_peaks = _fitted(largest[:, :1], min(length, len(largest) // 2 + 1), bound, run, seen)
+    return min(of_values, of_peaks, key=lambda tail: tail.spread if tail.share else 0)
+
+
+def _fitted(largest: Tensor, length: int, bound: float, run: float, seen: float) -> _Tail:
+    """Values beyond `bound` make no difference."""
     tail = largest.flatten().topk(length).values
     record, start = float(tail[0]), float(tail[-1])
     if 4 * length > run or not 0 < start < record < bound:

@@ -24,7 +24,8 @@ EFFORTS = ("fast", "balanced", "best")
 
 # Until weights are rounded with care, their error hides what a pass does for activations. Such a pass is judged
 # together with the rounding, unless by itself it loses more than this many dB.
-_CREDIT = 1.5
+# Of the error of 8-bit weights, which chance moves by a few dB, GPTQ leaves little.
+_CREDIT, _CREDIT_AT_8_BITS = 1.5, 4.0
 _RUINED_DB = 20.0
 _PRICE_OF_ONE_TABLE = 0.5  # the dB that it may cost to store tied weights once
 # Shares of the narrow weights: what the bytes of the zero points pay for, and what nears llama.cpp's Q4_K_M in size.
@@ -52,7 +53,7 @@ def steps_of_effort(
 
     late_clipping = Step(ClipRanges(), clips_last)
     balanced = [
-        Step(balancing, samples=None, credit=_CREDIT, rescales=True),
+        Step(balancing, samples=None, credit=_CREDIT if weights.bits < 8 else _CREDIT_AT_8_BITS, rescales=True),
         # By itself, rotation harms: it spreads the rounding error onto loud inputs, from which GPTQ then takes it.
         Step(Rotate(), lambda trials: has_narrow_blocks, prepares=True, rescales=True),
         Step(

@@ -76,12 +76,11 @@ def refine(graph: Graph, sample: Sample, steps: Sequence[Step], *, headroom: boo
         graph._notes.append("Not refined: that takes at least two samples, one of them to check the result.")
         return trials.best.errors()
     dropped = [step.work.name for step in steps if step.when(trials) and not trials.attempt(step) and step.is_requested]
-    tails = Tails(trials.best.graph, sample)
-    if headroom:
-        tails.make_headroom(trials.best.graph)
-    errors = tails.errors(trials.best.graph, trials.of_outputs) if tails else trials.best.errors()
-    graph._become(trials.best.graph)
-    kept = ", ".join(trials.best.steps)
+    tails, best = Tails(trials.best.graph, sample), trials.best
+    is_outdated = (headroom and tails.make_headroom(best.graph)) or tails.clipped(best.graph)
+    errors = tails.errors(best.graph, trials.of_outputs) if is_outdated else best.errors()
+    graph._become(best.graph)
+    kept = ", ".join(best.steps)
     graph._notes.append(f"Refined by {kept}." if kept else "No refinement lowered the error.")
     graph._notes += [f"Left out, since it did not lower the error: {name}." for name in dropped]
     return errors
