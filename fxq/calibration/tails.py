@@ -81,7 +81,7 @@ class Tails:
             self._by_tensor[site.inputs[0].name] = _tail(below, -floor, *counts), _tail(above, ceiling, *counts)
 
     def make_headroom(self, graph: Graph) -> bool:
-        """Widen each range as far as the clipping that it spares is worth the coarser steps. Returns whether any was."""
+        """Widen each range as far as the clipping that it spares is worth the coarser steps; False if none is."""
         is_changed = False
         for site, below, above in self._at(free_sites(graph)):
             ends, bounds = _ends(site)[:, None], torch.tensor(coverable_range(site)).abs()[:, None]
