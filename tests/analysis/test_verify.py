@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -59,7 +60,7 @@ def test_a_right_transformer_is_not_called_wrong(options, path):
 def test_an_altered_scale_is_caught_and_named(case, name, path):
     def alter(graph):
         [tensor] = (tensor for tensor in graph.initializer if tensor.name == name)
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * 1.02, name))
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * np.float32(1.02), name))
 
     _, quantized, batches = case
     quantized.export(path)
@@ -97,7 +98,7 @@ def test_openvino_runs_with_its_defaults(offset, path):
     model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 8)).eval()
     model[0].bias.data += offset
     quantized = fxq.quantize(model, [x := torch.randn(8, 64)], target="openvino", scheme="w8", effort="fast")
-    quantized.export(path)
+    quantized.export(path, check=False)  # before 1.27, ONNX Runtime's own LayerNorm fails at this offset
     as_a_user = sqnr(model(x), torch.from_numpy(import_openvino().Core().compile_model(path, "CPU")(x.numpy())[0]))
     found = fxq.verify(quantized, path, [x])
     assert found.sqnr == pytest.approx(as_a_user, abs=0.5)
