@@ -217,8 +217,10 @@ def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Rec
     with failing_together():
         of_capture = check_capture(model, graph, sample.typical)
         warn_if_constant(graph, sample.feeds)
-    errors = refine(graph, sample, steps, headroom=recipe.ranges is None and recipe.effort != "fast")
-    if recipe.min_sqnr is not None or recipe.metric is not None:
+    has_budget = recipe.min_sqnr is not None or recipe.metric is not None
+    # Headroom costs nothing when deployed, so a budget takes it before any layer is raised.
+    errors = refine(graph, sample, steps, headroom=recipe.ranges is None and (recipe.effort != "fast" or has_budget))
+    if has_budget:
         budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop)
         errors = meet_budget(graph, sample, budget, recipe.placement, recipe.overrides)
     if not recipe.for_training:  # training is the remedy

@@ -68,7 +68,10 @@ def refine(graph: Graph, sample: Sample, steps: Sequence[Step], *, headroom: boo
     `headroom` widens ranges for fresh data, which no sample at hand could judge.
     """
     if not steps:
-        return Tails(graph, sample).errors(graph, Reference(graph, sample.survey(_ENOUGH_TO_JUDGE)))
+        tails = Tails(graph, sample)
+        if headroom:
+            tails.make_headroom(graph)
+        return tails.errors(graph, Reference(graph, sample.survey(_ENOUGH_TO_JUDGE)))
     sample, held_out = split(graph, sample)
     judges = sample.survey(held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE))
     trials = Trials(graph, judges, Samples(feeds := fitted(sample, held_out), extremes=sample.extremes))

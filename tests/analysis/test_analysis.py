@@ -26,10 +26,10 @@ def sabotaged(kind):
 def test_a_sabotaged_layer_is_ranked_first_and_the_advice_helps(kind):
     model, batches = sabotaged(kind)
     quantized = fxq.quantize(model, batches, effort="fast")
-    report = fxq.analyze(quantized, batches[:2])
+    report = fxq.analyze(quantized, batches, samples=64)
 
     assert (report.layers[0].name, report.layers[0].blame, report.overrides) == ("4", kind, {"4": "float"})
-    assert report.error.sqnr == pytest.approx(sqnr(model(x := torch.cat(batches[:2])), quantized(x)), abs=0.01)
+    assert report.error.sqnr == pytest.approx(sqnr(model(x := torch.cat(batches)), quantized(x)), abs=0.01)
     assert fxq.quantize(model, batches, effort="fast", overrides=report.overrides).sqnr > quantized.sqnr + 10
 
 
