@@ -42,6 +42,7 @@ class Budget:
     min_sqnr: float | None
     metric: Callable[[nn.Module], float] | None
     max_drop: float | None
+    headroom: bool  # whether new ranges may be widened for fresh data
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ class _Search:
 
     def rebuilt(self, raised: Raised) -> Graph:
         graph = self._raiser.raised(raised, "to meet the budget")
+        if raised and self.budget.headroom:
+            self._tails.make_headroom(graph)
         if not (
             raised
             and self._fitted

@@ -219,9 +219,10 @@ def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Rec
         warn_if_constant(graph, sample.feeds)
     has_budget = recipe.min_sqnr is not None or recipe.metric is not None
     # Headroom costs nothing when deployed, so a budget takes it before any layer is raised.
-    errors = refine(graph, sample, steps, headroom=recipe.ranges is None and (recipe.effort != "fast" or has_budget))
+    headroom = recipe.ranges is None and (recipe.effort != "fast" or has_budget)
+    errors = refine(graph, sample, steps, headroom=headroom)
     if has_budget:
-        budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop)
+        budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop, headroom)
         errors = meet_budget(graph, sample, budget, recipe.placement, recipe.overrides)
     if not recipe.for_training:  # training is the remedy
         warn_if_inaccurate(graph, sample, errors, recipe.effort)
