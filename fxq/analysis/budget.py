@@ -129,7 +129,7 @@ class _Search:
     def rebuilt(self, raised: Raised) -> Graph:
         graph = self._raiser.raised(raised, "to meet the budget")
         if raised and self.budget.headroom:
-            self._tails.make_headroom(graph)
+            self._tails.make_headroom(graph, self._reference)
         if not (
             raised
             and self._fitted

@@ -68,10 +68,10 @@ def refine(graph: Graph, sample: Sample, steps: Sequence[Step], *, headroom: boo
     `headroom` widens ranges for fresh data, which no sample at hand could judge.
     """
     if not steps:
-        tails = Tails(graph, sample)
+        tails, reference = Tails(graph, sample), Reference(graph, sample.survey(_ENOUGH_TO_JUDGE))
         if headroom:
-            tails.make_headroom(graph)
-        return tails.errors(graph, Reference(graph, sample.survey(_ENOUGH_TO_JUDGE)))
+            tails.make_headroom(graph, reference)
+        return tails.errors(graph, reference)
     sample, held_out = split(graph, sample)
     judges = sample.survey(held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE))
     trials = Trials(graph, judges, Samples(feeds := fitted(sample, held_out), extremes=sample.extremes))
@@ -80,7 +80,7 @@ def refine(graph: Graph, sample: Sample, steps: Sequence[Step], *, headroom: boo
         return trials.best.errors()
     dropped = [step.work.name for step in steps if step.when(trials) and not trials.attempt(step) and step.is_requested]
     tails, best = Tails(trials.best.graph, sample), trials.best
-    is_outdated = (headroom and tails.make_headroom(best.graph)) or tails.clipped(best.graph)
+    is_outdated = (headroom and tails.make_headroom(best.graph, trials.of_outputs)) or tails.clipped(best.graph)
     errors = tails.errors(best.graph, trials.of_outputs) if is_outdated else best.errors()
     graph._become(best.graph)
     kept = ", ".join(best.steps)

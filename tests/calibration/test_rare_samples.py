@@ -94,3 +94,11 @@ def test_the_figure_holds_on_fresh_data(shape, least, tolerance):
         found.append((quantized.sqnr, sqnr(wanted - wanted.mean(), quantized(fresh) - wanted.mean())))
     reported, true = torch.tensor(found).T
     assert true.median() > least and (reported - true).median().abs() < tolerance
+
+
+def test_there_is_no_headroom_for_values_that_make_no_difference():
+    """The loud column's tail is long, but tanh is flat out there."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    *batches, fresh = (batch * torch.tensor([40.0] + [1] * 7) for batch in [*noise(16, 8), torch.randn(2000, 8)])
+    plain, roomy = (fxq.quantize(model, batches, effort="fast", **budget) for budget in ({}, {"min_sqnr": 0}))
+    assert sqnr(model(fresh), roomy(fresh)) > sqnr(model(fresh), plain(fresh)) - 0.5
