@@ -78,8 +78,8 @@ class Recorder:
         self._highs.add(high)
         if self._counts is not None:
             step = sampling_step(rows.numel(), _MOST_COUNTED)
-            leading_bits = rows.contiguous().view(-1).view(torch.uint16)[1 :: 2 * step]  # little-endian
-            self._counts.index_add_(0, leading_bits.long(), self._one.expand(len(leading_bits)), alpha=step)
+            bins = (rows.flatten()[::step].view(torch.int32) >> 16).bitwise_and_(_BINS - 1)
+            self._counts.index_add_(0, bins, self._one.expand(len(bins)), alpha=step)
 
     def statistics(self) -> Statistics:
         ends = [self._lows.result(), self._highs.result()] if self._lows.count else []
