@@ -104,5 +104,6 @@ class Recipe:
         if (self.pixels is not None or self.integer_outputs) and (self.submodules is not None or self.for_training):
             raise FxqError("pixels and integer_outputs are for `quantize` of a whole model. Leave them out here.")
         scheme = self.placement.scheme
-        if self.integer_outputs and (not scheme.activations or scheme.dynamic or scheme.activations.exponent_bits):
+        calibrated = None if scheme.dynamic else scheme.activations
+        if self.integer_outputs and not (calibrated and calibrated.element.is_uniform):
             raise FxqError("integer_outputs needs a scheme with calibrated integer activations, such as 'w8a8'.")

@@ -193,7 +193,7 @@ def free_sites(graph: Graph) -> list[Operation]:
 
 def _set_range(quantizer: ActivationQuantizer, statistics: Statistics, ranges: str) -> None:
     # Clipping buys finer steps, but a float format's steps follow the value, not the range.
-    low, high = METHODS["minmax" if quantizer.format.exponent_bits else ranges](statistics, quantizer.format)
+    low, high = METHODS[ranges if quantizer.format.element.is_uniform else "minmax"](statistics, quantizer.format)
     # A tensor that was always zero gets an ordinary scale: a vanishing one would leave no room for the next bias.
     quantizer.set_range(*torch.stack([low, high.where(high.clamp(min=0) > low.clamp(max=0), 1.0)]).to(quantizer.scale))
 
@@ -208,7 +208,7 @@ def fit_weight(layer: Layer, *, clip: bool) -> None:
 
 def _wants_unbiased_scale(layer: Layer) -> bool:
     quantizer = layer.weight_quantizer
-    is_free = quantizer is not None and quantizer.format.granularity == "channel" and not quantizer.format.power_of_two
+    is_free = quantizer is not None and quantizer.format.has_free_channel_scales
     return is_free and layer.kind == "conv" and not layer.is_helper and layer.op._choice._saturates
 
 

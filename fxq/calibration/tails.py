@@ -99,7 +99,7 @@ def _may_clip(site: Operation) -> bool:
     while source and passes_scale(source):
         source = source.inputs[0].producer
     is_bounded = source is not None and (source.type in _BOUNDED or source.quantizer is not None)
-    return bool(site.output.shape) and not (is_bounded or quantizer.fixed or quantizer.format.exponent_bits)
+    return bool(site.output.shape) and quantizer.format.element.is_uniform and not (is_bounded or quantizer.fixed)
 
 
 def _fit(site: Operation, run: float, seen: float) -> TailFit:

@@ -22,9 +22,7 @@ _WHOLE = 1.5 * 2**23
 def fits_bytes(quantizer: object) -> bool:
     if not isinstance(quantizer, ActivationQuantizer):
         return False
-    return (
-        quantizer.format.bits <= 8 and not quantizer.format.exponent_bits and quantizer.format.rounding == "half_even"
-    )
+    return quantizer.format.element.integer_bits <= 8 and quantizer.format.rounding == "half_even"
 
 
 class Grid(Exact):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq.numerics.formats import FLOAT8
+from fxq.numerics.elements import one_to_a_byte
 from fxq.numerics.quantizers import WeightQuantizer, in_blocks
 
 
@@ -27,8 +27,7 @@ class PackedWeight(Exact):
     """Calling it gives the float weight.
 
     Attributes:
-        codes: a row for each index of the weight's first axis. Up to 4 bits, two share a byte, the first in its low
-            half, and count from 0. Up to 8, they are signed bytes.
+        codes: a row for each index of the weight's first axis, as the format's element packs it.
         zero_point: on that same footing; None where it is 0 for signed codes.
     """
 
@@ -39,21 +38,10 @@ class PackedWeight(Exact):
     def __init__(self, quantizer: WeightQuantizer, weight: Tensor) -> None:
         super().__init__()
         self.format, self.shape = quantizer.format, tuple(weight.shape)
-        format, codes, zero_point = self.format, quantizer.codes(weight).flatten(1), quantizer.zero_point
-        if format.exponent_bits:
-            codes, dtype = codes.to(FLOAT8[format.exponent_bits]), torch.int8
-        elif format.bits <= 4:
-            shift, dtype = 8 * format.symmetric, torch.uint8
-            low, high = in_blocks(codes + shift, 2).unbind(-1)
-            codes, zero_point = (low + 16 * high).to(dtype), zero_point + shift
-        else:
-            dtype = torch.int8 if format.bits <= 8 else torch.int16
-            shift = 0 if format.symmetric else torch.iinfo(dtype).min
-            codes, zero_point = (codes + shift).to(dtype), zero_point + shift
+        codes, zero_point = self.format.element.pack(quantizer.codes(weight).flatten(1), quantizer.zero_point)
         self.register_buffer("codes", codes.contiguous())
         self.register_buffer("scale", quantizer.scale.clone(memory_format=torch.contiguous_format))
-        is_needed = not format.symmetric or codes.dtype == torch.uint8
-        self.register_buffer("zero_point", zero_point.to(dtype).contiguous() if is_needed else None)
+        self.register_buffer("zero_point", None if zero_point is None else zero_point.contiguous())
 
     @property
     def width(self) -> int:
@@ -61,8 +49,7 @@ class PackedWeight(Exact):
 
     @property
     def fits_int8_kernels(self) -> bool:
-        format = self.format
-        return format.symmetric and format.bits <= 8 and not (format.block or format.exponent_bits)
+        return self.format.symmetric and self.format.element.integer_bits <= 8 and not self.format.block
 
     def forward(self) -> Tensor:
         return dequantized(self.codes, self.shape, self.scale, self.zero_point, self.format.block or 0)
@@ -84,12 +71,6 @@ class PackedWeight(Exact):
 
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {self.format}"
-
-
-def one_to_a_byte(codes: Tensor, width: int) -> Tensor:
-    if codes.dtype != torch.uint8:
-        return codes
-    return torch.stack([codes & 15, codes >> 4], -1).flatten(1)[:, :width]
 
 
 def dequantized(codes: Tensor, shape: Sequence[int], scale: Tensor, zero_point: Tensor | None, block: int) -> Tensor:

@@ -45,6 +45,4 @@ def exact_forward(graph: Owner) -> Callable[..., Any]:
 
 
 def _gives_bytes(quantizer: object, kind: type[GridQuantizer]) -> TypeGuard[GridQuantizer]:
-    if not isinstance(quantizer, kind):
-        return False
-    return quantizer.format.bits <= 8 and not (quantizer.format.block or quantizer.format.exponent_bits)
+    return isinstance(quantizer, kind) and quantizer.format.element.integer_bits <= 8 and not quantizer.format.block

@@ -1,6 +1,5 @@
 """Number formats, and the arithmetic of ONNX's QuantizeLinear and DequantizeLinear."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -8,31 +7,11 @@ import torch
 from torch import Tensor
 
 from fxq.errors import FxqError, check_choice
+from fxq.numerics.elements import ELEMENTS, ROUNDINGS, Element
+from fxq.numerics.scales import FloatScale, PowerOfTwoScale
 
 # The product of two scales, which a bias uses, must still be a normal float32.
 SMALLEST_SCALE = 2.0**-60
-
-FLOAT8 = {4: torch.float8_e4m3fn, 5: torch.float8_e5m2}
-
-
-def _away_from_zero(values: Tensor) -> Tensor:
-    return values.abs().ceil_().copysign_(values)
-
-
-def _ties(direction: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    # Not floor(x + 0.5): that sum itself rounds, just below a tie.
-    return lambda values: direction(values).where(values.frac().abs_() == 0.5, values.round())
-
-
-_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "half_even": Tensor.round_,
-    "half_up": _ties(Tensor.ceil),
-    "half_down": _ties(Tensor.floor),
-    "half_toward_zero": _ties(Tensor.trunc),
-    "half_away_from_zero": _ties(_away_from_zero),
-    "toward_zero": Tensor.trunc_,
-    "away_from_zero": _away_from_zero,
-}
 
 
 @dataclass(frozen=True)
@@ -62,45 +41,45 @@ class Format:
             raise FxqError(f"A format has 2 to 16 bits, not {self.bits!r}.")
         if self.granularity not in ("tensor", "channel") and (self.block is None or self.block < 2):
             raise FxqError(f"Unknown granularity {self.granularity!r}. Valid: 'tensor', 'channel', or a block size.")
-        check_choice("rounding", self.rounding, _ROUNDINGS)
-        is_float8 = self.exponent_bits in FLOAT8 and (self.bits, self.symmetric, self.rounding) == (
-            8,
-            True,
-            "half_even",
-        )
-        if self.exponent_bits and not is_float8:
+        check_choice("rounding", self.rounding, ROUNDINGS)
+        if self.exponent_bits and (self.bits, self.symmetric, self.rounding, self.exponent_bits) not in ELEMENTS:
             raise FxqError("The float formats are Format(8, symmetric=True, exponent_bits=4), and the same with 5.")
+
+    @property
+    def element(self) -> Element:
+        return ELEMENTS[self.bits, bool(self.symmetric), self.rounding, self.exponent_bits or 0]
 
     @property
     def block(self) -> int | None:
         return self.granularity if isinstance(self.granularity, int) else None
 
     @property
+    def scale_type(self) -> FloatScale:
+        dtype = torch.float16 if self.block and self.element.is_uniform else torch.float32
+        return PowerOfTwoScale(dtype) if self.power_of_two else FloatScale(dtype)
+
+    @property
+    def has_free_channel_scales(self) -> bool:
+        """Whether each output channel has one scale, which may take any value."""
+        return self.granularity == "channel" and self.scale_type.is_continuous
+
+    @property
     def lowest(self) -> int:
-        if self.exponent_bits:
-            return -self.highest
-        return -(2 ** (self.bits - 1)) if self.symmetric else 0
+        return self.element.lowest
 
     @property
     def highest(self) -> int:
-        if self.exponent_bits:
-            return int(torch.finfo(FLOAT8[self.exponent_bits]).max)
-        return self.lowest + 2**self.bits - 1
+        return self.element.highest
 
     def __str__(self) -> str:
-        integer = f"{'int' if self.symmetric else 'uint'}{self.bits}"
-        number = f"float8 e{self.exponent_bits}m{7 - self.exponent_bits}" if self.exponent_bits else integer
         per = f"block of {self.block}" if self.block else self.granularity
         rounding = "" if self.rounding == "half_even" else f" (rounded {self.rounding})"
-        return f"{number} per {per}{' (power-of-two scale)' * self.power_of_two}{rounding}"
+        return f"{self.element} per {per}{' (power-of-two scale)' * self.power_of_two}{rounding}"
 
 
 def allowed_scale(format: Format, scale: Tensor) -> Tensor:
     """The least scale that the format allows, from `scale` on."""
-    scale = scale.clamp(min=SMALLEST_SCALE)
-    if not format.power_of_two:
-        return scale
-    return scale.detach().log2().ceil().exp2() + (scale - scale.detach())
+    return format.scale_type.round_up(scale.clamp(min=SMALLEST_SCALE))
 
 
 def fit_grid(format: Format, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,7 +91,8 @@ def fit_grid(format: Format, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]
 
 def quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
     """Codes, held as floats. This divides: multiplying by the reciprocal rounds otherwise near ties."""
-    return _rounded(values / scale, format).add_(zero_point).clamp_(format.lowest, format.highest)
+    steps = format.element.round(values / scale, may_overwrite=True)
+    return steps.add_(zero_point).clamp_(format.lowest, format.highest)
 
 
 def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
@@ -123,14 +103,7 @@ def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: For
     ends: Any = format.lowest - zero_point, format.highest - zero_point
     if type(zero_point) is Tensor and zero_point.is_cpu and not zero_point.dim() and not torch.compiler.is_compiling():
         ends = tuple(map(float, ends))  # numbers are twice as fast as tensors
-    return _rounded(values / scale, format).clamp_(*ends).mul_(scale)
-
-
-def _rounded(scratch: Tensor, format: Format) -> Tensor:
-    """May overwrite `scratch`. What lies beyond the format's range stays there."""
-    if format.exponent_bits:
-        return scratch.where(scratch.abs() > format.highest, scratch.to(FLOAT8[format.exponent_bits]).float())
-    return _ROUNDINGS[format.rounding](scratch)
+    return format.element.round(values / scale, may_overwrite=True).clamp_(*ends).mul_(scale)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -139,11 +112,7 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
         exact = values / scale
-        steps = (
-            exact.round()
-            if format.rounding == "half_even" and not format.exponent_bits
-            else _rounded(exact.clone(), format)
-        )
+        steps = format.element.round(exact)
         if format.symmetric:
             steps = steps.clamp_(format.lowest, format.highest)
         else:

@@ -114,11 +114,10 @@ class WeightQuantizer(GridQuantizer):
     def set_range(self, low: Tensor, high: Tensor) -> None:
         low, high = low.reshape(self.scale.shape), high.reshape(self.scale.shape)
         super().set_range(low, high)
-        if self.format.block and not self.format.exponent_bits:
-            self.scale = in_half_precision(self.scale)
-            self.zero_point = (
-                self.zero_point if self.format.symmetric else (-low / self.scale).round().clamp(0, self.format.highest)
-            )
+        if self.format.scale_type.dtype != torch.float32:
+            self.scale = self.format.scale_type.stored(self.scale)
+            if not self.format.symmetric:
+                self.zero_point = (-low / self.scale).round().clamp(0, self.format.highest)
         self.code_offsets = zeros_beside(self.code_offsets, torch.int8)
 
     def follow(self, weight: Tensor) -> None:
@@ -141,7 +140,7 @@ class WeightQuantizer(GridQuantizer):
             return chosen(weight.detach(), *self.grid(), self.code_offsets)
         # A few rows at a time, and in place: a head may take a good share of all memory.
         tensors = (codes := weight.scratch(), *self.grid(), loaded(self.code_offsets))
-        for part in zip(*(own.expand_as(codes).split(slices_at_once(codes)) for own in tensors), strict=True):
+        for part in zip(*(tensor.expand_as(codes).split(slices_at_once(codes)) for tensor in tensors), strict=True):
             part[0].copy_(chosen(*part))
         return codes
 
@@ -185,7 +184,7 @@ class WeightQuantizer(GridQuantizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._buffers = {
-            "code_offsets" if name == EARLIER_OFFSETS else name: own for name, own in self._buffers.items()
+            "code_offsets" if name == EARLIER_OFFSETS else name: buffer for name, buffer in self._buffers.items()
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -236,13 +235,6 @@ class BiasQuantizer(Quantizer):
 
     def extra_repr(self) -> str:
         return "float32" if self.sources is None else f"int{self.bits}"
-
-
-def in_half_precision(scales: Tensor) -> Tensor:
-    """Rounded so that a file can hold them in 16 bits, unless they are too small or too large for that."""
-    limits, largest = torch.finfo(torch.float16), scales.amax()
-    fits = (largest >= limits.tiny) & (largest <= limits.max)
-    return scales.half().float().clamp(min=limits.tiny * limits.eps).where(fits, scales)
 
 
 def _grid_shape(format: Format, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -57,7 +57,7 @@ class CorrectBiases(Pass):
 
 def _may_rescale(layer: Layer) -> bool:
     format = layer.weight_quantizer.format  # type: ignore[union-attr]
-    is_free = format.granularity == "channel" and not format.power_of_two and is_private(layer)
+    is_free = format.has_free_channel_scales and is_private(layer)
     return format.bits < 8 and is_free and layer.kind in ("conv", "linear")
 
 

@@ -121,7 +121,7 @@ def activation_noise(site: Operation, seen: Channels, unseen: Channels, energy: 
 
 def is_uniform(site: Operation) -> bool:
     """Whether a quantizer's steps are all alike. In a float format, a quiet channel has fine steps as it is."""
-    return not site.quantizer.format.exponent_bits  # type: ignore[union-attr]
+    return site.quantizer.format.element.is_uniform  # type: ignore[union-attr,return-value]
 
 
 def is_private(layer: Layer | None) -> bool:

@@ -82,7 +82,7 @@ def is_worth_rounding(layer: Layer) -> bool:
     is_tied = any(own.kind == "embedding" for own in layer.tied)
     format = layer.weight_quantizer.format  # type: ignore[union-attr]
     is_vast = format.bits == 8 and math.prod(layer.weight.shape) > _MOST_WEIGHTS_AT_8_BITS
-    return not (is_tied or is_vast or layer.is_helper) and format.bits <= 8 and not format.exponent_bits
+    return not (is_tied or is_vast or layer.is_helper) and format.bits <= 8 and format.element.is_uniform
 
 
 def _inputs(layer: Layer) -> int:
@@ -203,7 +203,7 @@ def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor, *, centres:
 def _gains(layer: Layer) -> tuple[float, float, int] | None:
     """From, to and how many: factors on each channel's scale, of which the best is known only after feedback."""
     format = layer.weight_quantizer.format  # type: ignore[union-attr]
-    if format.granularity != "channel" or format.power_of_two:
+    if not format.has_free_channel_scales:
         return None
     if _inputs(layer) < _FEWEST_FOR_FEEDBACK_ALONE:
         return (0.8, 1.5, 64) if format.bits < 8 else (1.0, 1.08, 24)

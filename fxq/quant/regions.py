@@ -103,7 +103,5 @@ def _images(graph: Graph) -> set[Variable]:
 
 def _is_int8(scheme: Scheme) -> bool:
     weights, activations = scheme.weights, scheme.activations
-    is_static = (
-        activations is not None and not scheme.dynamic and activations.bits == 8 and not activations.exponent_bits
-    )
+    is_static = activations is not None and not scheme.dynamic and activations.element.integer_bits == 8
     return is_static and weights.bits <= 8 and weights.symmetric and weights.granularity == "channel"

@@ -80,6 +80,6 @@ def _fitted(scheme: Scheme, layer: Layer, target: Target) -> Scheme:
     is_grouped = layer.kind == "conv" and layer.groups > 1 and not layer.is_depthwise
     if layer.kind in target.per_tensor_layers or (is_grouped and "grouped_conv" in target.per_tensor_layers):
         weights = dataclasses.replace(weights, granularity="tensor")
-    if scheme.activations and scheme.activations.bits <= 8 and not weights.exponent_bits and weights.bits <= 8:
+    if scheme.activations and scheme.activations.bits <= 8 and weights.element.integer_bits <= 8:
         weights = dataclasses.replace(weights, bits=min(weights.bits, target._runtime.widest_weights(target, layer)))
     return dataclasses.replace(scheme, weights=target._runtime.weight_format(layer, weights))

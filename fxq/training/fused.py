@@ -27,7 +27,8 @@ class Grid(NamedTuple):
 
 
 def can_fuse(format: Format) -> bool:
-    return format.rounding == "half_even" and not (format.exponent_bits or format.power_of_two or format.block)
+    rounds_as_torch = format.element.is_uniform and format.rounding == "half_even"
+    return rounds_as_torch and format.scale_type.is_continuous and not format.block
 
 
 @torch.no_grad()
