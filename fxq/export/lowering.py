@@ -60,7 +60,7 @@ class Lowering(NodeWriter):
         if values.dtype == ir.DataType.UINT8:  # an image's bytes are their own codes
             return self._dequantize(values, scale, zero_point)
         # A runtime may delete a ReLU before a float format, and merge two grids in a row into a third.
-        if format.exponent_bits or self._may_merge(values, scale, dtype):
+        if not format.element.is_uniform or self._may_merge(values, scale, dtype):
             values = self._barrier(None, values)
         if 8 < format.bits < 16:  # runtimes have no Clip for 16-bit integers
             ends = ((end - quantizer.zero_point) * quantizer.scale for end in (format.lowest, format.highest))
@@ -168,7 +168,7 @@ class Lowering(NodeWriter):
         format, kernel = layer.weight_quantizer.format, kernel_of(layer.op, self.plan)
         if kernel and (rows := kernel._write_rows(self, layer, indices)) is not None:
             return rows
-        if format.block or format.bits < 8 or format.exponent_bits:
+        if format.block or not 8 <= format.element.integer_bits <= 16:
             return self.node("Gather", self._weight(marker), indices)
         # A table that is tied to a packed layer stands once in the file.
         kernels = ((own, kernel_of(own.op, self.plan)) for own in layer.tied if format.bits == 8)
@@ -199,7 +199,4 @@ class Lowering(NodeWriter):
 
 def _container(format: Format, *, packed: bool) -> ir.DataType:
     """Integer kernels take narrow values only when they are stored in 8 bits."""
-    if format.exponent_bits:
-        return ir.DataType.FLOAT8E4M3FN if format.exponent_bits == 4 else ir.DataType.FLOAT8E5M2
-    bits = 4 if packed and format.bits <= 4 else 8 if format.bits <= 8 else 16
-    return ir.DataType[f"{'' if format.symmetric else 'U'}INT{bits}"]
+    return ir.DataType[format.element.onnx_type(packed=packed)]

@@ -24,7 +24,7 @@ def check_opset(graph: Graph, opset: int, *, has_qdq: bool) -> None:
 
 
 def _first_opset(format: Format) -> int:
-    return 21 if format.bits > 8 or format.block else 19 if format.exponent_bits else 13
+    return max(format.element.first_opset, 21 if format.block else 0)
 
 
 def downgrade(model: ir.Model, opset: int) -> None:

@@ -42,7 +42,7 @@ class _Grid:
 def check_describable(graph: Graph, file_format: str) -> None:
     for module in graph.modules():
         is_dynamic = isinstance(module, DynamicQuantizer) and not module.format.block
-        if is_dynamic or (isinstance(module, GridQuantizer) and module.format.exponent_bits):
+        if is_dynamic or (isinstance(module, GridQuantizer) and not module.format.element.is_uniform):
             raise FxqError("A side file holds only calibrated integer grids. Export this scheme with format='qdq'.")
     for layer in all_layers(graph) if file_format == "ncnn" else ():
         formats = [getattr(own, "format", Format()) for own in (layer.weight_quantizer, layer.input.quantizer)]

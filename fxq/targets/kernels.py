@@ -140,7 +140,7 @@ class Kernel:
         return None
 
     def _takes(self, format: Format) -> bool:
-        return format.bits <= (self.bits or 8) and not format.exponent_bits
+        return format.element.integer_bits <= (self.bits or 8)
 
     def _suits(self, match: Match, format: Format) -> bool:
         """Whether a kernel that quantizes its own inputs should do so here."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.operators import AVERAGE_POOLS
 from fxq.ir.views import Operation, Variable
+from fxq.numerics.elements import two_to_a_byte
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import in_blocks
 from fxq.rewrite.pattern import Rule
@@ -87,12 +88,9 @@ def _store_codes(writer: Writer, layer: Layer, block: int) -> Any:
 
 
 def _packed(codes: Tensor, format: Format) -> Tensor:
-    """Bytes along the last axis. Of two codes that share one, the first takes the low half."""
+    """Unsigned bytes along the last axis."""
     unsigned = codes + 2 ** (_stored_bits(format) - 1) if format.symmetric else codes
-    if _stored_bits(format) == 8:
-        return unsigned
-    low, high = in_blocks(unsigned, 2).unbind(-1)
-    return low + 16 * high
+    return unsigned if _stored_bits(format) == 8 else two_to_a_byte(unsigned)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +141,7 @@ class _OnnxRuntime(Runtime):
 
     def stored_format(self, format: Format) -> Format:
         """On x86, it leaves float whatever shares a signed activation."""
-        return format if format.exponent_bits else Format(format.bits)
+        return Format(format.bits) if format.element.is_uniform else format
 
     def guarded_inputs(self, op: Operation) -> list[Variable]:
         """It would quantize a float weight on its own, and give these operators kernels that compute something else."""

@@ -32,7 +32,7 @@ def may_saturate(target: Any, layer: Layer, operands: Operands | None, has_kerne
     if not (target.saturates_pairs and operands and operands.activations) or layer.is_depthwise:  # those widen first
         return False
     weights, activations = operands.weights, operands.activations
-    is_int8 = all(own.bits == 8 and not (own.block or own.exponent_bits) for own in (weights, activations))
+    is_int8 = all(format.element.integer_bits == 8 and not format.block for format in (weights, activations))
     return is_int8 and weights.symmetric and (has_kernel or (operands.dynamic and layer.kind in target.integer_layers))
 
 

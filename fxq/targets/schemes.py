@@ -6,9 +6,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from fxq.errors import FxqError
+from fxq.numerics.elements import E4M3, E5M2
 from fxq.numerics.formats import Format
 
-_FLOAT8 = {"fp8": 4, "fp8-e5m2": 5}
+_FLOAT8 = {"fp8": E4M3, "fp8-e5m2": E5M2}
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Scheme:
 def named_scheme(name: str, weights: Format, activations: Format, blocked_weights: Format) -> Scheme:
     """The given formats, at the widths that `name` stands for."""
     if isinstance(name, str) and name in _FLOAT8:
-        float8: dict[str, Any] = {"bits": 8, "symmetric": True, "exponent_bits": _FLOAT8[name]}
+        float8: dict[str, Any] = {"bits": 8, "symmetric": True, "exponent_bits": _FLOAT8[name].exponent_bits}
         return Scheme(dataclasses.replace(weights, **float8), dataclasses.replace(activations, **float8))
     found = re.fullmatch(r"w(\d{1,2})(?:a(\d{1,2})(-dynamic)?)?", name) if isinstance(name, str) else None
     if not found or not all(2 <= int(bits) <= 16 for bits in found.groups()[:2] if bits):
@@ -57,8 +58,9 @@ def named_scheme(name: str, weights: Format, activations: Format, blocked_weight
 
 
 def name_of(scheme: Scheme) -> str:
-    if exponent_bits := scheme.weights.exponent_bits or (scheme.activations and scheme.activations.exponent_bits):
-        return next(name for name, own in _FLOAT8.items() if own == exponent_bits)
+    elements = [format.element for format in (scheme.weights, scheme.activations) if format]
+    if names := [name for element in elements for name in _FLOAT8 if _FLOAT8[name] is element]:
+        return names[0]
     activations = f"a{scheme.activations.bits}" if scheme.activations else ""
     return f"w{scheme.weights.bits}{activations}{'-dynamic' * scheme.dynamic}"
 

@@ -6,6 +6,7 @@ from typing import Any
 from fxq.ir import operators
 from fxq.ir.layers import layers_of
 from fxq.ir.views import Operation, Variable
+from fxq.numerics.elements import FLOAT8
 from fxq.numerics.formats import Format
 from fxq.rewrite.pattern import Pattern
 from fxq.targets.kernels import Kernel
@@ -23,7 +24,7 @@ class LayerKernel(Kernel):
     takes_float8: bool = False
 
     def _takes(self, format: Format) -> bool:
-        return super()._takes(format) or (self.takes_float8 and bool(format.exponent_bits))
+        return super()._takes(format) or (self.takes_float8 and format.element in FLOAT8)
 
 
 class _Residual(LayerKernel):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.views import Operation, Variable
+from fxq.numerics.elements import FLOAT8
 from fxq.numerics.formats import Format
 from fxq.rewrite.pattern import Pattern, Rule
 from fxq.targets.attention import IN_PARTS
@@ -30,7 +31,7 @@ def _is_fused(query: Variable, values: Variable, format: Format) -> bool:
     """Whether there is one kernel for attention of these sizes. Without it, quantized products are slower."""
     if len(query.shape) != 4 or query.shape[-1] != values.shape[-1] or None in (*query.shape, *values.shape):
         return False
-    if format.exponent_bits:
+    if format.element in FLOAT8:
         return query.shape[-1] in _FLOAT8_HEADS
     return query.shape[-1] in _INT8_HEADS and max(query.shape[-2], values.shape[-2]) <= _LONGEST_INT8_SEQUENCE
 
@@ -77,7 +78,7 @@ class _TensorRt(Runtime):
         return [replace(IN_PARTS, check=check)]
 
     def declines(self, layer: Layer, scheme: Scheme) -> str | None:
-        if not scheme.weights.exponent_bits or layer.kind not in ("conv", "conv_transpose"):
+        if scheme.weights.element not in FLOAT8 or layer.kind not in ("conv", "conv_transpose"):
             return None
         channels, taps = layer.weight.shape[:2], math.prod(layer.weight.shape[2:])
         is_fast = layer.groups == 1 and taps <= _MOST_FLOAT8_TAPS and min(channels) >= _FEWEST_FLOAT8_CHANNELS

@@ -61,7 +61,7 @@ class _Lookup(Kernel):
 
     def _declines(self, operands: Operands) -> str | None:
         weights = operands.weights
-        is_plain = weights.symmetric and weights.bits <= 8 and not (weights.block or weights.exponent_bits)
+        is_plain = weights.symmetric and weights.element.integer_bits <= 8 and not weights.block
         return None if is_plain else f"it does not take {weights}"
 
     def _write_rows(self, writer: Writer, table: Layer, indices: Any) -> Any:
