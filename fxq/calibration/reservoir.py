@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxq.execution.feeds import Feed, samples_in
-from fxq.execution.sample import cut, leading, pieces
+from fxq.execution.sample import cut, joined, leading, pieces
 from fxq.ir.graph import Graph
 
 _MOST_SAMPLES = 512
@@ -105,7 +105,7 @@ class Reservoir:
         typical = [feed for piece in sorted(self._kept) for feed in _without(graph, piece, extremes)]
         if len(typical) < min(len(self._kept), 2):  # the model takes only whole batches, and there are few
             return Sample([piece.feed for piece in sorted(self._kept)], [], self._size)
-        return Sample(typical, [extreme.feed for extreme in extremes], self._size)
+        return Sample(typical, joined(graph, (extreme.feed for extreme in extremes)), self._size)
 
     def _sort(self, graph: Graph) -> None:
         unsorted, self._unsorted, self._unsorted_bytes = self._unsorted, [], 0

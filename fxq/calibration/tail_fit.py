@@ -47,12 +47,12 @@ class TailFit:
         self._records = torch.zeros(2, channels)
 
     def __call__(self, values: Tensor, feed: Feed) -> None:
-        values = feed.by_sample(torch.atleast_2d(feed.without_padding(values).movedim(self._axis, -1))).cpu()
+        values = feed.by_sample(torch.atleast_2d(feed.without_padding(values).movedim(self._axis, -1)))
         sides = torch.stack([-values, values], 1)
         # Zeros make all rows as long, and belong to no tail.
-        self._largest.append(F.pad(sides.flatten(2), (0, self._length)).topk(self._length).values)
+        self._largest.append(F.pad(sides.flatten(2), (0, self._length)).topk(self._length).values.cpu())
         if values.numel() and values.shape[-1] == self._records.shape[1]:
-            self._records = self._records.maximum(sides.transpose(0, 1).flatten(1, -2).amax(1))
+            self._records = self._records.maximum(sides.transpose(0, 1).flatten(1, -2).amax(1).cpu())
 
     def tails(self, floor: float, ceiling: float) -> tuple[Tail, Tail]:
         """Below zero and above, on all ranks. Values beyond the two bounds make no difference.

@@ -19,7 +19,7 @@ from fxq.execution.executor import Executor
 from fxq.execution.feeds import samples_in
 from fxq.execution.figures import OutputError
 from fxq.execution.reference import Reference
-from fxq.execution.sample import example_samples, leading
+from fxq.execution.sample import example_samples, joined, leading
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers, layer_of
 from fxq.ir.views import Operation, passes_scale
@@ -44,7 +44,7 @@ class Tails:
         small = (site for site, values in sizes.items() if 1 < values * seen < _MOST_SEEN and _may_clip(site))
         fits = {site: _fit(site, sizes[site] * run, sizes[site] * seen) for site in small}
         if fits:
-            Executor(graph).observe(feeds, {site.output: fit for site, fit in fits.items()})
+            Executor(graph).observe(joined(graph, feeds), {site.output: fit for site, fit in fits.items()})
         self._by_tensor = {site.inputs[0].name: fit.tails(*coverable_range(site)) for site, fit in fits.items()}
 
     def make_headroom(self, graph: Graph, reference: Reference) -> bool:

@@ -1,5 +1,6 @@
 """From batches to feeds, and cutting those to size."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -56,27 +57,49 @@ def pieces(graph: Graph, feed: Feed, size: int) -> Iterator[Feed]:
 
 def cut(graph: Graph, feed: Feed, choices: Iterable[slice | list[int]]) -> list[Feed] | None:
     """A feed for each choice of samples, or None if the graph does not take them all."""
-    described, count = graph._signature.inputs, samples_in(feed)
-    if (
-        reads_offsets(graph)
-        or graph._derived(refers_to_rows, refers_to_rows)
-        or not (batch := described[0].axes.get(0))
-    ):
+    if (axes := _batch_axes(graph, feed)) is None:
         return None
-    axes = [
-        next((axis for axis, name in d.axes.items() if name == batch or (axis == 0 and len(t) == count)), None)
-        for d, t in zip(described, feed.inputs, strict=True)
-    ]
     cuts = [
         [t if axis is None else t[*[slice(None)] * axis, chosen] for t, axis in zip(feed.inputs, axes, strict=True)]
         for chosen in choices
     ]
-    try:
-        for inputs in cuts:
-            graph._signature.check(inputs)
-    except FxqError:
+    return [Feed.of(graph, inputs, feed.weight) for inputs in cuts] if all(_takes(graph, c) for c in cuts) else None
+
+
+def joined(graph: Graph, feeds: Iterable[Feed]) -> list[Feed]:
+    """Those that are alike but for their number of samples as one, where the graph allows that. It saves launches."""
+    groups: dict[object, list[Feed]] = defaultdict(list)
+    for feed in feeds:
+        is_stacked = set(_batch_axes(graph, feed) or ()) == {0}
+        groups[(feed.weight, *(t.shape[1:] for t in feed.inputs)) if is_stacked else feed].append(feed)
+    found = []
+    for first, *others in groups.values():
+        inputs = [torch.cat(parts) for parts in zip(*(f.inputs for f in (first, *others)), strict=True) if others]
+        found += [Feed.of(graph, inputs, first.weight)] if others and _takes(graph, inputs) else [first, *others]
+    return found
+
+
+def _batch_axes(graph: Graph, feed: Feed) -> list[int | None] | None:
+    """Of each input, or None if the samples cannot be parted."""
+    described, count = graph._signature.inputs, samples_in(feed)
+    if (
+        not (batch := described[0].axes.get(0))
+        or reads_offsets(graph)
+        or graph._derived(refers_to_rows, refers_to_rows)
+    ):
         return None
-    return [Feed.of(graph, inputs, feed.weight) for inputs in cuts]
+    return [
+        next((axis for axis, name in d.axes.items() if name == batch or (axis == 0 and len(t) == count)), None)
+        for d, t in zip(described, feed.inputs, strict=True)
+    ]
+
+
+def _takes(graph: Graph, inputs: Sequence[Tensor]) -> bool:
+    try:
+        graph._signature.check(inputs)
+    except FxqError:
+        return False
+    return True
 
 
 def resized(graph: Graph, tensors: Sequence[Tensor], sizes: Mapping[str, int]) -> Feed:

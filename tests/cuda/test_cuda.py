@@ -124,3 +124,12 @@ def test_cuda_sees_no_wait_in_a_training_step(scales):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert is_on_gpu(trainable) and all(parameter.grad.isfinite().all() for parameter in trainable.parameters())
+
+
+def test_the_waits_of_a_whole_call_do_not_grow_with_the_batches():
+    model, waits = SmallResNet().cuda(), []
+    for batches in (on_gpu(images(4)), on_gpu(images(4) * 8)):
+        with Counting() as counts:
+            fxq.quantize(model, batches, effort="fast")
+        waits.append(counts.waits)
+    assert waits[1] < 1.1 * waits[0]
