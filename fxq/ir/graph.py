@@ -353,5 +353,7 @@ class Graph(nn.Module):
             )
         super()._apply(fn, recurse)
         storage.retarget(self.module, probe.device)
-        self._stale = True  # the generated code names the device
+        if not self._stale:  # the generated code names the device, and `torch.compile` cannot generate it
+            self._stale = True
+            self._compiled()
         return self
