@@ -63,7 +63,7 @@ def check_export(model, quantized, path, *inputs, least_db=20, nearer_db=6, opti
     with torch.no_grad():
         to_float, to_simulation = sqnr(model(*inputs), actual), sqnr(quantized(*inputs), actual)
     assert to_float >= least_db
-    assert to_simulation >= to_float + nearer_db
+    assert to_simulation >= to_float + nearer_db, (to_simulation, to_float)
 
 
 def export_float(model, example, path, dynamic_shapes=None, **options):

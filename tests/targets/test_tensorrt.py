@@ -2,6 +2,7 @@
 
 import math
 
+import onnx
 import onnx_ir as ir
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 
 import fxq
 from fxq.export import float16
-from tests.support import Lambda, SmallResNet, check_export, images, mlp, noise, sqnr
+from tests.support import Lambda, SmallResNet, images, mlp, noise, sqnr
 from tests.targets.rules import File
 
 exhaustive = pytest.mark.exhaustive
@@ -25,7 +26,7 @@ def float_types(path):
 def test_what_is_not_quantized_is_float16(path):
     model, batches = SmallResNet(), images()
     quantized = fxq.quantize(model, batches, target="tensorrt", effort="fast")
-    check_export(model, quantized, path, batches[0], least_db=30, nearer_db=3, optimize=False)
+    check_in_float16(model, quantized, path, batches[0], least_db=30)
     assert float_types(path) == {Types.FLOAT16} and not fxq.verify(quantized, path, batches, samples=8).is_wrong
     quantized.export(path, float_type=torch.float32)
     assert float_types(path) == {Types.FLOAT}
@@ -36,6 +37,14 @@ def in_true_float16(path, *inputs):
     evaluator = ReferenceEvaluator(str(path))
     feeds = {name: tensor.numpy() for name, tensor in zip(evaluator.input_names, inputs, strict=True)}
     return torch.from_numpy(evaluator.run(None, feeds)[0])
+
+
+def check_in_float16(model, quantized, path, x, least_db=20):
+    """Not in ONNX Runtime, whose QuantizeLinear truncates float16 in 1.28 and before."""
+    quantized.export(path)
+    onnx.checker.check_model(path, full_check=True)
+    actual = in_true_float16(path, x)
+    assert sqnr(quantized(x), actual) - 3 >= sqnr(model(x), actual) >= least_db
 
 
 def types_of(path, operator):
@@ -158,7 +167,7 @@ def test_attention_is_quantized_where_it_is_fused(scheme, head, products, path):
 
     model, batches = Lambda(attend, query=nn.Linear(head, head), out=nn.Linear(head, 4)), noise(2, 2, 8, head)
     quantized = fxq.quantize(model, batches, target="tensorrt", scheme=scheme, effort="fast")
-    check_export(model, quantized, path, batches[0], nearer_db=3, optimize=False)
+    check_in_float16(model, quantized, path, batches[0])
     file = File(path)
     operands = [[file.dequantizer(node, port) for port in (0, 1)] for node in file.nodes("MatMul")]
     assert sum(all(own and own.input[0] not in file.stored for own in pair) for pair in operands) == products
