@@ -29,6 +29,8 @@ from fxq.targets.work import size
 _MOST_SEEN = 1 << 20  # values of a tensor in all the data; among more, a record's share of the error is too small
 _MOST_RUN, _FEWEST_SAMPLES = 1 << 22, 8  # values of all tensors, unless so few samples have more
 _NOTABLE = 0.2  # of the noise of rounding
+# What headroom may cost. Few of the samples that judge lie in a tail, so they show its price better than its gain.
+_PREMIUM_DB = 1.5
 _HEADROOM = 2 ** torch.linspace(0, 2, 25)
 _BOUNDED = ("clamp", "hardsigmoid", "sigmoid", "softmax", "tanh")
 
@@ -48,7 +50,7 @@ class Tails:
         self._by_tensor = {site.inputs[0].name: fit.tails(*coverable_range(site)) for site, fit in fits.items()}
 
     def make_headroom(self, graph: Graph, reference: Reference) -> bool:
-        """Widen ranges, if that raises the figures on fresh data. Returns whether it did."""
+        """Widen ranges, unless that clearly lowers the figures on fresh data. Returns whether it did."""
         if not (ranges := dict(self._wider_ranges(graph))):
             return False
         wider = graph._fork()
@@ -56,9 +58,9 @@ class Tails:
             wider.operations[name]._operator.set_range(*ends.to(graph.device))
         make_room_for_biases(all_layers(wider))
         before, after = (min(error.worst_db for error in self.errors(one, reference)) for one in (graph, wider))
-        if after > before:
+        if is_kept := after > before - _PREMIUM_DB:
             graph._become(wider)
-        return after > before
+        return is_kept
 
     def clipped(self, graph: Graph) -> list[tuple[Operation, Tail, Tail]]:
         """The quantizers at which clipping will count beside rounding."""
