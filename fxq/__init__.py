@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from fxq.model.trainable import TrainableModel
     from fxq.numerics.formats import Format
     from fxq.passes.protocol import Pass
+    from fxq.planning.kernels import Kernel
+    from fxq.planning.schemes import Scheme
     from fxq.rewrite.engine import normalize
     from fxq.rewrite.pattern import Pattern, Rule
-    from fxq.targets.kernels import Kernel
-    from fxq.targets.schemes import Scheme
     from fxq.targets.target import Target
 
 __all__ = [
@@ -61,7 +61,7 @@ __all__ = [
 _HOMES = {
     "Format": "numerics.formats",
     "Graph": "ir.graph",
-    "Kernel": "targets.kernels",
+    "Kernel": "planning.kernels",
     "Operation": "ir.views",
     "PartlyQuantizedModel": "model.quantized",
     "Pass": "passes.protocol",
@@ -69,7 +69,7 @@ _HOMES = {
     "QuantizedModel": "model.quantized",
     "Report": "analysis.report",
     "Rule": "rewrite.pattern",
-    "Scheme": "targets.schemes",
+    "Scheme": "planning.schemes",
     "Target": "targets.target",
     "TrainableModel": "model.trainable",
     "Variable": "ir.views",

@@ -22,10 +22,10 @@ from fxq.passes.equalization import Equalize
 from fxq.passes.gptq import Gptq
 from fxq.passes.protocol import Pass, Samples, ensure_plan, run_pass
 from fxq.passes.smoothquant import SmoothQuant
-from fxq.quant.overrides import Overrides, resolve_overrides
-from fxq.quant.placement import Placement
+from fxq.planning.overrides import Overrides, resolve_overrides
+from fxq.planning.placement import Placement
+from fxq.planning.schemes import Scheme
 from fxq.targets import target_from
-from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
 
 __all__ = ["place", "calibrate", "equalize", "smooth", "round_with_feedback", "correct_biases", "learn_rounding"]  # noqa: RUF022

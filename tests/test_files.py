@@ -39,7 +39,7 @@ def test_a_link_is_followed_and_a_private_file_stays_private(quantized, tmp_path
 
 
 def test_the_tensors_of_a_private_linked_graph_are_private_and_found(quantized, path, monkeypatch):
-    monkeypatch.setattr("fxq.export.onnx_model._MOST_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr("fxq.onnx.onnx_model._MOST_EMBEDDED_BYTES", 1000)
     (store := path.with_name("store")).mkdir()
     (store / "v1.onnx").touch(0o600)
     path.symlink_to(store / "v1.onnx")
@@ -57,7 +57,7 @@ def test_a_pipe_is_not_replaced(quantized, path):
 
 def test_each_export_removes_the_side_files_of_the_last(quantized, path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("fxq.export.onnx_model._MOST_EMBEDDED_BYTES", 1000)
+        patch.setattr("fxq.onnx.onnx_model._MOST_EMBEDDED_BYTES", 1000)
         quantized.export(path, format="ncnn")
     assert contents(path.parent).keys() == {"model.onnx", "model.onnx.data", "model.param", "model.bin", "model.table"}
     quantized.export(path, format="encodings")

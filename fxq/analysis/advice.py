@@ -10,8 +10,8 @@ from fxq.execution.reference import Reference
 from fxq.ir.graph import Graph
 from fxq.numerics.quantizers import Quantizer
 from fxq.passes.rescue import ruinous_layers
-from fxq.quant.ownership import Move, quantized_layers, quantizers_by_move
-from fxq.targets.work import products
+from fxq.planning.ownership import Move, quantized_layers, quantizers_by_move
+from fxq.planning.work import products
 
 _MOST_LAYERS = 5
 _LEAST_GAIN_DB = 1.0

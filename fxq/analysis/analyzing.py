@@ -33,7 +33,7 @@ from fxq.model.quantized import QuantizedModel
 from fxq.model.summary import float_parts
 from fxq.numerics.quantizers import GridQuantizer, WeightQuantizer
 from fxq.passes.rescue import noise_by_move
-from fxq.quant.ownership import (
+from fxq.planning.ownership import (
     input_sites,
     nearest_writer,
     quantized_layers,

@@ -26,12 +26,12 @@ from fxq.passes.bias_correction import CorrectBiases
 from fxq.passes.protocol import Samples, run_pass
 from fxq.passes.raising import Raised, Raiser, cheapest_first
 from fxq.passes.trials import fitted, split
-from fxq.quant.overrides import Overrides
-from fxq.quant.ownership import activation_quantizers_by_move, quantized_layers, quantizers_by_move
-from fxq.quant.placement import Placement
-from fxq.targets.schemes import Scheme, name_of
+from fxq.planning.overrides import Overrides
+from fxq.planning.ownership import activation_quantizers_by_move, quantized_layers, quantizers_by_move
+from fxq.planning.placement import Placement
+from fxq.planning.schemes import Scheme, name_of
+from fxq.planning.work import products
 from fxq.targets.target import Target
-from fxq.targets.work import products
 
 _RANKING_SAMPLES = 8
 _CORRECTING_SAMPLES = 32

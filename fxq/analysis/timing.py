@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fxq.ir.graph import Graph
-from fxq.quant.placement import without_quantizers
+from fxq.planning.placement import without_quantizers
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target
 
@@ -20,7 +20,7 @@ def runnable_format(target: Target) -> str:
 
 
 def export_float(graph: Graph, target: Target, path: Path, sizes: dict[str, int] | None = None) -> None:
-    from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
+    from fxq.onnx.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
 
     write_onnx(without_quantizers(graph), target, path, file_format=runnable_format(target), sizes=sizes)
 

@@ -12,7 +12,7 @@ from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.padding import may_be_mask
 from fxq.ir.graph import Graph
 from fxq.passes.rescue import noise_by_move
-from fxq.quant.costs import expected_costs
+from fxq.planning.costs import expected_costs
 
 _ADVISING_SAMPLES = 16
 _LEAST_TELLING_COST = 1e8  # products, or a millisecond; below that, the runtime's overhead decides

@@ -23,18 +23,18 @@ from fxq.errors import FxqError, first_line, some
 from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.sample import feeds_from, pieces, resized
-from fxq.export import float16, ncnn_files
-from fxq.export.comparing import Comparison, Results
-from fxq.export.divergence import Tapped, after_jumps
-from fxq.export.integer_outputs import Dequantizing
-from fxq.export.onnx_file import in_standard_operators, write_onnx
-from fxq.export.opsets import IR_VERSIONS
 from fxq.generative.checking import step_through
 from fxq.generative.stepping import DECODER, generates
 from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.model.quantized import QuantizedModel
 from fxq.model.summary import describe_float_regions
+from fxq.onnx import float16, ncnn_files
+from fxq.onnx.comparing import Comparison, Results
+from fxq.onnx.divergence import Tapped, after_jumps
+from fxq.onnx.integer_outputs import Dequantizing
+from fxq.onnx.onnx_file import in_standard_operators, write_onnx
+from fxq.onnx.opsets import IR_VERSIONS
 from fxq.targets.runtime import Runtime
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target

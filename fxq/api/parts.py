@@ -13,7 +13,7 @@ from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_pa
 from fxq.capture.tracing import Model, binder_for, device_of, module_types
 from fxq.errors import FxqError, suggest
 from fxq.model.quantized import PartlyQuantizedModel, QuantizedModel
-from fxq.quant.overrides import lies_within, matching_modules, overrides_by_part
+from fxq.planning.overrides import lies_within, matching_modules, overrides_by_part
 
 Pipeline = Callable[[Model, Iterator[Any], Binder, Recipe], QuantizedModel]
 

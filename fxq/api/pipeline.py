@@ -38,10 +38,10 @@ from fxq.model.trainable import TrainableModel
 from fxq.passes.protocol import Pass
 from fxq.passes.smoothquant import complete_smoothing
 from fxq.passes.trials import Step, refine
-from fxq.quant.overrides import Overrides, resolve_overrides
-from fxq.quant.placement import without_quantizers
+from fxq.planning.overrides import Overrides, resolve_overrides
+from fxq.planning.placement import without_quantizers
+from fxq.planning.schemes import Scheme
 from fxq.rewrite.engine import normalize
-from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
 from fxq.training.norms import NORM_MODES
 from fxq.training.preparing import Preparation

@@ -18,10 +18,10 @@ from fxq.errors import FxqError, check_choice, first_line
 from fxq.passes.efforts import EFFORTS, requested_steps, steps_of_effort
 from fxq.passes.protocol import Pass
 from fxq.passes.trials import Step
-from fxq.quant.overrides import Overrides, parse_overrides
-from fxq.quant.placement import Placement
+from fxq.planning.overrides import Overrides, parse_overrides
+from fxq.planning.placement import Placement
+from fxq.planning.schemes import Scheme
 from fxq.targets import target_from
-from fxq.targets.schemes import Scheme
 from fxq.targets.target import Target
 
 

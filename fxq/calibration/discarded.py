@@ -10,7 +10,7 @@ from fxq.ir.operators import CLAMPS
 from fxq.ir.queries import clamp_bounds
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer
-from fxq.targets import masks
+from fxq.planning import masks
 
 Bound = Tensor | float
 

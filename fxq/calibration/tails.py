@@ -24,7 +24,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers, layer_of
 from fxq.ir.views import Operation, passes_scale
 from fxq.numerics.formats import fit_grid
-from fxq.targets.work import size
+from fxq.planning.work import size
 
 _MOST_SEEN = 1 << 20  # values of a tensor in all the data; among more, a record's share of the error is too small
 _MOST_RUN, _FEWEST_SAMPLES = 1 << 22, 8  # values of all tensors, unless so few samples have more

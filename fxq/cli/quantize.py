@@ -143,7 +143,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _outputs(arguments: argparse.Namespace, file_format: str, parts: Collection[str]) -> list[Path]:
     """Every file that the command may write."""
-    from fxq.export.side_files import SUFFIXES  # importing the ONNX libraries takes seconds
+    from fxq.onnx.side_files import SUFFIXES  # importing the ONNX libraries takes seconds
 
     def each(path: Path) -> list[Path]:
         return [_for_part(path, part) for part in parts] or [path]

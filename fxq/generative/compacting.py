@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from fxq.export.writing import ANNOTATION
+from fxq.onnx.writing import ANNOTATION
 
 _PRODUCT, _ATTENTION = "MatMulNBits", "GroupQueryAttention"
 

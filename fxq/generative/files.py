@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fxq.execution.executor import Values
-from fxq.export.lowering import Lowering
-from fxq.export.markers import DOMAIN, Marker
-from fxq.export.onnx_model import finish_model, simplified
-from fxq.export.translation import spell
 from fxq.generative.caches import PAST
 from fxq.generative.operators import SPELLINGS, STANDARD_DOMAIN, marked
 from fxq.ir.graph import Graph
 from fxq.ir.plan import Plan
+from fxq.onnx.lowering import Lowering
+from fxq.onnx.markers import DOMAIN, Marker
+from fxq.onnx.onnx_model import finish_model, simplified
+from fxq.onnx.translation import spell
 from fxq.targets.target import Target
 
 _FIRST_STEP = "use_cache_branch"

@@ -12,10 +12,6 @@ from fxq._support.threads import exclusively
 from fxq.calibration.calibrator import activation_sites
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FolderWarning, FxqError, NotRunWarning, check_choice, warn
-from fxq.export import opsets
-from fxq.export.onnx_file import in_standard_operators, write_onnx
-from fxq.export.onnx_model import save_model
-from fxq.export.probes import first_probes
 from fxq.generative import norms
 from fxq.generative.attention import with_fused_attention
 from fxq.generative.caches import context_length, decoder_graph, encoder_graph
@@ -28,6 +24,10 @@ from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
 from fxq.generative.tokenizers import write_tokenizer
 from fxq.integer.modules import MisfitError, with_own_code
 from fxq.ir.graph import Graph
+from fxq.onnx import opsets
+from fxq.onnx.onnx_file import in_standard_operators, write_onnx
+from fxq.onnx.onnx_model import save_model
+from fxq.onnx.probes import first_probes
 from fxq.rewrite.engine import normalize
 from fxq.targets.target import Target
 

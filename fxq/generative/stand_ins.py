@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxq.export.markers import Marker
 from fxq.generative.operators import marked
 from fxq.ir.layers import Layer
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+from fxq.onnx.markers import Marker
 
 
 class StandIns:

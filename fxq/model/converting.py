@@ -15,12 +15,12 @@ from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, SpeedWarning, first_line, some, warn
 from fxq.execution.executor import Executor, release_weights
 from fxq.execution.meter import sqnr_between
-from fxq.export.probes import first_probes
 from fxq.integer.graphs import IntegerModel
 from fxq.integer.layers import UNPACKED, Packer
 from fxq.integer.modules import Integers, MisfitError, around_graph, with_own_code
 from fxq.ir import archive
 from fxq.ir.graph import Graph
+from fxq.onnx.probes import first_probes
 
 _SOURCE = "_fxq_source"
 _MARGIN_DB, _SAME_DB = 3.0, 35.0

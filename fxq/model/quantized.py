@@ -98,8 +98,8 @@ class QuantizedModel(nn.Module):
             FxqError: if the model cannot be written so, the tokenizer does not fit it, or the file fails its check.
                 An old file then stays.
         """
-        from fxq.export.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
         from fxq.generative.folders import write_folder
+        from fxq.onnx.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
 
         if names_folder(path):
             graph, skeleton = self._snapshot()

@@ -11,7 +11,7 @@ from fxq.ir.layers import Layer, all_layers
 from fxq.ir.plan import Choice, Plan
 from fxq.ir.views import Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.quant.costs import float_regions
+from fxq.planning.costs import float_regions
 from fxq.targets.target import Target
 
 _MOST_ERRORS = 8

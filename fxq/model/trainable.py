@@ -18,7 +18,7 @@ from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.model.mirroring import Mirror
 from fxq.model.quantized import QuantizedModel
-from fxq.quant.overrides import lies_within, matching_modules
+from fxq.planning.overrides import lies_within, matching_modules
 from fxq.training.baking import Deployment
 from fxq.training.captured import Captured
 from fxq.training.checkpoints import EarlierLayout, complete_model, default_centres

@@ -17,8 +17,8 @@ from fxq.passes.smoothquant import SmoothQuant
 from fxq.passes.trials import Step, Trials
 from fxq.passes.tying import Tie, parted
 from fxq.passes.widening import Widen
-from fxq.quant.overrides import Overrides
-from fxq.quant.placement import Placement
+from fxq.planning.overrides import Overrides
+from fxq.planning.placement import Placement
 
 EFFORTS = ("fast", "balanced", "best")
 

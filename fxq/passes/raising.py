@@ -10,11 +10,11 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.ir.views import Operation
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, GridQuantizer, WeightQuantizer
-from fxq.quant.costs import cost_in_float
-from fxq.quant.overrides import Overrides, resolve_overrides
-from fxq.quant.ownership import Move, input_sites, quantized_layers
-from fxq.quant.placement import Placement, without_quantizers
-from fxq.targets.schemes import Scheme
+from fxq.planning.costs import cost_in_float
+from fxq.planning.overrides import Overrides, resolve_overrides
+from fxq.planning.ownership import Move, input_sites, quantized_layers
+from fxq.planning.placement import Placement, without_quantizers
+from fxq.planning.schemes import Scheme
 
 Raised = Mapping[str, Scheme | None]  # by the name of the operation; None stands for float
 

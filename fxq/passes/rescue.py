@@ -12,11 +12,11 @@ from fxq.ir.graph import Graph
 from fxq.ir.views import Operation
 from fxq.passes.protocol import Pass, Samples
 from fxq.passes.raising import Raiser
-from fxq.quant.costs import cost_in_float
-from fxq.quant.overrides import Overrides
-from fxq.quant.ownership import Move, quantized_layers, quantizers_by_move
-from fxq.quant.placement import Placement
-from fxq.targets.schemes import Scheme
+from fxq.planning.costs import cost_in_float
+from fxq.planning.overrides import Overrides
+from fxq.planning.ownership import Move, quantized_layers, quantizers_by_move
+from fxq.planning.placement import Placement
+from fxq.planning.schemes import Scheme
 
 _MOST_LAYERS = 3
 _MOST_TIME = 0.3  # of the model's

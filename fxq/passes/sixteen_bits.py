@@ -8,11 +8,11 @@ from fxq.ir.graph import Graph
 from fxq.passes.protocol import Pass, Samples
 from fxq.passes.raising import Raiser, cheapest_first
 from fxq.passes.rescue import Rescue
-from fxq.quant.overrides import Overrides
-from fxq.quant.ownership import activation_quantizers_by_move, quantized_layers
-from fxq.quant.placement import Placement
-from fxq.targets.schemes import Scheme
-from fxq.targets.work import products
+from fxq.planning.overrides import Overrides
+from fxq.planning.ownership import activation_quantizers_by_move, quantized_layers
+from fxq.planning.placement import Placement
+from fxq.planning.schemes import Scheme
+from fxq.planning.work import products
 
 _AIM_DB = 28.0  # for the activations that stay narrow, by themselves
 

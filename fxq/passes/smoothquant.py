@@ -31,7 +31,7 @@ from fxq.passes.protocol import Samples
 from fxq.passes.splitting import split_outliers
 from fxq.passes.stretching import stretch, stretchable
 from fxq.passes.tying import untie
-from fxq.quant.placement import quantize_bias
+from fxq.planning.placement import quantize_bias
 
 _STRENGTHS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
 # The factor by which a layer's noise must fall to pay for one more operator, or for a copy of a tied weight.

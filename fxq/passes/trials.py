@@ -19,7 +19,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
 from fxq.passes.protocol import Pass, Samples, run_pass
-from fxq.targets.work import size
+from fxq.planning.work import size
 
 _MOST_HELD_OUT = 32
 _ENOUGH_TO_JUDGE = 16  # samples, if each has many outputs

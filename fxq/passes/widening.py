@@ -7,10 +7,10 @@ from fxq.execution.gains import predicted_noise
 from fxq.ir.graph import Graph
 from fxq.passes.protocol import Pass, Samples
 from fxq.passes.raising import Raiser
-from fxq.quant.overrides import Overrides
-from fxq.quant.ownership import quantized_layers
-from fxq.quant.placement import Placement
-from fxq.targets.schemes import at_least
+from fxq.planning.overrides import Overrides
+from fxq.planning.ownership import quantized_layers
+from fxq.planning.placement import Placement
+from fxq.planning.schemes import at_least
 
 
 class Widen(Pass):

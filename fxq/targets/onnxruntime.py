@@ -17,9 +17,9 @@ from fxq.ir.views import Operation, Variable
 from fxq.numerics.elements import two_to_a_byte
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import in_blocks
+from fxq.planning.kernels import Kernel, Match, Operands, Situation, Writer
 from fxq.rewrite.pattern import Rule
 from fxq.targets.integer_forms import RULES as INTEGER_FORMS
-from fxq.targets.kernels import Kernel, Match, Operands, Situation, Writer
 from fxq.targets.runtime import RUNTIMES, Runtime
 from fxq.targets.sessions import PlainSession, Session
 from fxq.targets.shorthand import layer_pattern

@@ -8,7 +8,7 @@ from fxq.ir.layers import Layer, layers_of
 from fxq.ir.plan import Choice, Plan
 from fxq.ir.views import Operation, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, GridQuantizer
-from fxq.targets.kernels import Kernel, Match, Operands, Situation
+from fxq.planning.kernels import Kernel, Match, Operands, Situation
 
 
 def survey(graph: Graph, target: Any, kept_float: Mapping[str, str]) -> Plan[Any]:

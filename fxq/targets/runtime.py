@@ -8,9 +8,9 @@ from fxq.errors import FxqError, first_line
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.formats import Format
+from fxq.planning.kernels import Kernel
+from fxq.planning.schemes import Scheme
 from fxq.rewrite.pattern import Rule
-from fxq.targets.kernels import Kernel
-from fxq.targets.schemes import Scheme
 from fxq.targets.sessions import PlainSession, Session
 
 

@@ -8,8 +8,8 @@ from fxq.ir.layers import layers_of
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.elements import FLOAT8
 from fxq.numerics.formats import Format
+from fxq.planning.kernels import Kernel
 from fxq.rewrite.pattern import Pattern
-from fxq.targets.kernels import Kernel
 
 _TYPES = {
     "conv": operators.CONVOLUTIONS,

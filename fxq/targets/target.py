@@ -13,10 +13,10 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Kind
 from fxq.ir.plan import Plan
 from fxq.numerics.formats import Format
-from fxq.targets.kernels import Kernel
+from fxq.planning.kernels import Kernel
+from fxq.planning.schemes import Scheme, name_of, named_scheme
 from fxq.targets.planning import survey
 from fxq.targets.runtime import RUNTIMES, Runtime
-from fxq.targets.schemes import Scheme, name_of, named_scheme
 from fxq.targets.shorthand import kernels_of_fields
 
 FILE_FORMATS = ("qdq", "encodings", "ncnn")

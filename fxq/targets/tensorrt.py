@@ -12,11 +12,11 @@ from fxq.ir.layers import Layer, layers_of
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.elements import FLOAT8
 from fxq.numerics.formats import Format
+from fxq.planning.attention import IN_PARTS
+from fxq.planning.kernels import Kernel, Match
+from fxq.planning.schemes import Scheme
 from fxq.rewrite.pattern import Pattern, Rule
-from fxq.targets.attention import IN_PARTS
-from fxq.targets.kernels import Kernel, Match
 from fxq.targets.runtime import RUNTIMES, Runtime
-from fxq.targets.schemes import Scheme
 from fxq.targets.sessions import EditedSession, Session, round_to_float16
 from fxq.targets.shorthand import LayerKernel
 from fxq.targets.target import Target

@@ -18,8 +18,8 @@ from fxq.ir.layers import all_layers, layer_of, unquantized
 from fxq.ir.queries import locate
 from fxq.ir.views import Variable
 from fxq.passes.smoothquant import smoothing_steps
-from fxq.quant.ownership import input_sites
-from fxq.quant.placement import prefer_channels_last
+from fxq.planning.ownership import input_sites
+from fxq.planning.placement import prefer_channels_last
 from fxq.rewrite.engine import normalize
 from fxq.rewrite.identities import DROPOUTS
 from fxq.training.quantizers import TrainableBias, TrainableWeight, Twin

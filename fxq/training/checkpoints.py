@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layer_of
 from fxq.ir.views import Operation
-from fxq.quant.fixed_matrices import FIXED_MATRIX
-from fxq.quant.ownership import input_sites
+from fxq.planning.fixed_matrices import FIXED_MATRIX
+from fxq.planning.ownership import input_sites
 from fxq.training.quantizers import Switchable, TrainableWeight
 from fxq.training.twins import Twins, quantizer_name
 

@@ -9,7 +9,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.passes.smoothquant import smoothing_steps
-from fxq.quant.ownership import input_sites
+from fxq.planning.ownership import input_sites
 from fxq.training.quantizers import TrainableActivation, TrainableBias, TrainableDynamic, TrainableWeight, Twin
 
 VECTOR_NAMES = {"sub": "centre", "mul": "smoothing"}  # of a smoothing step's, on the twin after it

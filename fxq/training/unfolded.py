@@ -16,7 +16,7 @@ from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation, Variable
 from fxq.passes.smoothquant import smoothing_steps
-from fxq.quant.ownership import input_sites
+from fxq.planning.ownership import input_sites
 from fxq.rewrite.batch_norm import gain_and_shift
 from fxq.rewrite.folding import scaled_weight
 from fxq.rewrite.identities import DROPOUTS

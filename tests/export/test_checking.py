@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxq
-from fxq.export import translation
+from fxq.onnx import translation
 from tests.support import Lambda, check_export, images, mlp, noise, run, small_bert, sqnr, tokens
 
 aten = torch.ops.aten

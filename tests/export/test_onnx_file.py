@@ -147,13 +147,13 @@ def test_skipping_the_exporters_second_trace_changes_no_result(case, monkeypatch
     model, batches = case()
     quantized = fxq.quantize(model, batches, effort="fast")
     quantized.export(path)
-    monkeypatch.setattr("fxq.export.translation._survives", lambda target, table: False)
+    monkeypatch.setattr("fxq.onnx.translation._survives", lambda target, table: False)
     quantized.export(public := path.with_name("public.onnx"))
     torch.testing.assert_close(run(path, batches[0]), run(public, batches[0]), rtol=0, atol=0)
 
 
 def test_a_large_model_keeps_its_tensors_beside_the_file(monkeypatch, path):
-    monkeypatch.setattr("fxq.export.onnx_model._MOST_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr("fxq.onnx.onnx_model._MOST_EMBEDDED_BYTES", 1000)
     model, batches = mlp(64, 64, 8), noise(8, 64)
     quantized = fxq.quantize(model, batches, effort="fast")
     for _ in range(2):  # the second time over the first

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxq
-from fxq.quant.placement import without_quantizers
+from fxq.planning.placement import without_quantizers
 from tests.support import Lambda, check_export, images, kernels, node_types, sqnr, uneven
 
 

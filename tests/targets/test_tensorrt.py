@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import fxq
-from fxq.export import float16
+from fxq.onnx import float16
 from tests.support import Lambda, SmallResNet, images, mlp, noise, sqnr
 from tests.targets.rules import File
 

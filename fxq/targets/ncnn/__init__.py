@@ -5,9 +5,9 @@ from pathlib import Path
 
 from fxq.ir.layers import Layer
 from fxq.numerics.formats import Format
+from fxq.planning.schemes import Scheme
 from fxq.targets.ncnn.session import NcnnSession
 from fxq.targets.runtime import RUNTIMES, Runtime
-from fxq.targets.schemes import Scheme
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target
 

@@ -9,12 +9,12 @@ from fxq.ir.layers import Layer
 from fxq.ir.operators import AVERAGE_POOLS
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.formats import Format
+from fxq.planning.kernels import Kernel
+from fxq.planning.schemes import Scheme
+from fxq.planning.size_only import size_only_operations
 from fxq.rewrite.pattern import Rule
-from fxq.targets.beforehand import known_beforehand
-from fxq.targets.kernels import Kernel
 from fxq.targets.qnn import forms, kernels, simulator
 from fxq.targets.runtime import RUNTIMES, Runtime
-from fxq.targets.schemes import Scheme
 from fxq.targets.sessions import Session
 from fxq.targets.target import Target
 
@@ -56,7 +56,7 @@ class _Npu(Runtime):
 
     def takes_indices(self, op: Operation) -> bool:
         if op.type == "index":
-            return all(own.is_constant or own.producer in known_beforehand(op.graph) for own in op.inputs[1:])  # type: ignore[arg-type]
+            return all(own.is_constant or own.producer in size_only_operations(op.graph) for own in op.inputs[1:])  # type: ignore[arg-type]
         return op.type in _ON_INDICES or passes_scale(op)
 
     def guarded_inputs(self, op: Operation) -> list[Variable]:

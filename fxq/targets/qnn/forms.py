@@ -10,9 +10,9 @@ import torch
 from fxq.ir.operators import CLAMPS
 from fxq.ir.queries import clamp_bounds
 from fxq.ir.views import Operation, Variable, passes_scale
+from fxq.planning.attention import IN_PARTS
+from fxq.planning.masks import MASKED
 from fxq.rewrite.pattern import Pattern, Rule, call
-from fxq.targets.attention import IN_PARTS
-from fxq.targets.masks import MASKED
 from fxq.targets.qnn.kernels import COPYING, FIXED_RANGES
 
 _BINARY = ("add", "sub", "mul", "div", "eq", "ge", "gt", "le", "lt", "ne")

@@ -11,9 +11,9 @@ from torch import Tensor
 from fxq.ir.layers import Layer, layers_of, unquantized
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.formats import Format
+from fxq.planning.kernels import Kernel, Match, Operands, Situation, Writer
+from fxq.planning.masks import only_softmax_reads
 from fxq.rewrite.pattern import Pattern
-from fxq.targets.kernels import Kernel, Match, Operands, Situation, Writer
-from fxq.targets.masks import only_softmax_reads
 from fxq.targets.shorthand import LayerKernel, check_operator, layer_pattern
 from fxq.targets.target import Target
 
