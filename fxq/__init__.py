@@ -7,28 +7,30 @@ from fxq.errors import AccuracyWarning, FxqError
 
 if TYPE_CHECKING:
     from fxq import stages
-    from fxq.analysis.analyzing import analyze
     from fxq.analysis.report import Report
-    from fxq.analysis.verifying import Verification, verify
+    from fxq.api.analyzing import analyze
     from fxq.api.pipeline import prepare_qat, quantize
+    from fxq.api.quantized import PartlyQuantizedModel, QuantizedModel
+    from fxq.api.saving import load
+    from fxq.api.targets import Target
+    from fxq.api.trainable import TrainableModel
+    from fxq.api.verifying import Verification, verify
     from fxq.capture.recording import record
     from fxq.capture.tracing import trace
     from fxq.ir.graph import Graph
     from fxq.ir.operators import register_operator
     from fxq.ir.views import Operation, Variable
-    from fxq.model.quantized import PartlyQuantizedModel, QuantizedModel
-    from fxq.model.saving import load
-    from fxq.model.trainable import TrainableModel
     from fxq.numerics.formats import Format
     from fxq.passes.protocol import Pass
+    from fxq.planning.backend import Backend
     from fxq.planning.kernels import Kernel
     from fxq.planning.schemes import Scheme
     from fxq.rewrite.engine import normalize
     from fxq.rewrite.pattern import Pattern, Rule
-    from fxq.targets.target import Target
 
 __all__ = [
     "AccuracyWarning",
+    "Backend",
     "Format",
     "FxqError",
     "Graph",
@@ -59,30 +61,31 @@ __all__ = [
 
 # Names load on first use, so that `import fxq` and `fxq --help` do not wait for PyTorch.
 _HOMES = {
+    "Backend": "planning.backend",
     "Format": "numerics.formats",
     "Graph": "ir.graph",
     "Kernel": "planning.kernels",
     "Operation": "ir.views",
-    "PartlyQuantizedModel": "model.quantized",
+    "PartlyQuantizedModel": "api.quantized",
     "Pass": "passes.protocol",
     "Pattern": "rewrite.pattern",
-    "QuantizedModel": "model.quantized",
+    "QuantizedModel": "api.quantized",
     "Report": "analysis.report",
     "Rule": "rewrite.pattern",
     "Scheme": "planning.schemes",
-    "Target": "targets.target",
-    "TrainableModel": "model.trainable",
+    "Target": "api.targets",
+    "TrainableModel": "api.trainable",
     "Variable": "ir.views",
-    "Verification": "analysis.verifying",
-    "analyze": "analysis.analyzing",
-    "load": "model.saving",
+    "Verification": "api.verifying",
+    "analyze": "api.analyzing",
+    "load": "api.saving",
     "normalize": "rewrite.engine",
     "prepare_qat": "api.pipeline",
     "quantize": "api.pipeline",
     "record": "capture.recording",
     "register_operator": "ir.operators",
     "trace": "capture.tracing",
-    "verify": "analysis.verifying",
+    "verify": "api.verifying",
 }
 
 

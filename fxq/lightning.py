@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fxq._support.files import PathLike, writable
 from fxq.api.pipeline import prepare_qat
+from fxq.api.trainable import TrainableModel
 from fxq.errors import FxqError, suggest
-from fxq.model.trainable import TrainableModel
 from fxq.training.norms import is_frozen, norms_of
 
 __all__ = ["QuantizationAwareTraining"]

@@ -10,23 +10,23 @@ from typing import Any
 
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
+from fxq.api.targets import DEFAULT_TARGET, TargetLike, backend_for
 from fxq.calibration.calibrator import calibrate
 from fxq.calibration.reservoir import Reservoir
 from fxq.execution.executor import Executor
 from fxq.execution.sample import feeds_from
+from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.passes.adaround import DEFAULT_STEPS, AdaRound
 from fxq.passes.balancing import Together
 from fxq.passes.bias_correction import CorrectBiases
 from fxq.passes.equalization import Equalize
 from fxq.passes.gptq import Gptq
-from fxq.passes.protocol import Pass, Samples, ensure_plan, run_pass
+from fxq.passes.protocol import Pass, Samples, run_pass
 from fxq.passes.smoothquant import SmoothQuant
 from fxq.planning.overrides import Overrides, resolve_overrides
-from fxq.planning.placement import Placement
+from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme
-from fxq.targets import target_from
-from fxq.targets.target import Target
 
 __all__ = ["place", "calibrate", "equalize", "smooth", "round_with_feedback", "correct_biases", "learn_rounding"]  # noqa: RUF022
 
@@ -36,7 +36,7 @@ __all__ = ["place", "calibrate", "equalize", "smooth", "round_with_feedback", "c
 def place(
     graph: Graph,
     *,
-    target: str | Target = "onnxruntime",
+    target: TargetLike = DEFAULT_TARGET,
     scheme: str | Scheme = "w8a8",
     overrides: Overrides | None = None,
 ) -> None:
@@ -45,8 +45,10 @@ def place(
     Raises:
         FxqError: if the graph is quantized already, has nothing to quantize, or does not suit the target.
     """
-    target = target_from(target)
-    Placement(target, target._scheme(scheme)).apply(graph, resolve_overrides(graph, overrides, target))
+    planner = Planner(backend := backend_for(target), backend._scheme(scheme))
+    overridden = resolve_overrides(graph, overrides, backend)
+    compute_in_float32(graph)
+    planner.place(graph, planner.rewrite(graph, overridden))
 
 
 def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
@@ -93,7 +95,6 @@ def learn_rounding(graph: Graph, batches: Iterable[Any], *, steps: int = DEFAULT
 def _run(work: Pass, graph: Graph, batches: Iterable[Any]) -> bool:
     if isinstance(batches, Samples):
         return run_pass(work, graph, batches)
-    ensure_plan(graph)
     reservoir, executor, observers = Reservoir(), Executor(graph), work._calibration_observers(graph)
     for feed in feeds_from(graph, batches):
         reservoir.add(graph, feed)

@@ -37,7 +37,7 @@ class Advice:
 
 def measured_advice(graph: Graph, feeds: Sequence[Feed], noise: Mapping[Move, float]) -> Advice | None:
     """What it gains to switch off the quantizers of the layers that `noise` blames. None if there is nothing to try."""
-    if (plan := graph.plan) and not plan.target._runtime.has_float:
+    if (plan := graph.plan) and not plan.backend._has_float:
         return None
     layers = quantized_layers(graph)
     unnamed = [op.name for op in layers if not op.module]

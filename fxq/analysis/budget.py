@@ -26,12 +26,12 @@ from fxq.passes.bias_correction import CorrectBiases
 from fxq.passes.protocol import Samples, run_pass
 from fxq.passes.raising import Raised, Raiser, cheapest_first
 from fxq.passes.trials import fitted, split
+from fxq.planning.backend import Backend
 from fxq.planning.overrides import Overrides
 from fxq.planning.ownership import activation_quantizers_by_move, quantized_layers, quantizers_by_move
-from fxq.planning.placement import Placement
+from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme, name_of
 from fxq.planning.work import products
-from fxq.targets.target import Target
 
 _RANKING_SAMPLES = 8
 _CORRECTING_SAMPLES = 32
@@ -65,14 +65,14 @@ def meet_budget(
     graph: Graph,
     sample: Sample,
     budget: Budget,
-    placement: Placement,
+    planner: Planner,
     overrides: Overrides | None,
 ) -> list[OutputError]:
     """Change a refined graph in place, and return its errors. Layers that the user overrode stay as they are."""
-    search = _Search(graph, sample, budget, placement, overrides)
+    search = _Search(graph, sample, budget, planner, overrides)
     raised: Raised = {}
     start = best = search.measure(graph)
-    for level in [] if start.meets(budget) else _levels(placement.target, placement.scheme):
+    for level in [] if start.meets(budget) else _levels(planner.backend, planner.scheme):
         raised, best = search.climb(raised, level)
         if best.meets(budget):
             break
@@ -94,9 +94,9 @@ def meet_budget(
 
 class _Search:
     def __init__(
-        self, graph: Graph, sample: Sample, budget: Budget, placement: Placement, overrides: Overrides | None
+        self, graph: Graph, sample: Sample, budget: Budget, planner: Planner, overrides: Overrides | None
     ) -> None:
-        self.budget, self._raiser = budget, Raiser(graph, placement, overrides, sample.feeds)
+        self.budget, self._raiser = budget, Raiser(graph, planner, overrides, sample.feeds)
         self._sample, held_out = split(graph, sample)
         self._reference, self._fitted = Reference(graph, self._sample.survey(held_out)), fitted(self._sample, held_out)
         self._tails, self._float_score = Tails(graph, self._sample), self._score(self._raiser.in_float)
@@ -149,12 +149,12 @@ class _Search:
         return sum(scores) / len(scores)
 
 
-def _levels(target: Target, scheme: Scheme) -> list[Scheme | None]:
+def _levels(backend: Backend, scheme: Scheme) -> list[Scheme | None]:
     """The wider schemes that still run on the target's kernels, and then float if it has that."""
     names = ("w8a8", "w8a16", "w16a16") if scheme.activations and not scheme.dynamic else ("w8",)
-    offered = [target._scheme(name) for name in names if target.schemes is None or name in target.schemes]
-    wider = [own for own in offered if _width(scheme) < _width(own) and _width(own)[0] <= target.kernel_bits]
-    return [*wider, None] if target._runtime.has_float else [*wider]
+    offered = [backend._scheme(name) for name in names if name in (backend._scheme_names() or names)]
+    wider = [own for own in offered if _width(scheme) < _width(own) and _width(own)[0] <= backend._most_bits]
+    return [*wider, None] if backend._has_float else [*wider]
 
 
 def _width(scheme: Scheme) -> tuple[int, int]:

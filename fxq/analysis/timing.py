@@ -8,21 +8,21 @@ from pathlib import Path
 from torch import Tensor
 
 from fxq.ir.graph import Graph
-from fxq.planning.placement import without_quantizers
-from fxq.targets.sessions import Session
-from fxq.targets.target import Target
+from fxq.onnx.backend import OnnxBackend
+from fxq.onnx.sessions import Session
+from fxq.planning.insertion import without_quantizers
 
 _ROUNDS, _MOST_SECONDS = 21, 5.0
 
 
-def runnable_format(target: Target) -> str:
-    return "ncnn" if target.runtime == "ncnn" else "qdq"
+def runnable_format(backend: OnnxBackend) -> str:
+    return "ncnn" if backend.target.runtime == "ncnn" else "qdq"
 
 
-def export_float(graph: Graph, target: Target, path: Path, sizes: dict[str, int] | None = None) -> None:
+def export_float(graph: Graph, backend: OnnxBackend, path: Path, sizes: dict[str, int] | None = None) -> None:
     from fxq.onnx.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
 
-    write_onnx(without_quantizers(graph), target, path, file_format=runnable_format(target), sizes=sizes)
+    write_onnx(without_quantizers(graph), backend, path, file_format=runnable_format(backend), sizes=sizes)
 
 
 def latencies(sessions: Sequence[Session], inputs: Sequence[Tensor]) -> list[float]:

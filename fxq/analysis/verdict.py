@@ -41,7 +41,7 @@ def warn_if_inaccurate(graph: Graph, sample: Sample, errors: Sequence[OutputErro
 
 def warn_if_no_faster(graph: Graph) -> None:
     """For a model whose activations are quantized, which is done for speed, and a runtime whose costs are known."""
-    if not ((plan := graph.plan) and plan.target._runtime.runs_here and activation_sites(graph)):
+    if not ((plan := graph.plan) and getattr(plan.backend, "runs_here", False) and activation_sites(graph)):
         return
     planned, in_float = expected_costs(graph, plan)
     if planned >= in_float > _LEAST_TELLING_COST:

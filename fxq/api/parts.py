@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from fxq.api.quantized import PartlyQuantizedModel, QuantizedModel
 from fxq.api.recipe import Recipe
 from fxq.capture.batches import Binder
 from fxq.capture.ends import BOTH_ENDS
 from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_parts_replaced
 from fxq.capture.tracing import Model, binder_for, device_of, module_types
 from fxq.errors import FxqError, suggest
-from fxq.model.quantized import PartlyQuantizedModel, QuantizedModel
 from fxq.planning.overrides import lies_within, matching_modules, overrides_by_part
 
 Pipeline = Callable[[Model, Iterator[Any], Binder, Recipe], QuantizedModel]

@@ -17,7 +17,10 @@ from fxq.analysis.budget import Budget, meet_budget
 from fxq.analysis.capture_check import check_capture
 from fxq.analysis.verdict import warn_if_constant, warn_if_inaccurate, warn_if_no_faster
 from fxq.api.parts import Pipeline, run_on_parts
+from fxq.api.quantized import PartlyQuantizedModel, QuantizedModel
 from fxq.api.recipe import Recipe
+from fxq.api.targets import DEFAULT_TARGET, TargetLike
+from fxq.api.trainable import TrainableModel
 from fxq.calibration.first_pass import FirstPass
 from fxq.capture.adapters import merged
 from fxq.capture.axes import Axes, DynamicShapes
@@ -33,16 +36,13 @@ from fxq.execution.executor import Observers
 from fxq.execution.sample import pieces
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
-from fxq.model.quantized import PartlyQuantizedModel, QuantizedModel
-from fxq.model.trainable import TrainableModel
 from fxq.passes.protocol import Pass
 from fxq.passes.smoothquant import complete_smoothing
 from fxq.passes.trials import Step, refine
+from fxq.planning.insertion import without_quantizers
 from fxq.planning.overrides import Overrides, resolve_overrides
-from fxq.planning.placement import without_quantizers
 from fxq.planning.schemes import Scheme
 from fxq.rewrite.engine import normalize
-from fxq.targets.target import Target
 from fxq.training.norms import NORM_MODES
 from fxq.training.preparing import Preparation
 from fxq.training.quantizers import SCALE_MODES
@@ -58,7 +58,7 @@ def quantize(
     model: Model,
     batches: Iterable[Any],
     *,
-    target: str | Target = "onnxruntime",
+    target: TargetLike = DEFAULT_TARGET,
     scheme: str | Scheme = "w8a8",
     effort: str = "balanced",
     passes: Sequence[Pass | str] = (),
@@ -85,7 +85,7 @@ def quantize(
         model: an `nn.Module`, a `torch.fx.GraphModule`, an `ExportedProgram` or a `Graph`.
         batches: typical inputs, about 100 samples, read once. A batch is a tensor, an array, a tuple or list of
             arguments, or a mapping of keyword arguments. Labels are dropped.
-        target: the runtime, by name or as a `Target`.
+        target: the runtime, by name, as a `Target` or as a `Backend`.
         scheme: `w<bits>a<bits>`, `w<bits>` for weights only, `w8a8-dynamic`, `fp8`, `fp8-e5m2`, or a `Scheme`.
         effort: "fast" only calibrates; "balanced" adds equalization, SmoothQuant and GPTQ; "best" adds AdaRound.
         passes: further ones, tried after the effort's: `Pass` instances, or the names of built-in ones.
@@ -200,7 +200,10 @@ def _calibrated(
         graph.extensions |= {EXTENSION: list(map(list, dataclasses.astuple(bind.pixels)))} if bind.pixels else {}
         compute_in_float32(graph)
         normalize(graph)
-        recipe.placement.apply(graph, resolve_overrides(graph, recipe.overrides, recipe.placement.target))
+        planner = recipe.planner
+        overridden = resolve_overrides(graph, recipe.overrides, planner.backend)
+        # Training runs the user's code, which a rewrite of the graph would not reach.
+        planner.place(graph, overridden if recipe.for_training else planner.rewrite(graph, overridden))
         return graph
 
     def observers(graph: Graph) -> Observers:
@@ -223,7 +226,7 @@ def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Rec
     errors = refine(graph, sample, steps, headroom=headroom)
     if has_budget:
         budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop, headroom)
-        errors = meet_budget(graph, sample, budget, recipe.placement, recipe.overrides)
+        errors = meet_budget(graph, sample, budget, recipe.planner, recipe.overrides)
     if not recipe.for_training:  # training is the remedy
         warn_if_inaccurate(graph, sample, errors, recipe.effort)
         warn_if_no_faster(graph)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxq.api.targets import DEFAULT_TARGET, TargetLike, backend_for
 from fxq.calibration.ranges import METHODS
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Select
@@ -19,15 +20,13 @@ from fxq.passes.efforts import EFFORTS, requested_steps, steps_of_effort
 from fxq.passes.protocol import Pass
 from fxq.passes.trials import Step
 from fxq.planning.overrides import Overrides, parse_overrides
-from fxq.planning.placement import Placement
+from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme
-from fxq.targets import target_from
-from fxq.targets.target import Target
 
 
 @dataclass(frozen=True)
 class Recipe:
-    target: str | Target = "onnxruntime"
+    target: TargetLike = DEFAULT_TARGET
     scheme: str | Scheme = "w8a8"
     effort: str = "balanced"
     passes: Sequence[Pass | str] = ()
@@ -58,17 +57,17 @@ class Recipe:
         return Recipe(**options, for_training=for_training)
 
     @property
-    def placement(self) -> Placement:
-        target = target_from(self.target)
-        return Placement(target, target._scheme(self.scheme), self.for_training, self.ends, self.integer_outputs)
+    def planner(self) -> Planner:
+        backend = backend_for(self.target)
+        return Planner(backend, backend._scheme(self.scheme), self.ends, self.integer_outputs)
 
     def refinements(self) -> list[Step]:
         """Fresh ones, since a pass remembers what it has observed."""
-        effort = steps_of_effort(self.effort, self.ranges, self.steps, self.placement, self.overrides)
+        effort = steps_of_effort(self.effort, self.ranges, self.steps, self.planner, self.overrides, self.for_training)
         return effort + requested_steps(self.passes, for_training=self.for_training)
 
     def __post_init__(self) -> None:
-        parse_overrides(self.overrides, self.placement.target)
+        parse_overrides(self.overrides, self.planner.backend)
         requested_steps(self.passes, for_training=self.for_training)
         check_choice("effort", self.effort, EFFORTS)
         check_choice("range method", "minmax" if self.ranges is None else self.ranges, METHODS)
@@ -103,7 +102,7 @@ class Recipe:
             Pixels.of(self.pixels)
         if (self.pixels is not None or self.integer_outputs) and (self.submodules is not None or self.for_training):
             raise FxqError("pixels and integer_outputs are for `quantize` of a whole model. Leave them out here.")
-        scheme = self.placement.scheme
+        scheme = self.planner.scheme
         calibrated = None if scheme.dynamic else scheme.activations
         if self.integer_outputs and not (calibrated and calibrated.element.is_uniform):
             raise FxqError("integer_outputs needs a scheme with calibrated integer activations, such as 'w8a8'.")

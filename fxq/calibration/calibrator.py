@@ -209,7 +209,7 @@ def fit_weight(layer: Layer, *, clip: bool) -> None:
 def _wants_unbiased_scale(layer: Layer) -> bool:
     quantizer = layer.weight_quantizer
     is_free = quantizer is not None and quantizer.format.has_free_channel_scales
-    return is_free and layer.kind == "conv" and not layer.is_helper and layer.op._choice._saturates
+    return is_free and layer.kind == "conv" and not layer.is_helper and layer.op._choice.saturates
 
 
 def make_room_for_biases(layers: Iterable[Layer]) -> None:

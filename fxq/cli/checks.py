@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fxq._support.files import writable
-from fxq.analysis.analyzing import analyze
-from fxq.analysis.verifying import verify
+from fxq.api.analyzing import analyze
+from fxq.api.quantized import QuantizedModel
+from fxq.api.saving import load
+from fxq.api.verifying import verify
 from fxq.capture.tracing import binder_for
 from fxq.cli.data import DataOptions, data_files, read_data
 from fxq.cli.models import Source, files_named_by, folder_of, is_published, load_callable, load_model
 from fxq.cli.overwriting import Inputs
 from fxq.errors import FxqError
 from fxq.execution.figures import OutputError
-from fxq.model.quantized import QuantizedModel
-from fxq.model.saving import load
 
 _FAILED = 3
 

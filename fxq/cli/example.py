@@ -12,7 +12,7 @@ from fxq._support.extras import require
 from fxq._support.files import writable
 from fxq.analysis.timing import export_float, latencies, megabytes
 from fxq.api.pipeline import quantize
-from fxq.targets import DEFAULT_TARGET
+from fxq.api.targets import BACKENDS, DEFAULT_TARGET
 
 _WIDTH, _EPOCHS, _BATCH_SIZE = 64, 5, 32
 
@@ -62,9 +62,9 @@ def run_example(arguments: argparse.Namespace) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         paths = {"float": Path(folder, "float.onnx"), "int8": output or Path(folder, "int8.onnx")}
-        export_float(quantized.graph, quantized._target, paths["float"])
+        export_float(quantized.graph, quantized._backend, paths["float"])
         quantized.export(paths["int8"])
-        sessions = [DEFAULT_TARGET._runtime.open(path) for path in paths.values()]
+        sessions = [BACKENDS[DEFAULT_TARGET].open(path) for path in paths.values()]
         print(f"\nIn ONNX Runtime, on {len(labels[test])} other digits; latency for a batch of 64:")
         print(f"{'':6}{'accuracy':>10}{'size':>11}{'latency':>11}")
         for (name, path), run, latency in zip(paths.items(), sessions, latencies(sessions, [images[:64]]), strict=True):

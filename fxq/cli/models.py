@@ -14,12 +14,13 @@ import torch
 from torch import nn
 
 from fxq._support.extras import require
+from fxq.api.targets import Target
 from fxq.capture.tracing import Model
 from fxq.cli.pretrained import Pretrained
 from fxq.cli.reading import Reading
 from fxq.errors import FxqError, first_line, suggest
 from fxq.passes.protocol import Pass
-from fxq.targets.target import Target
+from fxq.planning.backend import Backend
 
 _FORMS = "package.module:callable, file.py:callable, file.pt2, timm:NAME or hf:NAME"
 
@@ -73,8 +74,8 @@ def load_callable(spec: str) -> Callable[..., Any]:
     return _load(spec, "callable", callable)
 
 
-def load_target(spec: str) -> Target:
-    return _load(spec, "Target", lambda value: isinstance(value, Target))
+def load_target(spec: str) -> Target | Backend:
+    return _load(spec, "Target or Backend", lambda value: isinstance(value, Target | Backend))
 
 
 def load_pass(spec: str) -> Pass:

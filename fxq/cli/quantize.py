@@ -17,6 +17,8 @@ from fxq._support.files import PathLike, names_folder, writable_folder
 from fxq._support.manifest import Manifest
 from fxq.analysis.timing import export_float, latencies, megabytes
 from fxq.api.pipeline import quantize
+from fxq.api.quantized import QuantizedModel
+from fxq.api.targets import backend_for
 from fxq.cli.data import DataOptions, data_files, read_data
 from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_pass, load_target
 from fxq.cli.overwriting import Inputs
@@ -36,9 +38,7 @@ from fxq.generative.caches import cache_shapes
 from fxq.generative.checking import step_through
 from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF, generates
 from fxq.ir.float32 import with_float_interface
-from fxq.model.quantized import QuantizedModel
-from fxq.targets import target_from
-from fxq.targets.target import FILE_FORMATS
+from fxq.onnx.chip import FILE_FORMATS
 
 _SUFFIXES_IN_A_FOLDER = (".onnx", ".data", ".json", ".txt", ".jinja", ".model")
 
@@ -61,7 +61,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             _check_fits_folder(source.model, arguments.output)
         data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))
         first = next(data.batches)
-    file_format = arguments.format or target_from(options["target"]).file_format
+    file_format = arguments.format or getattr(backend_for(options["target"]), "target").file_format  # noqa: B009
     read.check_spared_by([] if folder else _outputs(arguments, file_format, arguments.submodule))
     print(data, flush=True)
     exporting = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
@@ -176,12 +176,12 @@ def _write(quantized: QuantizedModel, output: PathLike, save: Path | None, expor
 
 
 def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: dict[str, Any]) -> str:
-    target = quantized._target
+    target = (backend := quantized._backend).target
     if output.is_dir() and generates(output) and importlib.util.find_spec("onnxruntime"):
         return str(step_through(output, quantized.graph, [next(pieces(quantized.graph, feed, 1))]))
     if output.is_dir():
         output, exporting = output / DECODER, exporting | {"format": None, "float_type": torch.float32}
-    if not target._runtime.runs_here or (exporting["format"] or target.file_format) != "qdq":
+    if not backend.runs_here or (exporting["format"] or target.file_format) != "qdq":
         return "Latency was not measured: the file is for another toolchain."
     if not importlib.util.find_spec(target.runtime):
         return f"Latency was not measured: install the {target.runtime!r} extra for that."
@@ -190,9 +190,9 @@ def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: di
     )
     feed = resized(graph, feed.inputs, exporting["sizes"])
     with tempfile.TemporaryDirectory() as folder:
-        export_float(graph, target, Path(folder, "float.onnx"), exporting["sizes"])
+        export_float(graph, backend, Path(folder, "float.onnx"), exporting["sizes"])
         try:
-            sessions = [target._runtime.open(path) for path in (Path(folder, "float.onnx"), output)]
+            sessions = [backend.open(path) for path in (Path(folder, "float.onnx"), output)]
             before, after = latencies(sessions, feed.inputs)
         except Exception as error:  # a runtime's errors share no base class
             raise FxqError(f"{output} was written, but {target.runtime} cannot run it: {first_line(error)}.") from error

@@ -2,14 +2,14 @@
 
 import argparse
 
-from fxq.targets import TARGETS
+from fxq.api.targets import BACKENDS
 
 
 def run_targets(_: argparse.Namespace) -> None:
     rows = [("Target", "Schemes", "File", "Status")]
     rows += [
-        (name, ", ".join(target.schemes or ["any"]), target.file_format, target._runtime.status)
-        for name, target in TARGETS.items()
+        (name, ", ".join(backend.target.schemes or ["any"]), backend.target.file_format, backend.status)
+        for name, backend in BACKENDS.items()
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))  # type: ignore[arg-type]

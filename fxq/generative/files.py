@@ -13,11 +13,11 @@ from fxq.generative.caches import PAST
 from fxq.generative.operators import SPELLINGS, STANDARD_DOMAIN, marked
 from fxq.ir.graph import Graph
 from fxq.ir.plan import Plan
+from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.lowering import Lowering
 from fxq.onnx.markers import DOMAIN, Marker
 from fxq.onnx.onnx_model import finish_model, simplified
 from fxq.onnx.translation import spell
-from fxq.targets.target import Target
 
 _FIRST_STEP = "use_cache_branch"
 
@@ -43,14 +43,14 @@ def _marker(values: Tensor | None, index: int, shape: Sequence[Any]) -> Tensor:
     )
 
 
-def build(graph: Graph, markers: Sequence[Marker], plan: Plan[Target], opset: int) -> ir.Model:
+def build(graph: Graph, markers: Sequence[Marker], plan: Plan[OnnxBackend], opset: int) -> ir.Model:
     """`markers` and `plan` are those of the quantized graph."""
     model = simplified(_Traced(graph), graph._signature, opset)
     Lowering(model.graph, plan, opset).run(markers)
     for node in model.graph:
         node.domain = "" if node.domain == STANDARD_DOMAIN else node.domain
     model.opset_imports.pop(STANDARD_DOMAIN, None)
-    plan.target._runtime.polish(model.graph)
+    plan.backend.steer_clear(model.graph)
     finish_model(model, graph, opset)
     for value in [own for own in model.graph.inputs if own.name == "position_ids" and not own.uses()]:
         model.graph.inputs.remove(value)

@@ -25,11 +25,11 @@ from fxq.generative.tokenizers import write_tokenizer
 from fxq.integer.modules import MisfitError, with_own_code
 from fxq.ir.graph import Graph
 from fxq.onnx import opsets
+from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.onnx_file import in_standard_operators, write_onnx
 from fxq.onnx.onnx_model import save_model
 from fxq.onnx.probes import first_probes
 from fxq.rewrite.engine import normalize
-from fxq.targets.target import Target
 
 FOLDER_FORMATS = ("qdq", "standard")
 _MOST_EMBEDDED_BYTES = 256 << 20  # writing protobuf takes two more copies of what it holds
@@ -41,7 +41,7 @@ _CHECKED_TOKENS = 24
 def write_folder(
     graph: Graph,
     skeleton: Skeleton,
-    target: Target,
+    backend: OnnxBackend,
     path: PathLike,
     *,
     tokenizer: Any,
@@ -51,18 +51,18 @@ def write_folder(
 ) -> None:
     check_choice("format for a folder", format, FOLDER_FORMATS)
     opsets.check_opset(graph, opset, has_qdq=True)
-    if target.static_graph or target.file_format != "qdq":
-        raise FxqError(f"The libraries that load a folder do not run the target {target.name!r}. Name a file instead.")
-    is_standard = format == "standard" or target.runtime != "onnxruntime"
-    target = in_standard_operators(graph, target) if is_standard else target
+    if backend.target.static_graph or backend.target.file_format != "qdq":
+        raise FxqError(f"The libraries that load a folder do not run the target {backend.name!r}. Name a file instead.")
+    is_standard = format == "standard" or backend.target.runtime != "onnxruntime"
+    backend = in_standard_operators(graph, backend) if is_standard else backend
     has_tokens = skeleton.generation is not None or "input_ids" in graph.inputs
     with replacing_folder(path) as scratch, torch.no_grad():
         write_configs(scratch, skeleton)
         write_tokenizer(scratch, Path(path), skeleton, tokenizer, has_tokens=has_tokens)
         if skeleton.generation is None:
-            write_onnx(graph, target, scratch / DECODER, opset=opset, float_type=torch.float32, check=check)
+            write_onnx(graph, backend, scratch / DECODER, opset=opset, float_type=torch.float32, check=check)
             return
-        _write_with_cache(scratch, graph._on_cpu(), skeleton, target, opset, is_standard=is_standard)
+        _write_with_cache(scratch, graph._on_cpu(), skeleton, backend, opset, is_standard=is_standard)
         can_run = importlib.util.find_spec("onnxruntime") is not None
         if (
             check
@@ -79,9 +79,9 @@ def write_folder(
 
 
 def _write_with_cache(
-    folder: Path, graph: Graph, skeleton: Skeleton, target: Target, opset: int, *, is_standard: bool
+    folder: Path, graph: Graph, skeleton: Skeleton, backend: OnnxBackend, opset: int, *, is_standard: bool
 ) -> None:
-    stand_ins, plan = StandIns(), target._plan_for(graph)
+    stand_ins, plan = StandIns(), backend._plan_for(graph)
     try:
         # Spelled out, attention shows all that it does. A fused one may drop a soft cap.
         model: Any = with_own_code(skeleton, graph, stand_ins, attn_implementation="eager")

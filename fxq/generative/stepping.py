@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxq.generative.caches import PAST
-from fxq.targets.onnxruntime import OptimizingSession
+from fxq.onnx.sessions import OptimizingSession
 
 DECODER, ENCODER, SECOND_HALF = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 

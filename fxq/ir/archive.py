@@ -15,8 +15,8 @@ from fxq._support.files import PathLike, replacing
 from fxq.errors import FxqError, first_line
 
 # Version 2 only adds fields, whose defaults mean what version 1 did. Version 3 adds the plan and renames a tensor.
-# Version 4 adds fields, and converted models.
-FORMAT_VERSION = 4
+# Version 4 adds fields, and converted models. Version 5 adds formats to the plan.
+FORMAT_VERSION = 5
 
 
 def write(path: PathLike, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

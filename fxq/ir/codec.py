@@ -18,7 +18,7 @@ from fxq._support import internals
 from fxq._support.internals import OpOverload
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
-from fxq.ir.plan import Choice, Plan
+from fxq.ir.plan import Plan
 from fxq.ir.signature import Input, Parameters, Signature
 from fxq.ir.trees import Tree
 from fxq.ir.types import ScalarType, TensorType, type_of
@@ -52,15 +52,14 @@ def encode(graph: Owner) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "nodes": _encode_nodes(graph.module),
     }
     if (plan := graph.plan) is not None:
-        choices = [dataclasses.asdict(choice) for choice in dict.fromkeys(plan.values())]
-        description["plan"] = {"target": plan.target._as_data(), "choices": choices}
+        description["plan"] = {"target": plan.backend._as_data(), **plan.as_data()}
     return description, dict(graph.module.state_dict())
 
 
 def decode(
-    description: Mapping[str, Any], tensors: Mapping[str, Tensor], cls: Callable[..., Any], target: Any = None
+    description: Mapping[str, Any], tensors: Mapping[str, Tensor], cls: Callable[..., Any], backend: Any = None
 ) -> Any:
-    """`target` is the one that the description holds, as an object. Pickles name this function."""
+    """`backend` is the one that the description's plan is for. Pickles name this function."""
     module, signature = _decode_nodes(description["nodes"], tensors, ""), _decode_value(description["signature"], [])
     graph = cls(module, signature, str(description["name"]), str(description["origin"]))
     graph.extensions = dict(description["extensions"])
@@ -71,27 +70,11 @@ def decode(
     if len(graph.outputs) != len(signature.result.leaf_paths()) or len(graph.inputs) != len(signature.inputs):
         raise FxqError("its inputs and outputs do not match its signature")
     graph._compiled()
-    if target is not None or any(op.quantizer for op in graph.operations.values()):
-        _decode_plan(graph, description, target)
+    if "plan" in description:
+        nodes = zip(description["nodes"], graph.module.graph.nodes, strict=True)
+        names = {entry["name"]: node.name for entry, node in nodes}
+        graph._adopt(Plan.from_data(description["plan"], backend, names.__getitem__))
     return graph
-
-
-def _decode_plan(graph: Owner, description: Mapping[str, Any], target: Any) -> None:
-    entries = description["nodes"]
-    names = {entry["name"]: node.name for entry, node in zip(entries, graph.module.graph.nodes, strict=True)}
-    reasons = {entry["name"]: entry["meta"].get("float_reason") for entry in entries}  # all that versions 1 and 2 kept
-    older = [{"operations": [name], "reason": why, "_is_decided": True} for name, why in reasons.items() if why]
-    choices = [
-        Choice(
-            **fields
-            | {
-                "operations": tuple(map(names.get, fields["operations"])),
-                "_written_at": names.get(fields.get("_written_at")),
-            }
-        )
-        for fields in (description["plan"]["choices"] if "plan" in description else older)
-    ]
-    graph._adopt(Plan(target, {name: choice for choice in choices for name in choice.operations}))
 
 
 def _encode_nodes(module: fx.GraphModule) -> list[dict[str, Any]]:

@@ -89,11 +89,9 @@ class Graph(nn.Module):
 
     @property
     def plan(self) -> Plan[Any] | None:
-        """The target, and for each operation its kernel or why it is float. It follows edits. None until placed."""
-        if self._plan is None or self._plan.target is None:  # an older file holds the reasons for float, but no target
-            return None
-        if not self._is_plan_current:
-            self._adopt(self._plan.target._plan(self))
+        """For each operation its kernel and formats, or why it is float. An edit changes it only where it must."""
+        if self._plan is not None and not self._is_plan_current:
+            self._adopt(self._plan.backend._revised(self, self._plan))
         return self._plan
 
     def validate(self) -> None:
@@ -195,8 +193,7 @@ class Graph(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # fx pickles a graph as source code, which loses the types.
-        target = None if self._plan is None else self._plan.target
-        return codec.decode, (*codec.encode(self), type(self), target)
+        return codec.decode, (*codec.encode(self), type(self), self._plan and self._plan.backend)
 
     def __repr__(self) -> str:
         return inspection.render(self)

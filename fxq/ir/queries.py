@@ -19,3 +19,7 @@ def clamp_bounds(op: Operation) -> tuple[float, float] | None:
 def locate(op: Operation) -> str:
     """Where the user finds `op`, for messages."""
     return f"{op.module or 'the model'} ({op.type}{f' at {op.source}' if op.source else ''})"
+
+
+def computes_floats(op: Operation) -> bool:
+    return any(value.is_tensor and value.dtype.is_floating_point for value in (*op.inputs, *op.outputs))

@@ -22,12 +22,12 @@ from fxq.ir.graph import Graph
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation
 from fxq.numerics.quantizers import BiasQuantizer, WeightQuantizer
+from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.divergence import Tapped, after_jumps
 from fxq.onnx.integer_outputs import Dequantizing
 from fxq.onnx.onnx_model import build_model
 from fxq.onnx.probes import first_probes, second_probes
-from fxq.targets.sessions import Session
-from fxq.targets.target import Target
+from fxq.onnx.sessions import Session
 
 _EXACT_DB = 60.0
 # A second look at a large file takes seconds. It is spared if the file is about as near the simulation as float is.
@@ -36,8 +36,8 @@ _WAY_OUT = "Nothing was written. Spell that step with other operators or, to kee
 
 
 class FileCheck:
-    def __init__(self, graph: Graph, target: Target, file_format: str, opset: int) -> None:
-        self._graph, self._target, self._format, self._opset = graph, target, file_format, opset
+    def __init__(self, graph: Graph, backend: OnnxBackend, file_format: str, opset: int) -> None:
+        self._graph, self._backend, self._format, self._opset = graph, backend, file_format, opset
 
     def run(self, model: ir.Model, path: Path) -> str | None:
         """Raise `FxqError` for a wrong file. Returns why it could not be run, if so."""
@@ -51,7 +51,7 @@ class FileCheck:
         try:
             session = Dequantizing(self._open(path), model, list(self._graph.outputs))
         except Exception as error:  # a runtime's errors share no base class
-            if self._target._runtime.may_lack(error, {node.domain for node in model.graph.all_nodes()}):
+            if self._backend.may_lack(error, {node.domain for node in model.graph.all_nodes()}):
                 return f"ONNX Runtime cannot stand in for its target ({first_line(error)})"
             raise FxqError(
                 f"ONNX Runtime would not load the file: {self._explained(error, model)}. {_WAY_OUT}"
@@ -71,7 +71,7 @@ class FileCheck:
             release_weights(simulation.steps)
 
     def _open(self, path: Path) -> Session:
-        return self._target._runtime.checking_session(self._target, path)
+        return self._backend.checking_session(path)
 
     def _acting(self, graph: Graph) -> bool | Set[nn.Module]:
         """A float graph with a side file holds rounded weights, and nothing else of quantization."""
@@ -133,9 +133,9 @@ class FileCheck:
             for own in fork.operations[op.name].outputs if not op.quantizer else ():
                 if own.is_tensor and not (own.is_constant or own.is_output or own.dtype.is_complex):
                     fork.mark_output(own, f"{own.name}/value")
-        fork._adopt(self._target._plan_for(self._graph))
+        fork._adopt(self._backend._plan_for(self._graph))
         with Tapped(
-            fork, build_model(fork, self._target, self._format, self._opset)[0], self._open, self._acting(fork)
+            fork, build_model(fork, self._backend, self._format, self._opset)[0], self._open, self._acting(fork)
         ) as tapped:
             found = tapped.first_divergence(Feed.of(fork, feed.inputs))
         wrong = found.variable.producer if found else None

@@ -24,7 +24,7 @@ from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 from fxq.onnx.integer_outputs import Dequantizing
 from fxq.onnx.onnx_model import save_model
-from fxq.targets.sessions import Session
+from fxq.onnx.sessions import Session
 
 # Sums in another order move a few values across a rounding boundary. A wrong kernel or scale moves many.
 _MOST_MOVED_SHARE = 0.1

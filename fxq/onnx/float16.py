@@ -23,8 +23,8 @@ from fxq.onnx.integer_outputs import Dequantizing
 from fxq.onnx.onnx_model import save_model
 from fxq.onnx.overflow import QUANTIZING, fit_to_float16
 from fxq.onnx.probes import first_probes
+from fxq.onnx.sessions import EditedSession, round_to_float16
 from fxq.onnx.writing import ANNOTATION
-from fxq.targets.sessions import EditedSession, round_to_float16
 
 LOWEST_OPSET = 19  # for scales of that type
 EXACT_DB = 45.0  # beyond this, its own rounding decides

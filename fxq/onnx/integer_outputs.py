@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxq.ir.graph import Graph
 from fxq.numerics.quantizers import ActivationQuantizer
-from fxq.targets.sessions import Session
+from fxq.onnx.sessions import Session
 
 
 def give_codes(model: ir.Model, graph: Graph) -> None:

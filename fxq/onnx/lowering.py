@@ -14,15 +14,15 @@ from fxq.ir.views import Variable
 from fxq.numerics.formats import Format
 from fxq.numerics.pairs import kernel_rows
 from fxq.numerics.quantizers import ActivationQuantizer, WeightQuantizer
-from fxq.onnx.markers import DOMAIN, Marker, kernel_of
+from fxq.onnx.backend import OnnxBackend
+from fxq.onnx.markers import DOMAIN, Marker, kernel_of, storing_kernel
 from fxq.onnx.writing import NodeWriter
-from fxq.targets.target import Target
 
 
 class Lowering(NodeWriter):
-    def __init__(self, graph: ir.Graph, plan: Plan[Target], opset: int) -> None:
-        super().__init__(graph, keeps_codes_apart=plan.target._runtime.ties_grids_to_names)
-        self.plan, self.runtime, self.opset = plan, plan.target._runtime, opset
+    def __init__(self, graph: ir.Graph, plan: Plan[OnnxBackend], opset: int) -> None:
+        super().__init__(graph, keeps_codes_apart=plan.backend.ties_grids_to_names)
+        self.plan, self.runtime, self.opset = plan, plan.backend, opset
 
     def run(self, markers: Sequence[Marker]) -> None:
         for node in [node for node in self.graph if node.domain == DOMAIN]:
@@ -77,7 +77,7 @@ class Lowering(NodeWriter):
         source = values.producer()
         if not (source and source.op_type == "DequantizeLinear" and source.inputs[1] is not scale):
             return False
-        return not self.runtime.prefers_integers or source.inputs[2].dtype == dtype  # type: ignore[union-attr]
+        return not self.runtime._prefers_integers or source.inputs[2].dtype == dtype  # type: ignore[union-attr]
 
     def _operand(self, marker: Marker) -> ir.Value:
         quantizer, constant = marker.variable.quantizer, unquantized(marker.variable)
@@ -97,7 +97,7 @@ class Lowering(NodeWriter):
         assert layer is not None and layer.weight_quantizer is not None
         format, choice = layer.weight_quantizer.format, self.plan[layer.op]
         dtype = _container(format, packed=(self.runtime.packs_weights or not choice.kernel) and self.opset >= 21)
-        if choice.kernel and choice._saturates and not layer.weight_quantizer.paired:
+        if choice.kernel and choice.saturates and not layer.weight_quantizer.paired:
             dtype = ir.DataType.UINT8  # kernels for two unsigned operands are slower, but never saturate
         tensors = self._weight_tensors(layer, dtype, transposed)
         axis = 1 if format.block else layer.weight_axis
@@ -153,8 +153,8 @@ class Lowering(NodeWriter):
         assert layer is not None and layer.weight_quantizer is not None
         if layer.kind == "linear" and len(layer.input.shape) == 2 and getattr(layer.bias_quantizer, "sources", None):
             return self.node("Gemm", values, self._weight(marker, transposed=True), self._bias(marker))
-        kernel = kernel_of(layer.op, self.plan)
-        if (product := kernel._write_product(self, layer, values) if kernel else None) is None:
+        kernel = storing_kernel(layer.op, self.plan)
+        if (product := kernel.write_product(self, layer, values) if kernel else None) is None:
             product = self.node("MatMul", values, self._weight(marker, transposed=True))
         if not layer.bias_quantizer:
             return product
@@ -165,14 +165,14 @@ class Lowering(NodeWriter):
         """Rows are gathered first and scaled after. DequantizeLinear would expand the whole table on every call."""
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
-        format, kernel = layer.weight_quantizer.format, kernel_of(layer.op, self.plan)
-        if kernel and (rows := kernel._write_rows(self, layer, indices)) is not None:
+        format, kernel = layer.weight_quantizer.format, storing_kernel(layer.op, self.plan)
+        if kernel and (rows := kernel.write_rows(self, layer, indices)) is not None:
             return rows
         if format.block or not 8 <= format.element.integer_bits <= 16:
             return self.node("Gather", self._weight(marker), indices)
         # A table that is tied to a packed layer stands once in the file.
-        kernels = ((own, kernel_of(own.op, self.plan)) for own in layer.tied if format.bits == 8)
-        packed = (kernel._write_codes(self, layer, own) for own, kernel in kernels if kernel)
+        kernels = ((own, storing_kernel(own.op, self.plan)) for own in layer.tied if format.bits == 8)
+        packed = (kernel.write_codes(self, layer, own) for own, kernel in kernels if kernel)
         shared = next((codes for codes in packed if codes is not None), None)
         dtype = _container(format, packed=False) if shared is None else ir.DataType.UINT8
         codes, scale, zero_point = self._weight_tensors(layer, dtype, transposed=False)

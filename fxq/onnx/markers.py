@@ -19,11 +19,12 @@ from fxq.ir.plan import Plan
 from fxq.ir.queries import clamp_bounds
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, WeightQuantizer
+from fxq.onnx.backend import OnnxBackend
+from fxq.onnx.dialect import Dialect
+from fxq.onnx.kernels import StoringKernel
 from fxq.onnx.translation import spell
 from fxq.planning.bytes import BYTE_RANGE, bytes_behind
 from fxq.planning.kernels import Kernel
-from fxq.targets.runtime import Runtime
-from fxq.targets.target import Target
 
 DOMAIN = "fxq"
 
@@ -39,7 +40,7 @@ class Marker:
 class MarkedGraph(nn.Module):
     """Tracing this fills `markers`. Each marker node holds its index there."""
 
-    def __init__(self, graph: Graph, plan: Plan[Target], *, has_qdq: bool) -> None:
+    def __init__(self, graph: Graph, plan: Plan[OnnxBackend], *, has_qdq: bool) -> None:
         super().__init__()
         self.stored = graph._compiled()
         marking = _Marking(graph, plan, has_qdq)
@@ -49,16 +50,20 @@ class MarkedGraph(nn.Module):
         return self.call(tensors)
 
 
-def kernel_of(op: Operation, plan: Plan[Target]) -> Kernel | None:
+def kernel_of(op: Operation, plan: Plan[OnnxBackend]) -> Kernel | None:
     """None for float, and for a user's kernel in a loaded model, which has only its name."""
-    return next((kernel for kernel in plan.target._kernels if kernel.name == plan[op].kernel), None)
+    return next((kernel for kernel in plan.backend.kernels if kernel.name == plan[op].kernel), None)
+
+
+def storing_kernel(op: Operation, plan: Plan[OnnxBackend]) -> StoringKernel | None:
+    return kernel if isinstance(kernel := kernel_of(op, plan), StoringKernel) else None
 
 
 class _Marking:
-    def __init__(self, graph: Graph, plan: Plan[Target], has_qdq: bool) -> None:
+    def __init__(self, graph: Graph, plan: Plan[OnnxBackend], has_qdq: bool) -> None:
         self.markers: list[Marker] = []
         self._graph, self._plan, self._has_qdq = graph, plan, has_qdq
-        self._runtime = plan.target._runtime if has_qdq else Runtime()
+        self._runtime = plan.backend if has_qdq else Dialect()
         self._absorbed = {op for op in graph.operations.values() if has_qdq and _is_absorbed(op, plan)}
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -69,7 +74,7 @@ class _Marking:
             for moved in op.outputs if passes_scale(op) and not _is_conv_padding(op) else ():
                 if isinstance(moved.quantizer, ActivationQuantizer):
                     self._values[moved] = self._around(Marker("activation", moved), moved)
-            if self._has_qdq and not op.quantizer and self._plan[op]._written_at == op.name:
+            if self._has_qdq and not op.quantizer and self._plan[op].writes_nodes:
                 self._values[op.output] = self._own_form(op)
         return tuple(self._values[output] for output in self._graph.outputs.values())
 
@@ -92,7 +97,7 @@ class _Marking:
         for layer in (layer for layer in layers_of(op) if layer.weight_quantizer):
             if layer.kind in ("linear", "embedding"):
                 return self._whole_layer(layer)
-            if self._has_qdq and (kernel := kernel_of(op, self._plan)) and kernel._unfolds:
+            if self._has_qdq and (kernel := storing_kernel(op, self._plan)) and kernel.unfolds:
                 return self._patch_product(layer)
             if _is_plain_convolution(layer):
                 return self._convolution(layer)
@@ -157,7 +162,7 @@ class _Marking:
         return _node(f"{DOMAIN}::Marker", inputs, {"index": len(self.markers) - 1}, shape)
 
 
-def _is_absorbed(op: Operation, plan: Plan[Target]) -> bool:
+def _is_absorbed(op: Operation, plan: Plan[OnnxBackend]) -> bool:
     """Whether `op` is a clamp that changes no code of the quantizer after it."""
     site = op.output.sole_consumer if op.type in CLAMPS else None
     if not (site and isinstance(quantizer := site.quantizer, ActivationQuantizer)):

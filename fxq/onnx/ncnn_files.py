@@ -8,6 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from fxq.backends.ncnn import declines
+from fxq.backends.ncnn.network import Network, Weight
+from fxq.backends.ncnn.session import NcnnSession
 from fxq.errors import FxqError, first_line, some, warn
 from fxq.execution.executor import Executor
 from fxq.execution.meter import sqnr_between
@@ -16,9 +19,6 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.onnx.onnx_model import save_model
 from fxq.onnx.probes import first_probes
-from fxq.targets.ncnn import NCNN
-from fxq.targets.ncnn.network import Network, Weight
-from fxq.targets.ncnn.session import NcnnSession
 
 # Values that round the other way spread through a deep network, until the two agree no better than either with float.
 _MARGIN_DB, _ENOUGH_DB = 6.0, 30.0
@@ -111,7 +111,7 @@ def _drop_infinite_bounds(model: ir.Model) -> None:
 def _account_for(graph: Graph, converted: int) -> None:
     """A layer that ncnn would run in float is never left unmentioned."""
     layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
-    declined = [layer.name for layer in layers if NCNN._runtime.declines(layer, NCNN._scheme("w8a8"))]
+    declined = [layer.name for layer in layers if declines(layer)]
     if converted < len(layers) - len(declined):
         raise FxqError(
             f"pnnx turns only {converted} of {len(layers) - len(declined)} quantized layers into ncnn's int8 ones. "

@@ -17,16 +17,17 @@ from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 from fxq.onnx import float16, ncnn_files, opsets, side_files
+from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.checking import FileCheck
+from fxq.onnx.chip import FILE_FORMATS
 from fxq.onnx.onnx_model import build_model, save_model
-from fxq.targets.target import FILE_FORMATS, Target
 
 
 @exclusively()
 @without_autocast()
 def write_onnx(
     graph: Graph,
-    target: Target,
+    backend: OnnxBackend,
     path: PathLike,
     *,
     file_format: str = "qdq",
@@ -43,11 +44,11 @@ def write_onnx(
     graph = graph if float_type is None else with_float_interface(graph, float_type)
     is_ncnn = file_format == "ncnn"
     sizes = {**(ncnn_files.one_sample(graph) if is_ncnn else {}), **(sizes or {})}
-    signature = _with_sizes(graph._signature, sizes, fix_all=target.static_graph)
+    signature = _with_sizes(graph._signature, sizes, fix_all=backend.target.static_graph)
     if signature != graph._signature:
         graph = graph._fork()
         graph._signature = signature
-    model, side_text = build_model(graph, target, file_format, opset)
+    model, side_text = build_model(graph, backend, file_format, opset)
     with replacing(path, side_files_of) as scratch:
         if is_ncnn and ncnn_files.can_convert():
             ncnn_files.write_ncnn(graph, model, side_text or "", scratch)
@@ -56,14 +57,14 @@ def write_onnx(
         save_model(model, scratch)
         if opset < opsets.LOWEST_TRANSLATED:
             opsets.check_downgraded(scratch, opset)
-        not_run = FileCheck(graph, target, file_format, opset).run(model, scratch) if check else None
+        not_run = FileCheck(graph, backend, file_format, opset).run(model, scratch) if check else None
         if check and is_ncnn and ncnn_files.can_convert():
             not_run = ncnn_files.check_ncnn(graph, scratch)
-        if file_format == "qdq" and target._runtime.compensate(model.graph):
+        if file_format == "qdq" and backend.compensate(model.graph):
             RemoveUnusedNodesPass()(model)
             scratch.with_name(f"{scratch.name}.data").unlink(missing_ok=True)
             save_model(model, scratch)
-        wants_float16 = target._runtime.is_strongly_typed and file_format == "qdq" and float_type != torch.float32
+        wants_float16 = backend.is_strongly_typed and file_format == "qdq" and float_type != torch.float32
         # After the check, which in float32 can tell a fault from rounding.
         if wants_float16 and opset >= float16.LOWEST_OPSET and (why := float16.rewrite(graph, model, scratch)):
             warn(f"{path} keeps float32, which is slower: {why}.", SpeedWarning)
@@ -73,10 +74,10 @@ def write_onnx(
         warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)
 
 
-def in_standard_operators(graph: Graph, target: Target) -> Target:
+def in_standard_operators(graph: Graph, backend: OnnxBackend) -> OnnxBackend:
     """The target to write with, so that the file holds no runtime's own kernel for packed weights."""
     is_packed = any(isinstance(module, DynamicQuantizer) and module.format.block for module in graph.modules())
-    return dataclasses.replace(target, runtime="other") if is_packed else target
+    return OnnxBackend(backend.target) if is_packed else backend
 
 
 def _check_format(graph: Graph, file_format: str, path: Path) -> None:

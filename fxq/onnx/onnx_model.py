@@ -14,27 +14,27 @@ from fxq._version import VERSION
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
 from fxq.onnx import opsets
+from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.integer_outputs import give_codes
 from fxq.onnx.lowering import Lowering
 from fxq.onnx.markers import MarkedGraph
 from fxq.onnx.side_files import FloatLowering
 from fxq.onnx.size_check import insert_size_check
 from fxq.onnx.translation import translate
-from fxq.targets.target import Target
 
 # Protobuf stops at 2 GiB; the rest is left for the nodes.
 _MOST_EMBEDDED_BYTES = (2 << 30) - (64 << 20)
 
 
-def build_model(graph: Graph, target: Target, file_format: str, opset: int) -> tuple[ir.Model, str | None]:
+def build_model(graph: Graph, backend: OnnxBackend, file_format: str, opset: int) -> tuple[ir.Model, str | None]:
     """And the text of its side file, if the format has one."""
-    plan, has_qdq = target._plan_for(graph), file_format == "qdq"
+    plan, has_qdq = backend._plan_for(graph), file_format == "qdq"
     marked = MarkedGraph(graph._on_cpu(), plan, has_qdq=has_qdq)
     model = simplified(marked, graph._signature, opset)
     lowering = (Lowering if has_qdq else FloatLowering)(model.graph, plan, opset)
     lowering.run(marked.markers())
     if has_qdq:
-        target._runtime.polish(model.graph)
+        backend.steer_clear(model.graph)
     if has_qdq and graph._has_integer_outputs:
         give_codes(model, graph)
     if file_format != "ncnn":  # it is converted at one size, and has no operators on shapes

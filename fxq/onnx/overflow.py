@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fxq.execution.feeds import Feed
-from fxq.targets.sessions import EditedSession
+from fxq.onnx.sessions import EditedSession
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 

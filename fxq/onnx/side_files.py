@@ -17,9 +17,9 @@ from fxq.ir.layers import Layer, all_layers, unquantized
 from fxq.ir.plan import Plan
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, GridQuantizer, WeightQuantizer
+from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.lowering import Lowering
 from fxq.onnx.markers import Marker
-from fxq.targets.target import Target
 
 SUFFIXES = {"encodings": (".encodings",), "ncnn": (".param", ".bin", ".table")}
 
@@ -52,7 +52,7 @@ def check_describable(graph: Graph, file_format: str) -> None:
 
 
 class FloatLowering(Lowering):
-    def __init__(self, graph: ir.Graph, plan: Plan[Target], opset: int) -> None:
+    def __init__(self, graph: ir.Graph, plan: Plan[OnnxBackend], opset: int) -> None:
         super().__init__(graph, plan, opset)
         self._grids: dict[ir.Value, _Grid] = {}
         self._layers: dict[ir.Node, Layer] = {}

@@ -18,7 +18,7 @@ from fxq.passes.trials import Step, Trials
 from fxq.passes.tying import Tie, parted
 from fxq.passes.widening import Widen
 from fxq.planning.overrides import Overrides
-from fxq.planning.placement import Placement
+from fxq.planning.planner import Planner
 
 EFFORTS = ("fast", "balanced", "best")
 
@@ -33,12 +33,17 @@ _WIDENED_FOR_ZERO_POINTS, _WIDENED_AT_BEST = 0.035, 0.2
 
 
 def steps_of_effort(
-    effort: str, ranges: str | None, steps: int | None, placement: Placement, overrides: Overrides | None
+    effort: str,
+    ranges: str | None,
+    steps: int | None,
+    planner: Planner,
+    overrides: Overrides | None,
+    for_training: bool,
 ) -> list[Step]:
     """Training leaves out what rescales one layer's weights for another's sake, or changes the quantizers."""
-    for_training, weights = placement.for_training, placement.scheme.weights
+    weights = planner.scheme.weights
     has_narrow_blocks = (
-        weights.bits < 8 and weights.block is not None and not (placement.scheme.activations or for_training)
+        weights.bits < 8 and weights.block is not None and not (planner.scheme.activations or for_training)
     )
     parts = [SmoothQuant(fold=False)] if for_training else [Equalize(clips=ranges != "minmax"), SmoothQuant()]
     balancing = Together(parts, ranges)
@@ -57,7 +62,7 @@ def steps_of_effort(
         # By itself, rotation harms: it spreads the rounding error onto loud inputs, from which GPTQ then takes it.
         Step(Rotate(), lambda trials: has_narrow_blocks, prepares=True, rescales=True),
         Step(
-            Widen(placement, overrides, _WIDENED_AT_BEST if effort == "best" else _WIDENED_FOR_ZERO_POINTS),
+            Widen(planner, overrides, _WIDENED_AT_BEST if effort == "best" else _WIDENED_FOR_ZERO_POINTS),
             lambda trials: has_narrow_blocks and (effort == "best" or centrable(trials.latest.graph)),
             prepares=True,
             rescales=True,
@@ -67,7 +72,7 @@ def steps_of_effort(
         Step(Gptq(sequential=True, centres=has_narrow_blocks and effort != "best"), lambda trials: trials.is_narrow),
         late_clipping,
         Step(
-            remedy(placement, overrides),
+            remedy(planner, overrides),
             lambda trials: not for_training and _is_ruined(trials),
             least_gain=1.0,
             rescales=True,

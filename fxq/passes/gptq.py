@@ -162,7 +162,7 @@ def _round(layers: list[Layer], covariance: Covariance, *, centres: bool) -> Non
     feedback, left_over = _feedback(covariance, order)
     if format.bits < 8:
         _clip(quantizer, weight, covariance.from_blocks((left_over if centres else power)[:, None]), centres=centres)
-    elif not (quantizer.paired or is_small) and layers[0].op._choice._saturates:
+    elif not (quantizer.paired or is_small) and layers[0].op._choice.saturates:
         quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
         fit_weight(layers[0], clip=False)
     make_room_for_biases(layers)

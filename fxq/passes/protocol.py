@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from fxq.execution.executor import Executor, Observers
 from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
-from fxq.targets import DEFAULT_TARGET
 
 
 class Samples(list[Feed]):
@@ -54,11 +53,7 @@ class Pass(ABC):
 
 def run_pass(work: Pass, graph: Graph, samples: Samples) -> bool:
     """Returns whether anything changed."""
-    ensure_plan(graph)
+    graph._adopt(graph.plan)
     if observers := work.observers(graph):
         Executor(graph).observe(samples, observers)
     return work.apply(graph, samples) is not False
-
-
-def ensure_plan(graph: Graph) -> None:
-    graph._adopt(graph.plan or DEFAULT_TARGET._plan(graph))  # files of formats 1 and 2 hold no plan

@@ -11,9 +11,10 @@ from fxq.ir.layers import all_layers
 from fxq.ir.views import Operation
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, GridQuantizer, WeightQuantizer
 from fxq.planning.costs import cost_in_float
+from fxq.planning.insertion import without_quantizers
 from fxq.planning.overrides import Overrides, resolve_overrides
 from fxq.planning.ownership import Move, input_sites, quantized_layers
-from fxq.planning.placement import Placement, without_quantizers
+from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme
 
 Raised = Mapping[str, Scheme | None]  # by the name of the operation; None stands for float
@@ -22,24 +23,24 @@ Raised = Mapping[str, Scheme | None]  # by the name of the operation; None stand
 class Raiser:
     """`held` are the operations that the user, or an earlier decision, has settled."""
 
-    def __init__(self, graph: Graph, placement: Placement, overrides: Overrides | None, feeds: Sequence[Feed]) -> None:
-        self._graph, self._placement, self._feeds = graph, placement, feeds
+    def __init__(self, graph: Graph, planner: Planner, overrides: Overrides | None, feeds: Sequence[Feed]) -> None:
+        self._graph, self._planner, self._feeds = graph, planner, feeds
         self.in_float = without_quantizers(graph)
-        overridden = resolve_overrides(self.in_float, overrides, placement.target)
+        overridden = resolve_overrides(self.in_float, overrides, planner.backend)
         self.in_float._notes = list(graph._notes)
-        self._why = {name: str(choice.reason) for name, choice in (graph.plan or {}).items() if choice._is_decided}
+        self._why = graph.plan.pinned if graph.plan else {}
         float_inputs = {
             layer.op.name: Scheme(weights.format)
             for layer in all_layers(graph)
-            if placement.scheme.activations and layer.takes_bias and (weights := layer.weight_quantizer)
-            and not isinstance(layer.input.quantizer, ActivationQuantizer) and not placement.scheme.dynamic
+            if planner.scheme.activations and layer.takes_bias and (weights := layer.weight_quantizer)
+            and not isinstance(layer.input.quantizer, ActivationQuantizer) and not planner.scheme.dynamic
         }  # fmt: skip
         self.held: Raised = float_inputs | {op.name: own for op, own in overridden.items()} | dict.fromkeys(self._why)
         self._widened = {
             layer.op.name: Scheme(weights.format)
             for layer in all_layers(graph)
-            if not placement.scheme.activations and layer.takes_bias and (weights := layer.weight_quantizer)
-            and weights.format.bits > placement.scheme.weights.bits
+            if not planner.scheme.activations and layer.takes_bias and (weights := layer.weight_quantizer)
+            and weights.format.bits > planner.scheme.weights.bits
         }  # fmt: skip
 
     def raised(self, layers: Raised, why: str) -> Graph:
@@ -48,10 +49,10 @@ class Raiser:
             return self._graph
         graph = self.in_float._fork()
         chosen = {graph.operations[name]: scheme for name, scheme in {**self._widened, **self.held, **layers}.items()}
-        self._placement.apply(graph, chosen, self._why | dict.fromkeys(layers, why))
+        self._planner.place(graph, chosen, self._why | dict.fromkeys(layers, why))
         old, new = _by_role(self._graph), _by_role(graph)
         if any(role not in old and isinstance(quantizer, GridQuantizer) for role, quantizer in new.items()):
-            recalibrate(graph, self._feeds, keeps_unreached=self._placement.for_training)
+            recalibrate(graph, self._feeds, keeps_unreached=True)
         for role in new.keys() & old.keys():
             new[role].load_state_dict(old[role].state_dict(), assign=True)
             if isinstance(weight := new[role], WeightQuantizer):

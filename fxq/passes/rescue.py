@@ -15,7 +15,7 @@ from fxq.passes.raising import Raiser
 from fxq.planning.costs import cost_in_float
 from fxq.planning.overrides import Overrides
 from fxq.planning.ownership import Move, quantized_layers, quantizers_by_move
-from fxq.planning.placement import Placement
+from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme
 
 _MOST_LAYERS = 3
@@ -29,11 +29,11 @@ _NOTABLE_SHARE = 0.025
 class Rescue(Pass):
     name = "a few layers in float"
 
-    def __init__(self, placement: Placement, overrides: Overrides | None) -> None:
-        self._placement, self._overrides = placement, overrides
+    def __init__(self, planner: Planner, overrides: Overrides | None) -> None:
+        self._planner, self._overrides = planner, overrides
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        raiser = Raiser(graph, self._placement, self._overrides, samples._with_extremes)
+        raiser = Raiser(graph, self._planner, self._overrides, samples._with_extremes)
         layers, noise = quantized_layers(graph), noise_by_move(graph, samples)
 
         costs = {op: cost_in_float(own) for op, own in layers.items()}

@@ -10,7 +10,7 @@ from fxq.passes.raising import Raiser, cheapest_first
 from fxq.passes.rescue import Rescue
 from fxq.planning.overrides import Overrides
 from fxq.planning.ownership import activation_quantizers_by_move, quantized_layers
-from fxq.planning.placement import Placement
+from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme
 from fxq.planning.work import products
 
@@ -20,13 +20,13 @@ _AIM_DB = 28.0  # for the activations that stay narrow, by themselves
 class SixteenBits(Pass):
     name = "16 bits for some activations"
 
-    def __init__(self, placement: Placement, overrides: Overrides | None) -> None:
-        self._placement, self._overrides = placement, overrides
+    def __init__(self, planner: Planner, overrides: Overrides | None) -> None:
+        self._planner, self._overrides = planner, overrides
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        if (wide := _wider(self._placement)) is None:
+        if (wide := _wider(self._planner)) is None:
             return False
-        raiser = Raiser(graph, self._placement, self._overrides, samples._with_extremes)
+        raiser = Raiser(graph, self._planner, self._overrides, samples._with_extremes)
         predicted = predicted_noise(graph, samples)
         noise = {
             move: sum(map(predicted.__getitem__, own)) for move, own in activation_quantizers_by_move(graph).items()
@@ -48,15 +48,15 @@ class SixteenBits(Pass):
         return True
 
 
-def remedy(placement: Placement, overrides: Overrides | None) -> Pass:
+def remedy(planner: Planner, overrides: Overrides | None) -> Pass:
     """For a ruined model: more bits where the target prefers those, and otherwise float."""
-    runtime = placement.target._runtime
-    widens = not runtime.has_float or (runtime.prefers_integers and _wider(placement))
-    return (SixteenBits if widens else Rescue)(placement, overrides)
+    backend = planner.backend
+    widens = not backend._has_float or (backend._prefers_integers and _wider(planner))
+    return (SixteenBits if widens else Rescue)(planner, overrides)
 
 
-def _wider(placement: Placement) -> Scheme | None:
-    activations, bits = placement.scheme.activations, placement.target.kernel_bits
+def _wider(planner: Planner) -> Scheme | None:
+    activations, bits = planner.scheme.activations, planner.backend._most_bits
     if activations is None or activations.bits >= bits:
         return None
-    return dataclasses.replace(placement.scheme, activations=dataclasses.replace(activations, bits=bits))
+    return dataclasses.replace(planner.scheme, activations=dataclasses.replace(activations, bits=bits))

@@ -31,7 +31,7 @@ from fxq.passes.protocol import Samples
 from fxq.passes.splitting import split_outliers
 from fxq.passes.stretching import stretch, stretchable
 from fxq.passes.tying import untie
-from fxq.planning.placement import quantize_bias
+from fxq.planning.insertion import quantize_bias
 
 _STRENGTHS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
 # The factor by which a layer's noise must fall to pay for one more operator, or for a copy of a tied weight.
@@ -100,7 +100,7 @@ def complete_smoothing(graph: Graph) -> None:
 
 def _sites(graph: Graph, fold: bool) -> tuple[dict[Operation, list[Layer]], dict[Operation, Layer]]:
     """Those before layers, and those after a convolution. An NPU has no room for the float operators that they take."""
-    if fold and (plan := graph.plan) and plan.target._runtime.prefers_integers:
+    if fold and (plan := graph.plan) and plan.backend._prefers_integers:
         return {}, {}
     return _smoothable(graph, ("linear", "conv") if fold else ("linear",)), stretchable(graph) if fold else {}
 
@@ -170,7 +170,7 @@ def _shift(site: Operation, layers: list[Layer], producer: _Producer, shifts: Te
     for layer in layers:
         if layer.bias is None:
             zeros = layer.op.graph.add_constant(f"{layer.name}.bias", shifts.new_zeros(layer.channels))
-            quantize_bias(layer, zeros, layer.op._choice._bias_bits)
+            quantize_bias(layer, zeros, layer.op._choice.bias_bits)
         layer.bias.value = layer.bias.value + layer.weight.value @ shifts  # type: ignore[union-attr]
 
 

@@ -9,8 +9,7 @@ from fxq.passes.protocol import Pass, Samples
 from fxq.passes.raising import Raiser
 from fxq.planning.overrides import Overrides
 from fxq.planning.ownership import quantized_layers
-from fxq.planning.placement import Placement
-from fxq.planning.schemes import at_least
+from fxq.planning.planner import Planner
 
 
 class Widen(Pass):
@@ -18,13 +17,13 @@ class Widen(Pass):
 
     name = "8 bits for sensitive layers"
 
-    def __init__(self, placement: Placement, overrides: Overrides | None, share: float) -> None:
-        self._placement, self._overrides, self._share = placement, overrides, share
+    def __init__(self, planner: Planner, overrides: Overrides | None, share: float) -> None:
+        self._planner, self._overrides, self._share = planner, overrides, share
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
         if not any((noise := predicted_noise(graph, samples)).values()):
             return False
-        raiser = Raiser(graph, self._placement, self._overrides, samples[:1])
+        raiser = Raiser(graph, self._planner, self._overrides, samples[:1])
         narrow = {
             op: (noise[quantizer], math.prod(layer.weight.shape))
             for op, [layer, *_] in quantized_layers(graph).items()
@@ -37,7 +36,7 @@ class Widen(Pass):
                 room -= size
         if not chosen:
             return False
-        wide = at_least(self._placement.scheme, 8, self._placement.target.weights)
+        wide = self._planner.backend._widened(self._planner.scheme, 8)
         graph._become(raiser.raised({op.name: wide for op in chosen}, "they are sensitive"))
         graph._notes.append(f"At 8 bits for the sake of accuracy: {some(op.module or op.name for op in chosen)}.")
         return True

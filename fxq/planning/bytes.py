@@ -11,10 +11,16 @@ from torch import Tensor
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, Variable
+from fxq.numerics.formats import Format
+from fxq.planning.schemes import Scheme
 from fxq.rewrite.pattern import call
 
 BYTE_RANGE = (-128.0, 128.0)  # centred, or the rounding errors of a filter would add up to an offset
 _ARITHMETIC = ("add", "div", "mul", "sub")
+
+
+def takes_bytes(scheme: Scheme) -> bool:
+    return scheme.activations == Format(8) and not scheme.dynamic
 
 
 def bytes_behind(variable: Variable) -> Variable | None:

@@ -6,9 +6,9 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layer_of, unquantized
 from fxq.ir.plan import Plan
 from fxq.ir.views import Operation, passes_scale
+from fxq.planning.backend import Backend
 from fxq.planning.size_only import SIZE_ONLY
 from fxq.planning.work import CONVERSION, FLOAT_VALUE, USUAL_COST, products, size, work_in_float
-from fxq.targets.target import Target
 
 _COST_ON_PIXELS = 1.5  # a convolution of three channels leaves an integer kernel's vectors nearly empty
 
@@ -18,10 +18,10 @@ def cost_in_float(layers: Iterable[Layer]) -> int:
     return sum(products(own) + FLOAT_VALUE * sum(map(size, (own.input, own.op.output, own.weight))) for own in layers)
 
 
-def expected_costs(graph: Graph, plan: Plan[Target]) -> tuple[float, float]:
+def expected_costs(graph: Graph, plan: Plan[Backend]) -> tuple[float, float]:
     """Of the graph as planned, and of its model in float."""
     planned = in_float = 0.0
-    costs: dict[str | None, float] = {kernel.name: kernel.cost for kernel in plan.target._kernels}
+    costs: dict[str | None, float] = {kernel.name: kernel.cost for kernel in plan.backend.kernels}
     for op in graph.operations.values():
         if op.quantizer and not op.inputs[0].is_constant:
             is_fused = (writer := op.inputs[0].producer) and not writer.quantizer and plan[writer].requantizes
@@ -37,7 +37,7 @@ def expected_costs(graph: Graph, plan: Plan[Target]) -> tuple[float, float]:
     return planned, in_float
 
 
-def float_regions(graph: Graph, plan: Plan[Target]) -> list[tuple[list[Operation], bool]]:
+def float_regions(graph: Graph, plan: Plan[Backend]) -> list[tuple[list[Operation], bool]]:
     """The connected sets of operations that run in float, each with whether it lies between two quantizers."""
     regions: dict[Operation, list[Operation]] = {}
     for op in graph.operations.values():

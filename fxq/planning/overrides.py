@@ -7,25 +7,25 @@ from fnmatch import fnmatchcase
 from fxq.errors import FxqError, suggest
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation
+from fxq.planning.backend import Backend
 from fxq.planning.schemes import Scheme
-from fxq.targets.target import Target
 
 Overrides = Mapping[str | type, str | Scheme]
 
 
-def parse_overrides(overrides: Overrides | None, target: Target) -> dict[str | type, Scheme | None]:
+def parse_overrides(overrides: Overrides | None, backend: Backend) -> dict[str | type, Scheme | None]:
     """None stands for float."""
     if not isinstance(overrides, Mapping | None) or not all(isinstance(key, str | type) for key in overrides or ()):
         raise FxqError(
             "overrides maps module paths or types to schemes, such as {'head.*': 'float', nn.Embedding: 'w8'}."
         )
-    return {key: None if choice == "float" else target._scheme(choice) for key, choice in (overrides or {}).items()}
+    return {key: None if choice == "float" else backend._scheme(choice) for key, choice in (overrides or {}).items()}
 
 
-def resolve_overrides(graph: Graph, overrides: Overrides | None, target: Target) -> dict[Operation, Scheme | None]:
+def resolve_overrides(graph: Graph, overrides: Overrides | None, backend: Backend) -> dict[Operation, Scheme | None]:
     """The choice for each operation inside a module that an override matches. Of several, the last holds."""
     chosen: dict[Operation, Scheme | None] = {}
-    for key, scheme in parse_overrides(overrides, target).items():
+    for key, scheme in parse_overrides(overrides, backend).items():
         modules = matching_modules(graph._module_types, key)
         inside = [op for op in graph.operations.values() if lies_within(op.module, modules)]
         if not inside:

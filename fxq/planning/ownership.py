@@ -20,7 +20,7 @@ def quantizers_by_move(graph: Graph) -> dict[Move, set[nn.Module]]:
     graph._adopt(graph.plan)
     layers = quantized_layers(graph)
     groups: dict[Move, set[Any]] = {Move([op]): {layer.weight_quantizer for layer in own} for op, own in layers.items()}
-    leaders = leaders_of(graph) if (plan := graph.plan) and plan.target._runtime.prefers_integers else {}
+    leaders = leaders_of(graph) if (plan := graph.plan) and plan.backend._prefers_integers else {}
     for site in input_sites(graph):
         needers, writer = set(readers_of(site, layers)), nearest_writer(site, layers)
         needers |= {leader for op in _operators_on(site) if (leader := leaders.get(op)) in layers}

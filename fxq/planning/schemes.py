@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from fxq.errors import FxqError
 from fxq.numerics.elements import E4M3, E5M2
 from fxq.numerics.formats import Format
 
+WEIGHTS, ACTIVATIONS, BLOCKED_WEIGHTS = Format(symmetric=True, granularity="channel"), Format(), Format(granularity=32)
 _FLOAT8 = {"fp8": E4M3, "fp8-e5m2": E5M2}
 
 
@@ -39,7 +41,9 @@ class Scheme:
         Format(self.edge_bits)
 
 
-def named_scheme(name: str, weights: Format, activations: Format, blocked_weights: Format) -> Scheme:
+def named_scheme(
+    name: str, weights: Format = WEIGHTS, activations: Format = ACTIVATIONS, blocked_weights: Format = BLOCKED_WEIGHTS
+) -> Scheme:
     """The given formats, at the widths that `name` stands for."""
     if isinstance(name, str) and name in _FLOAT8:
         float8: dict[str, Any] = {"bits": 8, "symmetric": True, "exponent_bits": _FLOAT8[name].exponent_bits}
@@ -65,11 +69,16 @@ def name_of(scheme: Scheme) -> str:
     return f"w{scheme.weights.bits}{activations}{'-dynamic' * scheme.dynamic}"
 
 
-def at_least(scheme: Scheme, bits: int, wide_weights: Format) -> Scheme:
-    """`scheme`, with what is narrower than `bits` widened."""
-    weights, activations = scheme.weights, scheme.activations
-    if weights.bits < bits:
-        weights = dataclasses.replace(wide_weights, bits=bits)
-    if activations and activations.bits < bits:
-        activations = dataclasses.replace(activations, bits=bits)
-    return dataclasses.replace(scheme, weights=weights, activations=activations)
+def widths(scheme: Scheme) -> list[int]:
+    return [format.bits for format in (scheme.weights, scheme.activations) if format]
+
+
+def nearest_name(name: str, names: Collection[str]) -> str | None:
+    """First by whether both quantize activations, then by bits, where too few weigh more than too many."""
+
+    def distance(other: str) -> tuple[int, int]:
+        first, second = (widths(named_scheme(each)) for each in (other, name))
+        gaps = (a - b if a >= b else 3 * (b - a) for a, b in zip(first, second, strict=False))
+        return abs(len(first) - len(second)), 2 * sum(gaps) + ((other in _FLOAT8) != (name in _FLOAT8))
+
+    return min(names, key=distance, default=None)

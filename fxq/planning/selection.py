@@ -1,47 +1,44 @@
 """Which layers are quantized, and to what."""
 
-import dataclasses
 import math
-from collections.abc import Mapping
 
 from fxq.capture.ends import Ends
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation
+from fxq.planning.backend import Backend, Schemes
 from fxq.planning.fixed_matrices import FIXED_MATRIX, fixed_matrices
-from fxq.planning.schemes import Scheme, at_least
+from fxq.planning.schemes import Scheme
 from fxq.planning.size_only import SIZE_ONLY, size_only_operations
-from fxq.targets.target import Target
 
 # A table of positions or token types touches every token and saves next to nothing.
 _SMALLEST_TABLE_SHARE = 0.01
 
 
 def select_schemes(
-    graph: Graph, target: Target, scheme: Scheme, overridden: Mapping[Operation, Scheme | None], ends: Ends
+    graph: Graph, backend: Backend, scheme: Scheme, overridden: Schemes, ends: Ends
 ) -> tuple[dict[Layer, Scheme], dict[str, str]]:
     """The scheme of each layer to quantize and, by name, the reason for each operation that stays float."""
     layers = all_layers(graph)
     total = sum(math.prod(weight.shape) for weight in {layer.weight for layer in layers})
-    runtime = target._runtime
-    known = size_only_operations(graph) if runtime.prefers_integers else set()
-    fixed = fixed_matrices(graph) - overridden.keys() if runtime.has_float else set()
-    smallest_table = 0 if runtime.prefers_integers else _SMALLEST_TABLE_SHARE * total
+    size_only = size_only_operations(graph) if backend._prefers_integers else set()
+    fixed = fixed_matrices(graph) - overridden.keys() if backend._has_float else set()
+    smallest_table = 0 if backend._prefers_integers else _SMALLEST_TABLE_SHARE * total
     fixed = fixed if any(layer.op not in fixed for layer in layers) else set()
     edges = _edge_operations(graph, layers, ends)
-    at_edge = at_least(scheme, scheme.edge_bits, target.weights)
+    at_edge = backend._widened(scheme, scheme.edge_bits)
     schemes, reasons = {}, {op.name: "overridden" for op, choice in overridden.items() if choice is None}
     for layer in layers:
         is_table = layer.kind == "embedding"
         chosen = overridden.get(layer.op, at_edge if is_table or layer.is_helper or layer.op in edges else scheme)
         if chosen is None:
             continue
-        if layer.kind not in target.layers:
-            reasons[layer.op.name] = "the target does not quantize its kind"
-        elif reason := runtime.declines(layer, chosen):
-            reasons[layer.op.name] = reason
-        elif layer.op in known:
+        # Indices are never quantized, and a recurrent layer computes in float.
+        fitted = backend._fit(layer, Scheme(chosen.weights) if is_table or layer.kind == "recurrent" else chosen)
+        if isinstance(fitted, str):
+            reasons[layer.op.name] = fitted
+        elif layer.op in size_only:
             reasons[layer.op.name] = SIZE_ONLY
         elif layer.op in fixed:
             reasons[layer.op.name] = FIXED_MATRIX
@@ -50,7 +47,7 @@ def select_schemes(
         elif is_table and layer.op not in overridden and math.prod(layer.weight.shape) < smallest_table:
             reasons[layer.op.name] = "a table of under 1% of the weights"
         else:
-            schemes[layer] = _fitted(chosen, layer, target)
+            schemes[layer] = fitted
     if not schemes:
         why = "; ".join(dict.fromkeys(reasons[layer.op.name] for layer in layers))
         cause = f"every layer stays float ({why})" if layers else "it runs no convolution, linear or embedding layer"
@@ -67,19 +64,3 @@ def _edge_operations(graph: Graph, layers: list[Layer], ends: Ends) -> set[Opera
         if op in weighted or op in followed:
             followed.update(op.parents)
     return {*list(weighted)[: ends.first], *(op for op in weighted if ends.last and op not in followed)}
-
-
-def _fitted(scheme: Scheme, layer: Layer, target: Target) -> Scheme:
-    if layer.kind in ("embedding", "recurrent"):  # indices are never quantized, and the other computes in float
-        scheme = Scheme(scheme.weights)
-    weights, takes_blocks = scheme.weights, layer.kind in ("linear", "embedding")
-    if weights.block and not target.ragged_blocks and (not takes_blocks or layer.weight.shape[1] % weights.block):
-        weights = dataclasses.replace(target.weights, bits=8)
-    elif weights.block and not takes_blocks:
-        weights = dataclasses.replace(weights, granularity="channel")
-    is_grouped = layer.kind == "conv" and layer.groups > 1 and not layer.is_depthwise
-    if layer.kind in target.per_tensor_layers or (is_grouped and "grouped_conv" in target.per_tensor_layers):
-        weights = dataclasses.replace(weights, granularity="tensor")
-    if scheme.activations and scheme.activations.bits <= 8 and weights.element.integer_bits <= 8:
-        weights = dataclasses.replace(weights, bits=min(weights.bits, target._runtime.widest_weights(target, layer)))
-    return dataclasses.replace(scheme, weights=target._runtime.weight_format(layer, weights))

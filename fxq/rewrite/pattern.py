@@ -49,6 +49,12 @@ class Pattern:
             operations = sorted({item for item in found.values() if isinstance(item, Operation)})
             yield operations, {name: item for name, item in found.items() if not name.startswith("#")}
 
+    def _roots_over(self, op: Operation) -> list[Operation]:
+        """Where a match that holds `op` could end."""
+        inner = (pattern for pattern in self._inputs if isinstance(pattern, Pattern))
+        above = (child for pattern in inner for root in pattern._roots_over(op) for child in root.children)
+        return list(dict.fromkeys([op, *above]))
+
     def _fully_named(self, path: str = "#") -> Pattern:
         inputs = (p._fully_named(f"{path}{i}.") if isinstance(p, Pattern) else p for i, p in enumerate(self._inputs))
         name = self._name or path

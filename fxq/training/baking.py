@@ -18,8 +18,8 @@ from fxq.ir.layers import all_layers, layer_of, unquantized
 from fxq.ir.queries import locate
 from fxq.ir.views import Variable
 from fxq.passes.smoothquant import smoothing_steps
+from fxq.planning.insertion import prefer_channels_last
 from fxq.planning.ownership import input_sites
-from fxq.planning.placement import prefer_channels_last
 from fxq.rewrite.engine import normalize
 from fxq.rewrite.identities import DROPOUTS
 from fxq.training.quantizers import TrainableBias, TrainableWeight, Twin
@@ -32,15 +32,15 @@ class Deployment:
     """The calibrated graph, and the float one that it was normalized from, both without the model's values."""
 
     def __init__(self, unfolded: Graph, calibrated: Graph, twins: Twins, paths: Mapping[str, str]) -> None:
-        self._unfolded, self._calibrated = unfolded._fork(), calibrated._fork()
+        self._unfolded, self.calibrated = unfolded._fork(), calibrated._fork()
         self.paths = {own.name: paths[own.name] for own in _parameters(unfolded) if own.name in paths}
         self._twins = {op.name: twins.of[op.quantizer] for op in calibrated.operations.values() if op.quantizer}
         self._modules: dict[str, nn.Module] = {}
         for name in self.paths:
             _hollow(self._unfolded.module, name)
-        for layer in all_layers(self._calibrated):
+        for layer in all_layers(self.calibrated):
             if quantizer := layer.weight_quantizer:
-                _hollow(self._calibrated.module, layer.weight.name)
+                _hollow(self.calibrated.module, layer.weight.name)
                 _hollow(quantizer, "code_offsets")
 
     def note_modules(self, model: nn.Module) -> None:
@@ -64,7 +64,7 @@ class Deployment:
             )
         current, graph, twins = (
             _moved(self._unfolded, device),
-            _moved(self._calibrated, device),
+            _moved(self.calibrated, device),
             self._whole_twins(device),
         )
         for name, path in self.paths.items():
@@ -75,6 +75,7 @@ class Deployment:
         _smooth(graph, twins)
         _take_quantizers(graph, twins)
         prefer_channels_last(graph)
+        graph._adopt(graph.plan)
         return graph.requires_grad_(False).eval(), current
 
     def _whole_twins(self, device: torch.device) -> dict[str, Twin]:

@@ -16,8 +16,8 @@ from benchmarks.measuring import cost, in_new_process, over_first, sqnr
 from benchmarks.tools import PEERS, tool_named
 from benchmarks.workloads import WORKLOADS, Batch
 from fxq.analysis.timing import megabytes
+from fxq.api.targets import BACKENDS
 from fxq.errors import first_line
-from fxq.targets.runtime import RUNTIMES
 
 _COLUMNS = {
     "workload": "s",
@@ -72,13 +72,13 @@ def _simulated_sqnr(saved: Path, batches: list[Batch], reference: list[Tensor]) 
 def _rows(data: Path, name: str, tools: list[str], runtime: str, folder: Path):
     work = WORKLOADS[name](data)
     tool_named("float")(work, folder / "float.onnx")
-    plain = RUNTIMES[runtime].open(folder / "float.onnx")
+    plain = BACKENDS[runtime].open(folder / "float.onnx")
     reference = [plain(batch)[0] for batch in work.evaluation]
     made = []
     for index, tool in enumerate(tools):
         try:
             seconds, peak = in_new_process(_produce, data, name, tool, path := folder / f"{index}.onnx")
-            made.append((tool, path, RUNTIMES[runtime].open(path), seconds, peak))
+            made.append((tool, path, BACKENDS[runtime].open(path), seconds, peak))
         except Exception as error:  # a peer's errors share no base class
             print(f"| {name} | {tool} | fails: {first_line(error)} |", flush=True)
     # All files take turns in one loop: a machine's speed drifts while the next tool works.

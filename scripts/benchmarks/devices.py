@@ -9,7 +9,7 @@ import torch
 import fxq
 from benchmarks.measuring import sqnr
 from benchmarks.workloads import WORKLOADS, Batch, Workload
-from fxq.targets.runtime import RUNTIMES
+from fxq.api.targets import BACKENDS
 
 
 def _singly(batches: list[Batch]) -> list[Batch]:
@@ -52,7 +52,7 @@ def on_npu(data: Path, names: list[str], target: str, scheme: str, samples: int)
             with tempfile.TemporaryDirectory() as folder:
                 write(work, path := Path(folder, "model.onnx"), target, scheme)
                 try:
-                    run = RUNTIMES[target].open(path)
+                    run = BACKENDS[target].open(path)
                     result = f"{sqnr(reference, [run(row)[0] for row in rows]):.1f} dB, {len(run.fallbacks())} on CPU"
                 except fxq.FxqError as error:
                     result = str(error)

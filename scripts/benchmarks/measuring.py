@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import fxq
-from fxq.targets.runtime import RUNTIMES
+from fxq.api.targets import BACKENDS
 
 
 def in_runtime(quantized: fxq.QuantizedModel, batches: list[tuple[Tensor, ...]]) -> list[Tensor]:
     """The first output of its file in ONNX Runtime, for each batch."""
     with tempfile.TemporaryDirectory() as folder:
         quantized.export(path := Path(folder, "model.onnx"))
-        run = RUNTIMES["onnxruntime"].open(path)
+        run = BACKENDS["onnxruntime"].open(path)
         return [run(batch)[0] for batch in batches]
 
 

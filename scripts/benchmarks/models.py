@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import fxq
 from benchmarks.measuring import sqnr
 from benchmarks.workloads import IMAGENET, read_images
-from fxq.targets.runtime import RUNTIMES
+from fxq.api.targets import BACKENDS
 
 # A name, the float module, its quantized form, and an input that calibration did not see.
 Part = tuple[str, nn.Module, fxq.QuantizedModel, Any]
@@ -95,7 +95,7 @@ def other_models(data: Path, names: list[str]) -> None:
         for label, model, quantized, x in MODELS[name](data):
             with tempfile.TemporaryDirectory() as folder:
                 quantized.export(path := Path(folder, "model.onnx"))
-                actual = RUNTIMES["onnxruntime"].open(path)(tree_leaves(x))
+                actual = BACKENDS["onnxruntime"].open(path)(tree_leaves(x))
             results = zip(
                 quantized.graph.outputs, tree_leaves(model(x)), actual, tree_leaves(quantized(x)), strict=True
             )

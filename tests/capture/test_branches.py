@@ -13,10 +13,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 from torch import nn
 
 import fxq
+from fxq.backends.openvino import import_openvino
 from fxq.ir import conditions
 from fxq.ir.signature import Input, Signature
 from fxq.onnx.size_check import insert_size_check
-from fxq.targets.openvino import import_openvino
 from tests.support import Lambda, node_types, noise, run, session, small_bert, sqnr, tiny_decoder, tokens
 
 REFUSALS = (Fail, InvalidArgument, RuntimeException)

@@ -9,7 +9,7 @@ from fxq._support.deferred import Deferred
 from fxq.cli import checkpoints
 from fxq.ir.layers import all_layers
 from fxq.passes.rotation import Rotate
-from fxq.planning.placement import without_quantizers
+from fxq.planning.insertion import without_quantizers
 from tests.support import sqnr, tiny_decoder
 
 

@@ -1,0 +1,1 @@
+"""One directory for each runtime. None imports another, and only `fxq.api` imports them."""

@@ -1,0 +1,170 @@
+"""All that fxq knows of one runtime."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fxq.errors import FxqError
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer
+from fxq.ir.plan import Plan
+from fxq.ir.views import Operation
+from fxq.planning.kernels import NO_KERNEL, Kernel, Match, Operands, PlainKernel
+from fxq.planning.matching import Quantizers, choose_kernels, untouched
+from fxq.planning.schemes import Scheme, name_of, named_scheme, nearest_name, widths
+from fxq.rewrite.pattern import Rule
+
+Schemes = Mapping[Operation, Scheme | None]  # None stands for float
+
+
+class Backend(ABC):
+    """What a runtime computes, how to write a file for it, and how to run that. Pass an instance as `target=`.
+
+    A subclass sets `name` and `kernels`, and defines `write` and `open`.
+
+    Attributes:
+        name: what summaries and saved files call it.
+        kernels: all that it computes, in the order in which they are tried. With `Kernel.FLOAT` among them, it runs
+            any other operation in float. Without, a model that has such an operation is refused.
+    """
+
+    name: str
+    kernels: Sequence[Kernel]
+
+    def rewrites(self, graph: Graph, schemes: Schemes) -> Sequence[Rule]:
+        """Rules that spell operators as the kernels take them. Each sweeps the graph once, before kernels are chosen.
+
+        Args:
+            schemes: the one that each operation of `graph` is to have, or None for float.
+        """
+        return ()
+
+    @abstractmethod
+    def write(self, graph: Graph, path: Path, **options: Any) -> None:
+        """Write a quantized graph as its `plan` says. `options` are those that the user passed to `export`."""
+
+    @abstractmethod
+    def open(self, path: Path) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+        """Load a file into the runtime. The result takes the graph's inputs in order, and gives its outputs."""
+
+    # The formats that it offers. By default, they are those that its kernels list.
+
+    def _scheme_names(self) -> Collection[str] | None:
+        """None stands for any."""
+        return self._offered().keys()
+
+    def _named_scheme(self, name: str) -> Scheme:
+        return self._offered().get(name) or named_scheme(name)
+
+    def _accepts(self, scheme: Scheme) -> bool:
+        """For one that the user has spelled out, and that has an offered name."""
+        offered = [Operands.of(listed) for kernel in self.kernels for listed in kernel.schemes]
+        return not offered or Operands.of(scheme) in offered
+
+    def _widened(self, scheme: Scheme, bits: int) -> Scheme:
+        """`scheme` with at least so many bits, if it has kernels for that."""
+        alike = (other for other in self._offered().values() if len(widths(other)) == len(widths(scheme)))
+        wide = sorted((other for other in alike if min(widths(other)) >= bits), key=widths)
+        return wide[0] if wide and min(widths(scheme)) < bits else scheme
+
+    def _fit(self, layer: Layer, scheme: Scheme) -> Scheme | str:
+        """The formats that a layer takes when `scheme` is asked for, or why it stays float."""
+        reason, request = NO_KERNEL, _Request(Operands.of(scheme))
+        for kernel in self._quantized_kernels:
+            for root in kernel.pattern._roots_over(layer.op):
+                for found in kernel._matches(root, request):
+                    if isinstance(found, str):
+                        reason = f"{kernel.name} declines: {found}"
+                    elif layer.op in found.operations:
+                        return scheme
+        return reason
+
+    def _spared(self, graph: Graph) -> set[Operation]:
+        """The operations that its rewrites must leave alone."""
+        return set()
+
+    def _as_data(self) -> dict[str, Any]:
+        """What a saved file holds of it, which is never code."""
+        return {"backend": self.name}
+
+    # What follows from the above
+
+    def _scheme(self, choice: str | Scheme) -> Scheme:
+        """A scheme in its formats, or a refusal that names the nearest it has."""
+        scheme = choice if isinstance(choice, Scheme) else self._named_scheme(choice)
+        name, names = name_of(scheme), self._scheme_names()
+        if names is not None and name not in names:
+            raise FxqError(
+                f"The target {self.name!r} cannot run {name}. The nearest that it can is "
+                f"{nearest_name(name, names)!r}; it has {', '.join(names)}."
+            )
+        if scheme is choice and names is not None and not self._accepts(scheme):
+            offered = self._named_scheme(name)
+            raise FxqError(
+                f"The target {self.name!r} needs weights {offered.weights} and activations "
+                f"{offered.activations or 'float'}. Use scheme={name!r}."
+            )
+        return scheme
+
+    @property
+    def _quantized_kernels(self) -> list[Kernel]:
+        return [kernel for kernel in self.kernels if not isinstance(kernel, PlainKernel)]
+
+    @property
+    def _has_float(self) -> bool:
+        return any(kernel.name == Kernel.FLOAT.name for kernel in self.kernels)
+
+    @property
+    def _prefers_integers(self) -> bool:
+        """Whether every operator belongs on integers, as on an NPU, with more bits as the remedy for error."""
+        return any(kernel._has_one_width for kernel in self.kernels)
+
+    @property
+    def _most_bits(self) -> int:
+        return max((kernel._most_bits for kernel in self._quantized_kernels), default=8)
+
+    def _plan_for(self, graph: Graph) -> Plan[Any]:
+        """The graph's plan or, if that is for another back end, what these kernels make of its quantizers."""
+        plan = graph.plan
+        return plan if plan and plan.backend == self else self._revised(graph, plan or Plan(None, {}))
+
+    def _revised(self, graph: Graph, plan: Plan[Any]) -> Plan[Any]:
+        """After an edit. What is float by decision stays so, and untouched operations keep this back end's kernels."""
+        kernels = self._quantized_kernels
+        kept = untouched(graph, kernels, plan) if plan.backend == self else {}
+        choices = choose_kernels(graph, kernels, Quantizers(), plan.pinned, kept)
+        return dataclasses.replace(plan, backend=self, choices=choices)
+
+    def _offered(self) -> dict[str, Scheme]:
+        listed = [scheme for kernel in self.kernels for scheme in kernel.schemes] or [named_scheme("w8a8")]
+        return {name: next(s for s in listed if name_of(s) == name) for name in map(name_of, listed)}
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The situation of a layer whose neighbours are not yet known."""
+
+    asked: Operands
+
+    def operands(self, layer: Layer) -> Operands:
+        return self.asked
+
+    def wants_integers(self, match: Match) -> bool:
+        return True
+
+
+def check_backend(backend: Backend) -> None:
+    """Raise `FxqError` unless a user's subclass is complete."""
+    kernels, kind = getattr(backend, "kernels", None), type(backend).__name__
+    if not isinstance(getattr(backend, "name", None), str):
+        raise FxqError(f"The back end {kind} has no name. Give it one, such as name = 'my-chip'.")
+    if not isinstance(kernels, list | tuple) or not all(isinstance(kernel, Kernel) for kernel in kernels):
+        raise FxqError(f"The kernels of {kind} are a list, such as [Kernel('dense', Pattern('linear')), Kernel.FLOAT].")
+    names = [kernel.name for kernel in kernels]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise FxqError(f"The target {backend.name!r} has two kernels named {repeated[0]!r}. Rename one.")
