@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.files import PathLike
+from fxq.backends.pytorch.graphs import IntegerModel
+from fxq.backends.pytorch.layers import UNPACKED, Packer
+from fxq.backends.pytorch.models import Integers, around_graph
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, SpeedWarning, first_line, some, warn
 from fxq.execution.executor import Executor, release_weights
 from fxq.execution.meter import sqnr_between
-from fxq.integer.graphs import IntegerModel
-from fxq.integer.layers import UNPACKED, Packer
-from fxq.integer.modules import Integers, MisfitError, around_graph, with_own_code
 from fxq.ir import archive
 from fxq.ir.graph import Graph
+from fxq.modules.replacing import MisfitError, with_own_code
 from fxq.onnx.probes import first_probes
 
 _SOURCE = "_fxq_source"

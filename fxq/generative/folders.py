@@ -22,8 +22,8 @@ from fxq.generative.files import build
 from fxq.generative.stand_ins import StandIns
 from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
 from fxq.generative.tokenizers import write_tokenizer
-from fxq.integer.modules import MisfitError, with_own_code
 from fxq.ir.graph import Graph
+from fxq.modules.replacing import MisfitError, with_own_code
 from fxq.onnx import opsets
 from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.onnx_file import in_standard_operators, write_onnx

@@ -1,29 +1,18 @@
 """A weight as its integers."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from fxq.modules.fixed_types import FixedTypes
 from fxq.numerics.elements import one_to_a_byte
 from fxq.numerics.quantizers import WeightQuantizer, in_blocks
 
 
-class Exact(nn.Module):
-    """Its buffers follow the model between devices, but keep their types. A scale in 16 bits would be another."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def moved(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return result if result.dtype == tensor.dtype else tensor.to(result.device)
-
-        return super()._apply(moved, recurse)
-
-
-class PackedWeight(Exact):
+class PackedWeight(FixedTypes):
     """Calling it gives the float weight.
 
     Attributes:

@@ -9,13 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.deferred import loaded
-from fxq.capture.calls import with_forward
 from fxq.capture.skeleton import Skeleton, is_plain_layer
-from fxq.integer.graphs import IntegerModel
-from fxq.integer.layers import IntegerTable, Packer, Unpack, integer_layer
-from fxq.integer.packing import Exact
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
+from fxq.modules.fixed_types import FixedTypes
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.passes.smoothquant import smoothing_steps
 from fxq.passes.stretching import shrinking_after
@@ -35,18 +32,6 @@ class Maker(Protocol):
 
     def weight(self, layer: Layer) -> nn.Module:
         """Gives the weight or, called with indices, those rows of it."""
-
-
-class Integers:
-    def __init__(self, pack: Packer) -> None:
-        self._pack = pack
-
-    def layer(self, layer: Layer) -> nn.Module | None:
-        return integer_layer(layer, self._pack, rounds_input=True)
-
-    def weight(self, layer: Layer) -> nn.Module:
-        weight, shares = self._pack(layer)
-        return (IntegerTable if layer.kind == "embedding" else Unpack)(weight, shares=shares)
 
 
 def with_own_code(skeleton: Skeleton, graph: Graph, make: Maker, **settings: Any) -> Any:
@@ -81,24 +66,6 @@ def with_own_code(skeleton: Skeleton, graph: Graph, make: Maker, **settings: Any
     return model
 
 
-def around_graph(skeleton: Skeleton, graph: Graph, pack: Packer) -> Any:
-    """It has the model's class and configuration, and takes the arguments that were captured."""
-    model = skeleton.hollow_model()
-    tensors = (*model.named_parameters(recurse=False), *model.named_buffers(recurse=False))
-    for name, _ in (*model.named_children(), *tensors):
-        delattr(model, name)
-    model.integer_graph = IntegerModel(graph, pack)
-    # transformers reads `dtype` and `device` from a parameter.
-    model.placeholder = nn.Parameter(torch.empty(0, device=graph.device), requires_grad=False)
-    model.forward = with_forward(model, _run_graph)
-    return model
-
-
-def _run_graph(model: Any, /, *args: Any, return_dict: bool | None = None, **kwargs: Any) -> Any:
-    result = model.integer_graph(*args, **kwargs)
-    return result.to_tuple() if return_dict is False else result
-
-
 def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
     return [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
 
@@ -114,7 +81,7 @@ def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
             model.set_submodule(path, new)
 
 
-class Framed(Exact):
+class Framed(FixedTypes):
     """A layer with a turn, a centre and factors on its input, and gains and shifts on its output, if it needs them."""
 
     turn: Tensor | None

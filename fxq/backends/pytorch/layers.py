@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq.integer import operators
-from fxq.integer.onednn import HAS_ONEDNN
-from fxq.integer.packing import Exact, PackedWeight
+from fxq.backends.pytorch import operators
+from fxq.backends.pytorch.onednn import HAS_ONEDNN
+from fxq.backends.pytorch.packing import PackedWeight
 from fxq.ir.layers import Layer
+from fxq.modules.fixed_types import FixedTypes
 from fxq.numerics.formats import Format, fit_grid
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
@@ -25,7 +26,7 @@ def fits_bytes(quantizer: object) -> bool:
     return quantizer.format.element.integer_bits <= 8 and quantizer.format.rounding == "half_even"
 
 
-class Grid(Exact):
+class Grid(FixedTypes):
     """That of an activation. Calling it gives the codes, as uint8. The floats change only if it `overwrites`."""
 
     scale: Tensor
@@ -80,7 +81,7 @@ class Holder(nn.Module):
         return self._packed[0]
 
 
-class IntegerLayer(Exact, Holder):
+class IntegerLayer(FixedTypes, Holder):
     """A convolution or a linear layer. It takes floats or, on a static grid, their codes.
 
     Attributes:

@@ -9,8 +9,8 @@ from torch import Tensor, fx, nn
 
 from fxq._support.deferred import loaded
 from fxq._support.precision import without_autocast
-from fxq.integer import operators
-from fxq.integer.layers import (
+from fxq.backends.pytorch import operators
+from fxq.backends.pytorch.layers import (
     Decode,
     Grid,
     IntegerAdd,
@@ -21,13 +21,13 @@ from fxq.integer.layers import (
     fits_bytes,
     integer_layer,
 )
-from fxq.integer.packing import Exact
-from fxq.integer.siblings import join_siblings
+from fxq.backends.pytorch.siblings import join_siblings
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.operators import PASSING
 from fxq.ir.views import Operation, Variable
+from fxq.modules.fixed_types import FixedTypes
 from fxq.numerics.quantizers import BiasQuantizer, DynamicQuantizer
 
 # These have no kernel for bytes, or a slow one.
@@ -35,7 +35,7 @@ _PASSING_BYTES = frozenset(type for type in PASSING if not type.startswith(("max
 _aten = torch.ops.aten
 
 
-class IntegerModel(Exact):
+class IntegerModel(FixedTypes):
     """Called like the model that it came from. It keeps the types that that was captured with, under autocast too."""
 
     def __init__(self, graph: Graph, pack: Packer) -> None:

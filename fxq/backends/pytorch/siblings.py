@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxq.integer.layers import Holder, IntegerLinear
+from fxq.backends.pytorch.layers import Holder, IntegerLinear
 
 
 def join_siblings(module: fx.GraphModule) -> None:

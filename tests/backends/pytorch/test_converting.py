@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxq
+from fxq.backends.pytorch import onednn, operators
+from fxq.backends.pytorch.layers import Grid
 from fxq.errors import SpeedWarning
-from fxq.integer import onednn, operators
-from fxq.integer.layers import Grid
 from fxq.numerics.formats import Format, quantize
 from fxq.numerics.quantizers import ActivationQuantizer
 from tests.hard_models import CASES

@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxq._support import internals
 from fxq._support.precision import without_autocast
-from fxq.integer.onednn import HAS_ONEDNN, Product, product_with, would_saturate
-from fxq.integer.packing import dequantized
+from fxq.backends.pytorch.onednn import HAS_ONEDNN, Product, product_with, would_saturate
+from fxq.backends.pytorch.packing import dequantized
 from fxq.numerics.elements import one_to_a_byte
 
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
