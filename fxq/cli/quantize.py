@@ -19,9 +19,9 @@ from fxq.analysis.timing import export_float, latencies, megabytes
 from fxq.api.pipeline import quantize
 from fxq.api.quantized import QuantizedModel
 from fxq.api.targets import backend_for
-from fxq.cli.data import DataOptions, data_files, read_data
-from fxq.cli.models import files_named_by, folder_of, is_published, load_callable, load_model, load_pass, load_target
-from fxq.cli.overwriting import Inputs
+from fxq.cli.data import DataOptions, read_data
+from fxq.cli.models import is_published, load_callable, load_model, load_pass, load_target
+from fxq.cli.overwriting import check_outputs, input_files
 from fxq.errors import (
     AccuracyWarning,
     FolderWarning,
@@ -49,29 +49,27 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         _check_folder(arguments)
     else:
         check_choice("format", arguments.format or "qdq", FILE_FORMATS)
-    named = files_named_by(arguments.model, arguments.inputs, arguments.metric, arguments.target, *arguments.passes)
-    read = Inputs([*named, *data_files(arguments.data)], folder_of(arguments.model))
+    specs = (arguments.model, arguments.inputs, arguments.metric, arguments.target, *arguments.passes)
+    inputs = input_files(arguments.data, *specs)
     # Such a folder is made only when there is something to put in it, and until then holds nothing to spare.
     saves_in_new_folder = folder and not arguments.output.exists() and _saves_in_output(arguments)
     if not saves_in_new_folder:
-        read.check_spared_by([path for path in (not folder and arguments.output, arguments.save) if path])
-    with read.watching():
-        source, options = load_model(arguments.model, arguments.device), _options(arguments)
-        if folder:
-            _check_fits_folder(source.model, arguments.output)
-        data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))
-        first = next(data.batches)
+        check_outputs([path for path in (not folder and arguments.output, arguments.save) if path], inputs)
+    source, options = load_model(arguments.model, arguments.device), _options(arguments)
+    if folder:
+        _check_fits_folder(source.model, arguments.output)
+    data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))
+    first = next(data.batches)
     file_format = arguments.format or getattr(backend_for(options["target"]), "target").file_format  # noqa: B009
-    read.check_spared_by([] if folder else _outputs(arguments, file_format, arguments.submodule))
+    check_outputs([] if folder else _outputs(arguments, file_format, arguments.submodule), inputs)
     print(data, flush=True)
     exporting = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
     exporting |= {"float_type": arguments.float_type and getattr(torch, arguments.float_type), "check": arguments.check}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
-        with read.watching():  # --inputs and --metric may open files of their own
-            quantized = quantize(source.model, itertools.chain([first], data.batches), **options)
+        quantized = quantize(source.model, itertools.chain([first], data.batches), **options)
         parts = quantized.parts if arguments.submodule else {}
-        read.check_spared_by([] if folder else _outputs(arguments, file_format, parts))
+        check_outputs([] if folder else _outputs(arguments, file_format, parts), inputs)
         for path, part in parts.items():
             _write(
                 part, _for_part(arguments.output, path), arguments.save and _for_part(arguments.save, path), exporting

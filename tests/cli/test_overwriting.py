@@ -1,4 +1,4 @@
-"""No output replaces a file that the command reads."""
+"""No output replaces an input, or a file that is not named like an output."""
 
 import shlex
 from pathlib import Path
@@ -32,10 +32,12 @@ def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("overwriting"))
         Path("net.py").write_text(SOURCE)
-        for name in ("answers.txt", "lines.table", "lines.onnx.data", "lines.0.onnx"):
+        for name in ("answers.txt", "lines.table", "lines.onnx.data", "lines.0.onnx", "labels.bin"):
             Path(name).write_text("a line\n")
         torch.save({"weight": torch.randn(4, 3, 1, 1)}, "weights.pt")
         safetensors.torch.save_file({"bias": torch.ones(4)}, "bias.safetensors")
+        Path("weights.bin").write_bytes(Path("weights.pt").read_bytes())
+        Path("weights.onnx").symlink_to("weights.pt")
         Path("photos").mkdir()
         Image.fromarray(np.arange(192, dtype=np.uint8).reshape(8, 8, 3)).save("photos/a.png")
         Path("link.onnx").symlink_to("photos/a.png")
@@ -67,6 +69,9 @@ def contents():
         f"{NET} photos -o link.onnx",
         f"{NET} photos -o net.py",
         f"{NET} photos -o m.onnx --save weights.pt",
+        f"{NET} photos -o weights.onnx",
+        f"{NET} photos -o m.onnx --save weights.bin",
+        f"{NET} photos -o labels.onnx --target ncnn",
         f"{NET} photos -o m.onnx --save bias.safetensors",
         f"{NET} photos -o answers.txt --metric net.py:score --max-drop 1",
         f"{NET} photos -o m.onnx --save m.encodings --format encodings",
@@ -84,8 +89,8 @@ def test_it_is_refused_and_nothing_changes(line, capsys):
 def test_earlier_outputs_in_those_folders_are_replaced():
     for earlier in (outputs := [Path("bert/model.onnx"), Path("photos/model.onnx")]):
         earlier.write_bytes(b"")
-    Path("bert/int8.safetensors").write_bytes(Path("saved.json").read_bytes())
-    assert command(f"{BERT} -o bert/model.onnx --save bert/int8.safetensors") == 0
+    Path("bert/int8.fxq").write_bytes(Path("saved.json").read_bytes())
+    assert command(f"{BERT} -o bert/model.onnx --save bert/int8.fxq") == 0
     assert command(f"{NET} photos -o photos/model.onnx") == 0
     assert all(output.stat().st_size for output in outputs)
-    assert [command("analyze bert/int8.safetensors --data ids.npz -o bert/report.json") for _ in range(2)] == [0, 0]
+    assert [command("analyze bert/int8.fxq --data ids.npz -o report.json") for _ in range(2)] == [0, 0]
