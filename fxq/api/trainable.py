@@ -19,13 +19,13 @@ from fxq.errors import check_choice
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.planning.overrides import lies_within, matching_modules
-from fxq.training.baking import Deployment
 from fxq.training.captured import Captured
 from fxq.training.checkpoints import EarlierLayout, complete_model, default_centres
+from fxq.training.freezing import Deployment
 from fxq.training.norms import NORM_MODES, follow_swaps, is_frozen, norms_of, set_frozen
 from fxq.training.preparing import Preparation
+from fxq.training.quantizer_set import QuantizerSet
 from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation, follow_spans, take_spans
-from fxq.training.twins import Twins
 
 
 class TrainableModel(Mirror, QuantizedModel):
@@ -38,20 +38,22 @@ class TrainableModel(Mirror, QuantizedModel):
 
     def __init__(self, preparation: Preparation, calibrated: Graph, teacher: Graph, *, distributed: bool) -> None:
         nn.Module.__init__(self)  # the base's would register a graph, and with it each parameter a second time
-        twins, frozen = Twins(calibrated), preparation.frozen_layers()
-        self._deployment = Deployment(preparation.unfolded, calibrated, twins, preparation.paths)
-        (self.model, self._batching), self.quantizers = preparation.grafted(calibrated, twins), nn.Module()
-        for name, twin in twins.named():
-            storage.put(self.quantizers, storage.free_path(self.quantizers, name), twin)
+        trainables, frozen = QuantizerSet(calibrated), preparation.frozen_layers()
+        self._deployment = Deployment(preparation.unfolded, calibrated, trainables, preparation.paths)
+        (self.model, self._batching), self.quantizers = preparation.attached(calibrated, trainables), nn.Module()
+        for name, trainable in trainables.named():
+            storage.put(self.quantizers, storage.free_path(self.quantizers, name), trainable)
         self.sqnr, self._teacher = None, [teacher.requires_grad_(False)]
-        self._owners = twins.owners
-        self._frozen = [twin for twin, owners in twins.owners.items() if owners and frozen.issuperset(owners)]
+        self._owners = trainables.owners
+        self._frozen = [
+            trainable for trainable, owners in trainables.owners.items() if owners and frozen.issuperset(owners)
+        ]
         self._float_type = _float_type(teacher)
         self._deployment.note_modules(self.model)
         self.model.register_forward_pre_hook(_adopt_adapters)
         self.model.register_forward_hook(_Averaging(self.quantizers, distributed))
         self.register_state_dict_post_hook(_without_tied)
-        for hook in (EarlierLayout(calibrated, twins), default_centres, _with_tied):
+        for hook in (EarlierLayout(calibrated, trainables), default_centres, _with_tied):
             self.register_load_state_dict_pre_hook(hook)
         self.register_load_state_dict_pre_hook(functools.partial(complete_model, {*self._deployment.paths.values()}))
         follow_swaps(self)
@@ -60,7 +62,7 @@ class TrainableModel(Mirror, QuantizedModel):
     @property
     def graph(self) -> Graph:  # type: ignore[override]
         """A snapshot of the model as it would be deployed now."""
-        return self._baked()[0]
+        return self._freeze()[0]
 
     @property
     def teacher(self) -> Graph:
@@ -97,10 +99,12 @@ class TrainableModel(Mirror, QuantizedModel):
             for path, norm in self._norms().items():
                 if modules == "*" or lies_within(path, matched):
                     set_frozen(norm, batch_norm == "frozen")
-        for twin, owners in self._owners.items():
-            if isinstance(twin, Switchable) and (modules == "*" or any(lies_within(path, matched) for path in owners)):
-                twin.enabled = twin.enabled if enabled is None else bool(enabled)
-                twin.set_mode(scales or twin.mode)
+        for trainable, owners in self._owners.items():
+            if isinstance(trainable, Switchable) and (
+                modules == "*" or any(lies_within(path, matched) for path in owners)
+            ):
+                trainable.enabled = trainable.enabled if enabled is None else bool(enabled)
+                trainable.set_mode(scales or trainable.mode)
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -122,8 +126,8 @@ class TrainableModel(Mirror, QuantizedModel):
     def set_extra_state(self, state: Tensor) -> None:
         norms = self._norms().values()
         updates = state.tolist()[1:] if state.dim() else [bool(state)] * len(norms)  # once, one entry stood for all
-        for norm, own in zip(norms, updates, strict=False):
-            set_frozen(norm, not own)
+        for norm, is_updated in zip(norms, updates, strict=False):
+            set_frozen(norm, not is_updated)
 
     def __repr__(self) -> str:
         return f"TrainableModel({self.teacher.name} for {self.target})"
@@ -134,9 +138,9 @@ class TrainableModel(Mirror, QuantizedModel):
         self.configure(scales=scales, batch_norm=batch_norm)
         for norm in held:
             set_frozen(norm, True)
-        for twin in self._frozen:
-            if isinstance(twin, Switchable):
-                twin.set_mode("frozen")
+        for trainable in self._frozen:
+            if isinstance(trainable, Switchable):
+                trainable.set_mode("frozen")
         self._batching.lay_out(self.model)  # or the first step would
         return self
 
@@ -147,13 +151,13 @@ class TrainableModel(Mirror, QuantizedModel):
     def _planned(self) -> Graph:
         return self._deployment.calibrated
 
-    def _baked(self) -> tuple[Graph, Graph]:
-        return self._deployment.bake(self.model, device_of(self.quantizers))
+    def _freeze(self) -> tuple[Graph, Graph]:
+        return self._deployment.freeze(self.model, device_of(self.quantizers))
 
     def _snapshot(self) -> tuple[Graph, Skeleton | None]:
-        baked, in_float = self._baked()
-        is_sharded = any(whole(own) is not own for own in self.quantizers.parameters())
-        return baked, None if is_sharded else Skeleton.of(self.model, baked, in_float)
+        frozen, in_float = self._freeze()
+        is_sharded = any(whole(is_updated) is not is_updated for is_updated in self.quantizers.parameters())
+        return frozen, None if is_sharded else Skeleton.of(self.model, frozen, in_float)
 
     def _deployed(self) -> QuantizedModel:
         graph, skeleton = self._snapshot()
@@ -170,7 +174,7 @@ class _Averaging:
     """A hook that lets averaged scales follow their spans: once a step, and alike on every rank."""
 
     def __init__(self, quantizers: nn.Module, across_ranks: bool) -> None:
-        self._observers = [own for own in quantizers.children() if isinstance(own, TrainableActivation)]
+        self._observers = [child for child in quantizers.children() if isinstance(child, TrainableActivation)]
         self._across_ranks = across_ranks
 
     def __call__(self, *_: object) -> None:
@@ -194,7 +198,9 @@ def _adopt_adapters(model: nn.Module, _: object) -> None:
 def _float_type(graph: Graph) -> tuple[torch.dtype, torch.dtype] | None:
     """That of the model's inputs and of its outputs, unless both are float32."""
     ends = (
-        next((own.dtype for own in side.values() if own.is_tensor and own.dtype.is_floating_point), torch.float32)
+        next(
+            (value.dtype for value in side.values() if value.is_tensor and value.dtype.is_floating_point), torch.float32
+        )
         for side in (graph.inputs, graph.outputs)
     )
     given, returned = ends
@@ -209,7 +215,7 @@ def _tied(model: nn.Module) -> dict[str, str]:
     """For each further path of a tensor, its first."""
     first: dict[int, str] = {}
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    return {path: first[id(own)] for path, own in named if first.setdefault(id(own), path) != path}
+    return {path: first[id(tensor)] for path, tensor in named if first.setdefault(id(tensor), path) != path}
 
 
 def _without_tied(model: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:

@@ -29,9 +29,9 @@ class Layer:
         return self.op.module or self.op.name
 
     @property
-    def is_respelled(self) -> bool:
+    def is_decomposed(self) -> bool:
         """Whether a rule made it of another operator. Earlier releases left those float."""
-        return self.op._origin.get("respelled", False)
+        return self.op._origin.get("decomposed", False)
 
     @property
     def input_port(self) -> int:

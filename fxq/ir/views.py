@@ -36,7 +36,7 @@ class Origin(TypedDict, total=False):
     module: str
     source: str
     fused: tuple[str, ...]  # what was folded into it, for reports
-    respelled: bool  # whether a rule made this layer of an operator that hid its weight
+    decomposed: bool  # whether a rule made this layer of an operator that hid its weight
     is_helper: bool  # whether an integer form added it, to scale each channel
     smooths: bool  # whether smoothing or equalization put it there
     parted_from: str  # for a table, the layer that it was tied to

@@ -26,11 +26,11 @@ def _would_grow(op: Operation) -> str | None:
 
 def _fold(op: Operation) -> list[Variable]:
     # A weight that is transformed alike for each of its uses stays one tensor.
-    for twin in op.inputs[0].consumers if op.inputs else ():
-        if twin != op and twin._does_the_same_as(op):
-            for old, new in zip(twin.outputs, op.outputs, strict=True):
+    for duplicate in op.inputs[0].consumers if op.inputs else ():
+        if duplicate != op and duplicate._does_the_same_as(op):
+            for old, new in zip(duplicate.outputs, op.outputs, strict=True):
                 op.graph.replace(old, new)
-            op.graph._erase_unused([twin])
+            op.graph._erase_unused([duplicate])
     source = max((variable for variable in op.inputs if variable.is_parameter), key=_size, default=None)
     values: list[Tensor] = [variable.value.contiguous() for variable in op.outputs]
     if (
@@ -41,10 +41,12 @@ def _fold(op: Operation) -> list[Variable]:
     ):
         source.value = values[0]  # the weight keeps the name that the user knows
         return [source]
-    trained = [own.value for own in op.inputs if own.is_parameter and isinstance(own.value, nn.Parameter)]
+    trained = [
+        operand.value for operand in op.inputs if operand.is_parameter and isinstance(operand.value, nn.Parameter)
+    ]
     add = op.graph.add_parameter if trained else op.graph.add_constant
     folded = [add(source.name if source else op.name, value) for value in values]
-    for variable in folded if not any(own.requires_grad for own in trained) else ():
+    for variable in folded if not any(tensor.requires_grad for tensor in trained) else ():
         variable.value.requires_grad_(False)
     return folded
 

@@ -1,6 +1,6 @@
 """An einsum with a weight is a linear layer, or a batched product where the weight has an axis of heads.
 
-Other products are first respelled as an einsum.
+Other products are first written as an einsum.
 """
 
 import math
@@ -139,8 +139,8 @@ def _batched(op: Operation) -> Variable:
 def _tensordot(op: Operation) -> Variable:
     first, second = op.inputs
     left, right = string.ascii_lowercase[: len(first.shape)], list(string.ascii_uppercase[: len(second.shape)])
-    for own, other in ((-1, -1),) if op.type != "tensordot" else zip(op["dims_self"], op["dims_other"], strict=True):
-        right[other] = left[own]
+    for axis, other in ((-1, -1),) if op.type != "tensordot" else zip(op["dims_self"], op["dims_other"], strict=True):
+        right[other] = left[axis]
     terms = [_Term(first, left), _Term(second, "".join(right))]
     return _einsum(op, terms, _without(left, terms[1].axes) + _without(right, left))
 

@@ -11,6 +11,7 @@ from fxq.ir.views import Operation, Variable
 from fxq.rewrite import (
     bags,
     batch_norm,
+    canonical_forms,
     cells,
     channel_constants,
     constants,
@@ -18,12 +19,11 @@ from fxq.rewrite import (
     experts,
     identities,
     max_norm,
-    spellings,
 )
 from fxq.rewrite.pattern import Captures, Rule
 
 _MOST_SWEEPS = 50
-_RESPELLINGS = (*cells.RULES, bags.RULE, max_norm.RULE, experts.RULE, *contractions.RULES, *spellings.RULES)
+_CANONICAL = (*cells.RULES, bags.RULE, max_norm.RULE, experts.RULE, *contractions.RULES, *canonical_forms.RULES)
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def normalize(
         FxqError: if a name in `skip` is unknown, a rule changes a type, or the rules never settle.
     """
     lowering = batch_norm.AS_CONVOLUTION if batch_norm_as_conv else batch_norm.AS_SCALE_AND_SHIFT
-    every = [*rules, *identities.RULES, *_RESPELLINGS, constants.FOLD, *channel_constants.RULES, batch_norm.FUSION]
+    every = [*rules, *identities.RULES, *_CANONICAL, constants.FOLD, *channel_constants.RULES, batch_norm.FUSION]
     skipped = [skip] if isinstance(skip, str) else skip
     for name in skipped:
         check_choice("rule", name, dict.fromkeys(rule.name for rule in (*every, lowering)))
@@ -78,9 +78,9 @@ def normalize(
     return report
 
 
-def respell(graph: Graph) -> None:
+def canonicalize(graph: Graph) -> None:
     """The part of `normalize` that folds nothing. Each of the user's calls still has operations that compute it."""
-    _run(graph, [identities.FOR_TRAINING, *_RESPELLINGS], Normalization())
+    _run(graph, [identities.FOR_TRAINING, *_CANONICAL], Normalization())
 
 
 @exclusively()

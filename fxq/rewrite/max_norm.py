@@ -47,7 +47,7 @@ def _shorten_all(renorm: Operation) -> Variable:
     shortened = call("add", call("div", fixed, shares), call("sub", table, fixed))
     for op in reversed(_repeats(renorm)):
         for lookup in op.output.consumers:
-            lookup._origin["respelled"] = True
+            lookup._origin["decomposed"] = True
         if op != renorm:
             op.graph.remove(op)
     return shortened

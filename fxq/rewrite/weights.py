@@ -1,7 +1,7 @@
 """What the rules that uncover a weight have in common.
 
-They respell its operator as `linear`, `matmul` or `embedding`, and rearrange the weight by operations on constants, so
-that gradients reach the user's parameter.
+They decompose its operator into `linear`, `matmul` or `embedding`, and rearrange the weight by operations on
+constants, so that gradients reach the user's parameter.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def is_learned(variable: Variable) -> bool:
 def add_layer(original: Operation, type: str, first: Variable, *inputs: Any, **attrs: Any) -> Variable:
     """The output of a new layer. It stands where `original` does, since checkpoints number quantizers in order."""
     layer = original.graph.add_operation(type, [first, *inputs], **attrs)
-    layer._origin["respelled"] = True
+    layer._origin["decomposed"] = True
     layer._move_before(original)
     return layer.output
 

@@ -63,19 +63,19 @@ class BatchedLayer:
         return Operands(**found | {"gained": grid.gained, "correction": self.bias and self.bias.correction})
 
 
-def can_batch(twin: TrainableWeight) -> bool:
-    shape, format = twin.offsets.shape, twin.format
-    has_scale_per_row = len(twin.peaks) == twin.peaks.numel() == shape[0]
+def can_batch(trainable: TrainableWeight) -> bool:
+    shape, format = trainable.offsets.shape, trainable.format
+    has_scale_per_row = len(trainable.peaks) == trainable.peaks.numel() == shape[0]
     return can_fuse(format) and format.symmetric and has_scale_per_row and 0 < shape.numel() <= _LARGEST_WEIGHT
 
 
-def quantize_activation(twin: TrainableActivation, values: Tensor) -> Tensor:
+def quantize_activation(trainable: TrainableActivation, values: Tensor) -> Tensor:
     step = None if torch.compiler.is_compiling() else _current_step.get()
-    grid = step.grids.get(twin) if step else None
+    grid = step.grids.get(trainable) if step else None
     if grid is None or grid.gained.device != values.device or internals.may_be_recomputed():
-        return twin(values)
-    twin.observe(values := values.float())
-    return RoundActivation.apply(values, twin.log_gain, grid, twin)
+        return trainable(values)
+    trainable.observe(values := values.float())
+    return RoundActivation.apply(values, trainable.log_gain, grid, trainable)
 
 
 class Batching:
@@ -89,7 +89,7 @@ class Batching:
         self._paths = {
             layer: [paths[name] for name in layer.names] for layer in layers if paths.keys() >= {*layer.names}
         }
-        self._activations = [twin for twin in activations if can_fuse(twin.format)]
+        self._activations = [trainable for trainable in activations if can_fuse(trainable.format)]
         self._rows: dict[tuple[Any, ...], Rows] = {}
         self._has_stepped = False
 
@@ -125,10 +125,14 @@ class Batching:
         if batches and is_distributed and (not self._has_stepped or any(map(_is_sharded, model.modules()))):
             batches = {}
         by_device = defaultdict[torch.device, list[Scaled]](list)
-        activations = (twin for twin in self._activations if _is_training(twin) and twin.log_gain.requires_grad)
-        for twin in dict.fromkeys([*activations, *(layer.weight for layer in batches)]):
-            by_device[twin.base.device].append(twin)
-        grids = {twin: grid for twins in by_device.values() for twin, grid in grids_of(twins).items()}
+        activations = (
+            trainable for trainable in self._activations if _is_training(trainable) and trainable.log_gain.requires_grad
+        )
+        for trainable in dict.fromkeys([*activations, *(layer.weight for layer in batches)]):
+            by_device[trainable.base.device].append(trainable)
+        grids = {
+            trainable: grid for trainables in by_device.values() for trainable, grid in grids_of(trainables).items()
+        }
         token = _current_step.set(step := _Step(batches, grids))
         try:
             yield
@@ -140,13 +144,13 @@ class Batching:
 
     def _ready_layers(self, model: nn.Module) -> Iterator[tuple[BatchedLayer, list[Tensor]]]:
         for layer, paths in self._paths.items():
-            if _is_training(twin := layer.weight) and (layer.bias is None or layer.bias.training):
+            if _is_training(trainable := layer.weight) and (layer.bias is None or layer.bias.training):
                 try:
                     tensors = [storage.get(model, path) for path in paths]
                 except AttributeError:  # a wrapper holds it elsewhere until the layer runs
                     continue
-                is_whole = type(tensors[0]) is nn.Parameter and tensors[0].shape == twin.offsets.shape
-                if is_whole and all(_is_beside(tensor, twin.base) for tensor in tensors):
+                is_whole = type(tensors[0]) is nn.Parameter and tensors[0].shape == trainable.offsets.shape
+                if is_whole and all(_is_beside(tensor, trainable.base) for tensor in tensors):
                     yield layer, tensors
 
 
@@ -191,9 +195,9 @@ def _in_batches(layers: Sequence[BatchedLayer]) -> Iterator[list[BatchedLayer]]:
         yield [layer for _, layer in pairs]
 
 
-def _is_training(twin: Scaled) -> bool:
-    is_served = twin.training and twin.enabled and twin.base.device.type in DEVICE_TYPES
-    return is_served and _is_beside(twin.log_gain, twin.base)
+def _is_training(trainable: Scaled) -> bool:
+    is_served = trainable.training and trainable.enabled and trainable.base.device.type in DEVICE_TYPES
+    return is_served and _is_beside(trainable.log_gain, trainable.base)
 
 
 def _is_beside(tensor: object, base: Tensor) -> bool:

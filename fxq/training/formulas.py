@@ -59,7 +59,7 @@ class Formula:
         self._steps: list[tuple[Any, Any, dict[str, Any]]] = []
 
         def step(function: Any, args: Any, kwargs: Mapping[str, Any]) -> _Slot:
-            self._steps.append((function, _plain(args), {name: _plain(own) for name, own in kwargs.items()}))
+            self._steps.append((function, _plain(args), {name: _plain(value) for name, value in kwargs.items()}))
             return _Slot(len(given) + len(self._steps) - 1)
 
         def read(variable: Variable) -> _Slot:
@@ -86,7 +86,7 @@ class Formula:
         values = [_in_float32(tensor) for tensor in given]
         device = ([tensor for tensor in given if not tensor.is_cpu] or given)[0].device  # lengths stay on the CPU
         for function, args, kwargs in self._steps:
-            named = {name: _filled(own, values, device) for name, own in kwargs.items()}
+            named = {name: _filled(value, values, device) for name, value in kwargs.items()}
             values.append(function(*_filled(args, values, device), **named))
         return _filled(self._wanted, values, device)
 
@@ -107,11 +107,11 @@ def _size_among(given: Sequence[Variable], size: Variable) -> tuple[Variable, in
     """Tracing reads each dynamic size where it first stands, which may be far upstream. This finds a nearer place."""
     if not (op := size.producer) or op.type != "sym_size":
         return None
-    varying = [own for own in given if not own.is_constant]
-    if any(own in step.inputs for step in (op, *op.upstream()) for own in varying):
+    varying = [variable for variable in given if not variable.is_constant]
+    if any(variable in step.inputs for step in (op, *op.upstream()) for variable in varying):
         return None
     length = op.inputs[0].shape[op["dim"]]
-    places = [(own, axis) for own in varying for axis, one in enumerate(own.shape) if one == length]
+    places = [(variable, axis) for variable in varying for axis, one in enumerate(variable.shape) if one == length]
     return min(places, key=lambda place: place[1] != op["dim"], default=None)
 
 

@@ -5,7 +5,7 @@ import types
 from torch import nn
 
 from fxq._support.internals import NormWithStatistics
-from fxq.training import scopes
+from fxq.training import call_hooks
 
 NORM_MODES = ("frozen", "updated")
 
@@ -53,7 +53,7 @@ def _keep_statistics() -> None:
 
 def _add_module(parent: nn.Module, name: str, module: nn.Module) -> None:
     if isinstance(old := getattr(parent, name, None), NormWithStatistics) and module is not old:
-        scopes.hand_over(old, module)
+        call_hooks.hand_over(old, module)
         if is_frozen(old) and _has_statistics(module):
             module.training = vars(old)[_WOULD_TRAIN]
             set_frozen(module, True)

@@ -18,12 +18,12 @@ from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
-from fxq.rewrite.engine import respell
+from fxq.rewrite.engine import canonicalize
+from fxq.training.attaching import Ports, attach
 from fxq.training.batching import Batching
+from fxq.training.call_hooks import CallHook
 from fxq.training.captured import Captured
-from fxq.training.grafting import Ports, graft
-from fxq.training.scopes import Tap
-from fxq.training.twins import Twins
+from fxq.training.quantizer_set import QuantizerSet
 from fxq.training.unfolded import Unfolded
 
 
@@ -47,7 +47,7 @@ class Preparation:
             self.unfolded = capture(self.model, arguments, dynamic_shapes, varying)
         self._ports = Ports(self.unfolded, recording) if self._is_python else None
         compute_in_float32(self.unfolded)
-        respell(self.unfolded)
+        canonicalize(self.unfolded)
         return self.unfolded.copy()
 
     @functools.cached_property
@@ -65,57 +65,60 @@ class Preparation:
         """The modules whose weight does not train. An adapter's is the small part of it."""
         modules = set()
         for layer in all_layers(self.unfolded):
-            sources = [layer.weight, *(own for op in layer.weight.upstream() for own in op.inputs)]
-            tensors = [own.value for own in sources if own.is_parameter]
+            sources = [layer.weight, *(variable for op in layer.weight.upstream() for variable in op.inputs)]
+            tensors = [source.value for source in sources if source.is_parameter]
             if tensors and isinstance(main := max(tensors, key=torch.numel), nn.Parameter) and not main.requires_grad:
                 modules.add(layer.op.module)
         return modules
 
-    def grafted(self, calibrated: Graph, twins: Twins) -> tuple[nn.Module, Batching]:
+    def attached(self, calibrated: Graph, trainables: QuantizerSet) -> tuple[nn.Module, Batching]:
         """In float32, as all of a graph is. Call it once."""
         graph = self.unfolded.to(calibrated.device)
         results = (
             self._ports.results.values()
             if self._ports
-            else [own._names for op in graph.operations.values() for own in op.outputs]
+            else [output._names for op in graph.operations.values() for output in op.outputs]
         )
-        paths, unfolded = self.paths, Unfolded(graph, calibrated, twins, {name for own in results for name in own})
+        paths, unfolded = (
+            self.paths,
+            Unfolded(graph, calibrated, trainables, {name for names in results for name in names}),
+        )
         batching = Batching(unfolded.batched, unfolded.activations, paths)
         if self._ports is None or not isinstance(self.model, nn.Module):
             return Captured(unfolded, paths), batching
         # A model that its user has spread over several devices has code that counts on it.
         is_spread = len({tensor.device for tensor in (*self.model.parameters(), *self.model.buffers())}) > 1
         model = self.model.float() if is_spread else self.model.float().to(calibrated.device)
-        taps = graft(model, unfolded, self._ports, paths)
+        hooks = attach(model, unfolded, self._ports, paths)
         if is_spread:
-            _place_twins(model, calibrated, twins)
-        _spare_copies(model, calibrated, [tap for tap in taps if tap.writes_in_place])
+            _place_trainables(model, calibrated, trainables)
+        _spare_copies(model, calibrated, [hook for hook in hooks if hook.writes_in_place])
         return model, batching
 
 
-def _place_twins(model: nn.Module, graph: Graph, twins: Twins) -> None:
+def _place_trainables(model: nn.Module, graph: Graph, trainables: QuantizerSet) -> None:
     """Move each to the device of what it quantizes, which a trial shows."""
 
-    def follow(twin: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        twin.to(inputs[0].device)
+    def follow(trainable: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        trainable.to(inputs[0].device)
 
-    with ExitStack() as hooks:
-        for twin in twins.owners:
-            hooks.enter_context(twin.register_forward_pre_hook(follow))
+    with ExitStack() as handles:
+        for trainable in trainables.owners:
+            handles.enter_context(trainable.register_forward_pre_hook(follow))
         _trial(model, graph)
 
 
-def _spare_copies(model: nn.Module, graph: Graph, taps: list[Tap]) -> None:
+def _spare_copies(model: nn.Module, graph: Graph, hooks: list[CallHook]) -> None:
     """Most code goes on with what an in-place call returns. A trial tells whether this model's does."""
 
     def outputs(writes_back: bool) -> list[Tensor]:
-        for tap in taps:
-            tap.writes_back = writes_back
+        for hook in hooks:
+            hook.writes_back = writes_back
         return _trial(model, graph)
 
-    if taps and not all(map(torch.equal, outputs(writes_back=True), outputs(writes_back=False))):
-        for tap in taps:
-            tap.writes_back = True
+    if hooks and not all(map(torch.equal, outputs(writes_back=True), outputs(writes_back=False))):
+        for hook in hooks:
+            hook.writes_back = True
 
 
 def _trial(model: nn.Module, graph: Graph) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Quantizers that train. Each starts as a calibrated one, and bakes back into one."""
+"""Quantizers that train. Each starts as a calibrated one, and freezes back into one."""
 
 import copy
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class TrainableDynamic(Switchable):
     def forward(self, values: Tensor) -> Tensor:
         return self.start(values.float()) if self.enabled else values
 
-    def baked(self) -> DynamicQuantizer:
+    def freeze(self) -> DynamicQuantizer:
         return copy.deepcopy(self.start)
 
 
@@ -139,7 +139,7 @@ class TrainableActivation(Scaled):
                 low, high = low.where(is_wider, self.seen[0]), high.where(is_wider, self.seen[1])
             self.seen = low, high
 
-    def baked(self) -> ActivationQuantizer:
+    def freeze(self) -> ActivationQuantizer:
         quantizer = ActivationQuantizer(self.format, self.fixed)
         quantizer.scale, quantizer.zero_point = self.scale.detach().clone(), self.zero_point.clone()
         return quantizer
@@ -182,7 +182,7 @@ class TrainableWeight(Scaled):
             rounded = limit_pairs(codes) * scale.detach() + (rounded - rounded.detach())
         return rounded
 
-    def baked(self, weight: Tensor) -> WeightQuantizer:
+    def freeze(self, weight: Tensor) -> WeightQuantizer:
         quantizer = WeightQuantizer(self.format, weight.shape, self.axis, self.paired)
         quantizer.scale, quantizer.zero_point = self.scale(weight).detach(), self.zero_point.clone()
         quantizer.set_codes(weight, quantize(weight + self.offsets, *quantizer.grid(), self.format))
@@ -222,13 +222,13 @@ class TrainableBias(Quantizer):
         codes = (bias.detach() / scale).round().clamp(-self.largest_code, self.largest_code)
         return codes * scale + (bias - bias.detach())
 
-    def baked(self, sources: tuple[ActivationQuantizer, WeightQuantizer] | None) -> BiasQuantizer:
+    def freeze(self, sources: tuple[ActivationQuantizer, WeightQuantizer] | None) -> BiasQuantizer:
         quantizer = BiasQuantizer(len(self.correction), sources, self.bits)
         quantizer.correction = self.correction.clone()
         return quantizer
 
 
-Twin = TrainableActivation | TrainableBias | TrainableDynamic | TrainableWeight
+TrainableQuantizer = TrainableActivation | TrainableBias | TrainableDynamic | TrainableWeight
 
 
 def take_spans(observers: Sequence[TrainableActivation]) -> Tensor:

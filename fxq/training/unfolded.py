@@ -23,8 +23,8 @@ from fxq.rewrite.identities import DROPOUTS
 from fxq.rewrite.pattern import call
 from fxq.training.batching import BatchedLayer, can_batch, quantize_activation
 from fxq.training.formulas import Formula, Home, Shortcut
+from fxq.training.quantizer_set import VECTOR_NAMES, QuantizerSet
 from fxq.training.quantizers import NEGLIGIBLE_GAIN, TrainableActivation
-from fxq.training.twins import VECTOR_NAMES, Twins
 
 _FOLDED = ("add", "batch_norm", "mul", "sub")
 _INVERSES = {"sub": "add", "mul": "div"}
@@ -39,7 +39,7 @@ class Edit(NamedTuple):
 
 
 class Unfolded:
-    """Inserts `twins` into `graph`, of which `calibrated` is a normalized copy.
+    """Inserts `trainables` into `graph`, of which `calibrated` is a normalized copy.
 
     `results` names the values that the user's calls return. Only these can be quantized where they arise.
 
@@ -47,27 +47,31 @@ class Unfolded:
         inputs: the edits to what operations read.
         outputs: the edits to what they give.
         homes: where the vectors of smoothing are kept, by their names in the graph.
-        activations: the twins of static activations.
+        activations: the trainables of static activations.
         batched: the layers whose weights can be rounded together.
     """
 
-    def __init__(self, graph: Graph, calibrated: Graph, twins: Twins, results: Container[str | None]) -> None:
-        self.graph, self._twins, self._results = graph, twins, results
+    def __init__(
+        self, graph: Graph, calibrated: Graph, trainables: QuantizerSet, results: Container[str | None]
+    ) -> None:
+        self.graph, self._trainables, self._results = graph, trainables, results
         self.inputs: list[Edit] = []
         self.outputs: list[Edit] = []
         self.homes: dict[str, Home] = {}
-        self.activations = [twin for twin in twins.owners if isinstance(twin, TrainableActivation)]
+        self.activations = [trainable for trainable in trainables.owners if isinstance(trainable, TrainableActivation)]
         self.batched: list[BatchedLayer] = []
         self._shortcuts: dict[Variable, Shortcut] = {}
-        self._stand_ins = {twin: functools.partial(quantize_activation, twin) for twin in self.activations}
+        self._stand_ins = {
+            trainable: functools.partial(quantize_activation, trainable) for trainable in self.activations
+        }
         self._upstream = {name: {*_operations_behind(output)} for name, output in graph.outputs.items()}
         self._operations, self._kept = dict(graph.operations), set(calibrated.operations)
-        self._variables = {own._names[0]: own for own in graph.variables.values()}
+        self._variables = {variable._names[0]: variable for variable in graph.variables.values()}
         # Found first, since each quantizer that goes in hides the way.
-        layers = [(own, *self._counterpart(own)) for own in all_layers(calibrated) if own.weight_quantizer]
+        layers = [(layer, *self._counterpart(layer)) for layer in all_layers(calibrated) if layer.weight_quantizer]
         sites = [(site, *self._edges(site)) for site in input_sites(calibrated)]
-        for layer, own, folded in layers:
-            self._quantize_layer(layer, own, folded)
+        for layer, captured, folded in layers:
+            self._quantize_layer(layer, captured, folded)
         for site, source, edges in sites:
             self._quantize_site(site, source, edges)
 
@@ -83,12 +87,14 @@ class Unfolded:
 
     def _counterpart(self, layer: Layer) -> tuple[Layer, list[tuple[Operation, Variable]]]:
         """With each operation that was folded into it, and what that reads."""
-        own = next(one for one in layers_of(self._operations[layer.op.name]) if one.weight_port == layer.weight_port)
-        folded, value = [], own.op.output
-        while own.takes_bias and (op := value.sole_consumer) and op.output._names[0] in layer.op.output._names:
+        captured = next(
+            one for one in layers_of(self._operations[layer.op.name]) if one.weight_port == layer.weight_port
+        )
+        folded, value = [], captured.op.output
+        while captured.takes_bias and (op := value.sole_consumer) and op.output._names[0] in layer.op.output._names:
             folded += [(op, value)] * (op.type in _FOLDED)
             value = op.output
-        return own, folded
+        return captured, folded
 
     def _edges(self, site: Operation) -> tuple[Variable | None, list[tuple[Operation, int]]]:
         """The value that is quantized for all its readers or, where some read it as it is, the others' ports."""
@@ -96,7 +102,7 @@ class Unfolded:
         while (op := source.producer) and (op.quantizer or op._origin.get("smooths")):
             source = op.inputs[0]
         alike = {self._variables[name] for name in source._names if name in self._variables}
-        values = [own for own in alike if not (own.producer and own.producer.type in (*DROPOUTS, "to"))]
+        values = [value for value in alike if not (value.producer and value.producer.type in (*DROPOUTS, "to"))]
         if values and not steps and source == site.inputs[0] and source.sole_consumer and self._is_result(max(values)):
             return max(values), []
         readers = {op.name for op in _readers(site)}
@@ -111,11 +117,11 @@ class Unfolded:
         return any(name in self._results for name in variable._names) and variable.producer is not None
 
     def _quantize_site(self, site: Operation, source: Variable | None, edges: list[tuple[Operation, int]]) -> None:
-        twin = self._twins.of[site.quantizer]
+        trainable = self._trainables.of[site.quantizer]
         if not (source or edges):
             raise out_of_reach(next(iter(site.parents), site))
         if source and source.producer:
-            self.graph.replace(source, quantized := self.graph._quantize(source, twin))
+            self.graph.replace(source, quantized := self.graph._quantize(source, trainable))
             self.outputs.append(Edit(source.producer, source, quantized))
         for op, port in edges:
             # Dropout stretches what it keeps beyond the calibrated range, so the quantizer goes before it.
@@ -126,37 +132,37 @@ class Unfolded:
                 and before.output.sole_consumer
             ):
                 first, first_port = before, 0
-            quantized = self.graph._quantize(self._smoothed(first.inputs[first_port], site), twin)
+            quantized = self.graph._quantize(self._smoothed(first.inputs[first_port], site), trainable)
             if first != op:  # what is dropped must become the model's own zero, not the centre
                 for type in reversed(smoothing_steps(site)):
                     quantized = call(_INVERSES[type], quantized, self._vector(site, type))
                 self._set(op, port, self._smoothed(op.inputs[port], site))
             self._set(first, first_port, quantized)
 
-    def _quantize_layer(self, layer: Layer, own: Layer, folded: list[tuple[Operation, Variable]]) -> None:
-        site, weight, bias = layer.input.producer, own.weight, own.bias
+    def _quantize_layer(self, layer: Layer, captured: Layer, folded: list[tuple[Operation, Variable]]) -> None:
+        site, weight, bias = layer.input.producer, captured.weight, captured.bias
         steps, stored, corrected = smoothing_steps(site), [weight, *filter(None, [bias])], None
         if site and "sub" in steps:
             lost = call("matmul", weight, self._vector(site, "sub"))
             bias = call("add", bias, lost) if bias else lost
         if site and "mul" in steps:
             weight = call("div", weight, self._vector(site, "mul"))
-        self._set(own.op, own.weight_port, weight)
-        gain, deployed_bias = _fold(own, folded, bias)
+        self._set(captured.op, captured.weight_port, weight)
+        gain, deployed_bias = _fold(captured, folded, bias)
         gain = gain and _without_zeros(gain)
-        deployed = scaled_weight(own, gain) if gain else weight
-        rounded = self.graph._quantize(deployed, self._twins.of[layer.weight_quantizer])
+        deployed = scaled_weight(captured, gain) if gain else weight
+        rounded = self.graph._quantize(deployed, self._trainables.of[layer.weight_quantizer])
         if gain:
-            rounded = scaled_weight(own, inverse := call("reciprocal", gain), rounded)
-        self._set(own.op, own.weight_port, rounded)
+            rounded = scaled_weight(captured, inverse := call("reciprocal", gain), rounded)
+        self._set(captured.op, captured.weight_port, rounded)
         if layer.bias_quantizer and deployed_bias:
-            corrected = self.graph._quantize(deployed_bias, self._twins.of[layer.bias_quantizer], deployed)
+            corrected = self.graph._quantize(deployed_bias, self._trainables.of[layer.bias_quantizer], deployed)
             if folded:
                 error = call("sub", corrected, deployed_bias)
                 error = call("mul", error, inverse) if gain else error
                 corrected = call("add", bias, error) if bias else error
-            self.inputs.append(Edit(own.op, own.op["bias"], corrected))
-            own.op.set_input("bias", corrected)
+            self.inputs.append(Edit(captured.op, captured.op["bias"], corrected))
+            captured.op.set_input("bias", corrected)
         norms = [op for op, _ in folded]
         if [op.type for op in norms] in ([], ["batch_norm"]):
             operands = {"weight": weight, "bias": bias}
@@ -174,14 +180,14 @@ class Unfolded:
         if norm:
             stored = [*stored, *norm.inputs[1:]]
             operands = operands | {"gamma": norm["weight"], "variance": norm["running_var"]}
-        twin: Any = self._twins.of[layer.weight_quantizer]
+        trainable: Any = self._trainables.of[layer.weight_quantizer]
         has_vectors_by_row = all(vector.shape == stored[0].shape[:1] for vector in stored[1:])
-        if not (can_batch(twin) and has_vectors_by_row and all(variable.is_parameter for variable in stored)):
+        if not (can_batch(trainable) and has_vectors_by_row and all(variable.is_parameter for variable in stored)):
             return
         present = {field: variable for field, variable in operands.items() if variable}
         batched = BatchedLayer(
-            weight=twin,
-            bias=self._twins.of.get(layer.bias_quantizer),  # type: ignore[arg-type]
+            weight=trainable,
+            bias=self._trainables.of.get(layer.bias_quantizer),  # type: ignore[arg-type]
             names=[variable.name for variable in stored],
             alone=Formula(stored, outputs, self.homes.get),
             operands=Formula(stored, list(present.values()), self.homes.get),
@@ -203,9 +209,9 @@ class Unfolded:
         return variable
 
     def _vector(self, site: Operation, type: str) -> Variable:
-        twin, name = self._twins.of[site.quantizer], VECTOR_NAMES[type]
-        vector = self.graph.add_constant(f"fxq_{name}", getattr(twin, name))
-        self.homes[vector.name] = twin, name
+        trainable, name = self._trainables.of[site.quantizer], VECTOR_NAMES[type]
+        vector = self.graph.add_constant(f"fxq_{name}", getattr(trainable, name))
+        self.homes[vector.name] = trainable, name
         return vector
 
 

@@ -1,4 +1,4 @@
-"""A trainable twin for each quantizer of a calibrated graph."""
+"""A trainable trainable for each quantizer of a calibrated graph."""
 
 from collections.abc import Iterator
 
@@ -10,9 +10,15 @@ from fxq.ir.layers import all_layers
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.passes.smoothquant import smoothing_steps
 from fxq.planning.ownership import input_sites
-from fxq.training.quantizers import TrainableActivation, TrainableBias, TrainableDynamic, TrainableWeight, Twin
+from fxq.training.quantizers import (
+    TrainableActivation,
+    TrainableBias,
+    TrainableDynamic,
+    TrainableQuantizer,
+    TrainableWeight,
+)
 
-VECTOR_NAMES = {"sub": "centre", "mul": "smoothing"}  # of a smoothing step's, on the twin after it
+VECTOR_NAMES = {"sub": "centre", "mul": "smoothing"}  # of a smoothing step's, on the trainable after it
 
 
 def quantizer_name(owner: str, role: str) -> str:
@@ -20,17 +26,17 @@ def quantizer_name(owner: str, role: str) -> str:
     return storage.free_path(nn.Module(), f"{owner}_{role}".replace(".", "_").lstrip("_"))
 
 
-class Twins:
+class QuantizerSet:
     """They start with the scales, rounding and smoothing that refinement found.
 
     Attributes:
         of: by the quantizer that each starts as.
-        owners: for each twin, the paths of the user's modules that it belongs to.
+        owners: for each trainable, the paths of the user's modules that it belongs to.
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.of: dict[object, Twin] = {}
-        self.owners: dict[Twin, list[str]] = {}
+        self.of: dict[object, TrainableQuantizer] = {}
+        self.owners: dict[TrainableQuantizer, list[str]] = {}
         readers: dict[nn.Module | None, list[str]] = {}
         for layer in all_layers(graph):
             readers.setdefault(layer.input.quantizer, []).append(layer.op.module)
@@ -47,10 +53,10 @@ class Twins:
                     sources = bias.sources and self.of[bias.sources[0]], self.of[weight]
                     self._adopt(bias, TrainableBias(bias, sources), [layer.op.module])  # type: ignore[arg-type]
 
-    def named(self) -> Iterator[tuple[str, Twin]]:
-        for twin, owners in self.owners.items():
-            role = {TrainableWeight: "weight", TrainableBias: "bias"}.get(type(twin), "activation")
-            yield quantizer_name(next(iter(owners), ""), role), twin
+    def named(self) -> Iterator[tuple[str, TrainableQuantizer]]:
+        for trainable, owners in self.owners.items():
+            role = {TrainableWeight: "weight", TrainableBias: "bias"}.get(type(trainable), "activation")
+            yield quantizer_name(next(iter(owners), ""), role), trainable
 
-    def _adopt(self, quantizer: nn.Module, twin: Twin, owners: list[str]) -> None:
-        self.owners.setdefault(self.of.setdefault(quantizer, twin), []).extend(owners)
+    def _adopt(self, quantizer: nn.Module, trainable: TrainableQuantizer, owners: list[str]) -> None:
+        self.owners.setdefault(self.of.setdefault(quantizer, trainable), []).extend(owners)

@@ -1,4 +1,4 @@
-"""Cutting an unfolded graph into a tap for each of the user's calls, and putting those on their modules."""
+"""Cutting an unfolded graph into a hook for each of the user's calls, and putting those on their modules."""
 
 import functools
 import os
@@ -13,9 +13,9 @@ from fxq.ir.graph import Graph
 from fxq.ir.operators import RECURRENT
 from fxq.ir.types import Type
 from fxq.ir.views import Operation, Variable
-from fxq.training import scopes
+from fxq.training import call_hooks
+from fxq.training.call_hooks import CallHook, Table
 from fxq.training.formulas import Home, NotGivenError
-from fxq.training.scopes import Table, Tap
 from fxq.training.unfolded import Edit, Unfolded, out_of_reach
 
 # These have a fused path of their own, which they leave while a mode is active.
@@ -31,9 +31,9 @@ class Ports:
         self.results: dict[Call, list[str | None]] = {}
         for call, operations in operations_by_call(graph, recording).items():
             read = dict.fromkeys(
-                _table(own) for op in operations for own in op.inputs if own.producer not in operations
+                _table(variable) for op in operations for variable in op.inputs if variable.producer not in operations
             )
-            written = dict.fromkeys(own for op in reversed(operations) for own in op.outputs)
+            written = dict.fromkeys(output for op in reversed(operations) for output in op.outputs)
             found = ((_take(read, kind), places) for kind, places in call.arguments)
             self.arguments[call] = {name: places for name, places in found if name}
             self.results[call] = [_take(written, kind) for kind in call.results]
@@ -55,8 +55,8 @@ def _table(variable: Variable) -> Variable:
 def _take(variables: dict[Variable, None], kind: Type) -> str | None:
     """The first of this type, where all floats are alike. Operators take tensors in the order that functions do."""
 
-    def outline(own: Any) -> object:
-        return own.shape, own.dtype.is_floating_point or own.dtype
+    def outline(typed: Any) -> object:
+        return typed.shape, typed.dtype.is_floating_point or typed.dtype
 
     for variable in variables:
         if variable.is_tensor and outline(variable) == outline(kind):
@@ -65,8 +65,8 @@ def _take(variables: dict[Variable, None], kind: Type) -> str | None:
     return None
 
 
-def graft(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[str, str]) -> list[Tap]:
-    """`paths` gives, for the graph's tensors by name, where they are in `model`. Returns the taps."""
+def attach(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[str, str]) -> list[CallHook]:
+    """`paths` gives, for the graph's tensors by name, where they are in `model`. Returns the hooks."""
     recording, cutter = ports.recording, _Cutter(unfolded, ports)
 
     def home_of(caller: str, name: str) -> Home | None:
@@ -82,23 +82,29 @@ def graft(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[str
     tables: dict[Run, Table] = {}
     for run in reversed(recording.runs):  # a caller comes after those that it runs
 
-        def entry(own: Call | Run, run: Run = run) -> Tap | Table | None:
-            if isinstance(own, Call):
-                return cutter.tap(own, functools.partial(home_of, run.path))
-            return tables[own] if len(runs[own.path]) > 1 else None
+        def entry(callee: Call | Run, run: Run = run) -> CallHook | Table | None:
+            if isinstance(callee, Call):
+                return cutter.hook(callee, functools.partial(home_of, run.path))
+            return tables[callee] if len(runs[callee.path]) > 1 else None
 
         entries = {key: list(map(entry, calls)) for key, calls in run.calls.items()}
-        tables[run] = Table({key: own for key, own in entries.items() if any(map(_acts, own))})
-    tapped = {key for table in tables.values() for key in table.entries}
-    for path, own in runs.items():
-        # One without taps needs a scope only to hide its calls from a caller that has taps on the same lines.
+        tables[run] = Table({key: found for key, found in entries.items() if any(map(_acts, found))})
+    hooked = {key for table in tables.values() for key in table.entries}
+    for path, its_runs in runs.items():
+        # One without hooks needs a scope only to hide its calls from a caller that has hooks on the same lines.
         module = model.get_submodule(path)
-        if isinstance(module, _FUSING) or any(not tapped.isdisjoint(run.calls) for run in own):
-            scopes.install(module, path, tables[own[0]], is_shared=len(own) > 1)
-    return [tap for table in tables.values() for own in table.entries.values() for tap in own if isinstance(tap, Tap)]
+        if isinstance(module, _FUSING) or any(not hooked.isdisjoint(run.calls) for run in its_runs):
+            call_hooks.install(module, path, tables[its_runs[0]], is_shared=len(its_runs) > 1)
+    return [
+        hook
+        for table in tables.values()
+        for entries in table.entries.values()
+        for hook in entries
+        if isinstance(hook, CallHook)
+    ]
 
 
-def _acts(entry: Tap | Table | None) -> bool:
+def _acts(entry: CallHook | Table | None) -> bool:
     return bool(entry.entries) if isinstance(entry, Table) else entry is not None
 
 
@@ -106,11 +112,11 @@ class _Cutter:
     def __init__(self, unfolded: Unfolded, ports: Ports) -> None:
         self._ports, self._operations = ports, operations_by_call(unfolded.graph, ports.recording)
         self._inputs, self._outputs = self._by_call(unfolded.inputs), self._by_call(unfolded.outputs)
-        self._named = {name: own for own in unfolded.graph.variables.values() for name in own._names}
+        self._named = {name: variable for variable in unfolded.graph.variables.values() for name in variable._names}
         self._formula = unfolded.formula
         self._quantized = {edit.old: edit.new for edit in unfolded.outputs}
 
-    def tap(self, call: Call, home_of: Callable[[str], Home | None]) -> Tap | None:
+    def hook(self, call: Call, home_of: Callable[[str], Home | None]) -> CallHook | None:
         inputs, outputs = self._inputs.get(call, []), self._outputs.get(call, [])
         if not inputs and not outputs:
             return None
@@ -121,18 +127,20 @@ class _Cutter:
         }
         results = [self._named.get(name or "") for name in self._ports.results[call]]
         read = [places[0] for places in arguments.values()]
-        tap = Tap(sum(len(places) for _, places in call.arguments), call.writes_in_place, read)
+        hook = CallHook(sum(len(places) for _, places in call.arguments), call.writes_in_place, read)
         changes = self._changed_arguments(call, inputs, arguments)
         try:
             if changes is not None and all(edit.old in results for edit in outputs):
-                tap.written = [arguments.get(old, []) for old in changes]  # type: ignore[arg-type]
-                tap.before = self._formula(list(arguments), list(changes.values()), home_of) if changes else None
-                tap.after = {results.index(old): self._formula([old], [new], home_of) for _, old, new in outputs if old}
-                return tap
-            if wanted := [self._as_read(own) for own in results if own]:
-                tap.instead = self._formula(list(arguments), wanted, home_of)
+                hook.written = [arguments.get(old, []) for old in changes]  # type: ignore[arg-type]
+                hook.before = self._formula(list(arguments), list(changes.values()), home_of) if changes else None
+                hook.after = {
+                    results.index(old): self._formula([old], [new], home_of) for _, old, new in outputs if old
+                }
+                return hook
+            if wanted := [self._as_read(result) for result in results if result]:
+                hook.instead = self._formula(list(arguments), wanted, home_of)
                 if len(wanted) == len(results):
-                    return tap
+                    return hook
         except NotGivenError:
             pass
         raise out_of_reach([*inputs, *outputs][0].op)

@@ -22,7 +22,7 @@ _PLAIN_NORMS = nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward
 
 
 @dataclass(eq=False)
-class Tap:
+class CallHook:
     """What happens at one call. Places count the tensors among its arguments, or among its results.
 
     Attributes:
@@ -48,7 +48,7 @@ class Tap:
             return function(*args, **kwargs)
         first, read = tensors[:1], [tensors[place] for place in self.read]
         if self.instead:
-            results = [_as_widest(own, read) for own in self.instead(read)]
+            results = [_as_widest(tensor, read) for tensor in self.instead(read)]
             result: Any = results[0] if len(results) == 1 else tuple(results)
         else:
             bias = None
@@ -74,7 +74,7 @@ class Tap:
 
 
 class Table:
-    """The taps of one run of a module, and the tables of the modules that it runs and that have several."""
+    """The hooks of one run of a module, and the tables of the modules that it runs and that have several."""
 
     def __init__(self, entries: dict[Key, list[Any]]) -> None:
         self.entries, self.names = entries, {name for name, _ in entries}
@@ -97,7 +97,7 @@ def install(module: nn.Module, path: str, first: Table, *, is_shared: bool) -> N
 
 
 def hand_over(norm: nn.Module, successor: nn.Module) -> None:
-    """Let `successor` meet the taps of the norm whose place it takes."""
+    """Let `successor` meet the hooks of the norm whose place it takes."""
     if (scope := vars(norm).get(_SCOPE)) is None:
         return
     if type(successor).forward not in _PLAIN_NORMS:
@@ -111,7 +111,7 @@ def hand_over(norm: nn.Module, successor: nn.Module) -> None:
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     scope: _Scope = getattr(module, _SCOPE)
     table = scope.usual
-    if scope.is_shared and (caller := innermost(_Tapping)) is not None:
+    if scope.is_shared and (caller := innermost(_Interceptor)) is not None:
         # A layer that only training calls here is still that layer. A shared ReLU may see values of any size.
         table = caller.entry((scope.path, place_of_call(_METHOD_FILE))) or (table if scope.has_weights else Table({}))
     forward = scope.forward or functools.partial(type(module).forward, module)
@@ -122,24 +122,24 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _run_norm(table: Table, norm: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     """All of it counts as `F.batch_norm`, which a SyncBatchNorm calls on another line, or across ranks not at all."""
-    taps = [entries[0] for (name, _), entries in table.entries.items() if name == "batch_norm"]
+    hooks = [entries[0] for (name, _), entries in table.entries.items() if name == "batch_norm"]
     arguments = input, norm.running_mean, norm.running_var, norm.weight, norm.bias
-    return taps[0](lambda values, *_: forward(values), arguments, {}) if taps else forward(input)
+    return hooks[0](lambda values, *_: forward(values), arguments, {}) if hooks else forward(input)
 
 
 def _run(table: Table, counts: dict[Key, int], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _Tapping(table, dict(counts)):
+    with _Interceptor(table, dict(counts)):
         return function(*args, **kwargs)
 
 
-class _Tapping(Watcher):
+class _Interceptor(Watcher):
     def __init__(self, table: Table, counts: dict[Key, int]) -> None:
         super().__init__()
         self._table, self._counts = table, counts
         self._followed: list[object] = []
 
     def nested(self, place: str) -> Watcher:
-        inner = _Tapping(self._table, self._counts)
+        inner = _Interceptor(self._table, self._counts)
         inner.place = place
         return inner
 
@@ -148,8 +148,8 @@ class _Tapping(Watcher):
         if function is F.multi_head_attention_forward:
             return self.run_attention(place_of_call(__file__), args, kwargs)
         name = getattr(function, "__name__", "")
-        tap = self.entry((name, self.place or place_of_call(__file__))) if name in self._table.names else None
-        return function(*args, **kwargs) if tap is None else tap(function, args, kwargs)
+        hook = self.entry((name, self.place or place_of_call(__file__))) if name in self._table.names else None
+        return function(*args, **kwargs) if hook is None else hook(function, args, kwargs)
 
     def entry(self, key: Key) -> Any:
         """A loop that runs longer than it did in the capture goes on with its last."""
@@ -163,11 +163,11 @@ class _Tapping(Watcher):
         return entries[min(self._counts[key], len(entries)) - 1]
 
     def _follow_into_recomputation(self) -> None:
-        """A function that this module checkpoints runs again in the backward pass, and must meet the same taps."""
+        """A function that this module checkpoints runs again in the backward pass, and must meet the same hooks."""
         for frame, _ in traceback.walk_stack(inspect.currentframe()):
             if frame.f_code is _run.__code__:
                 return
-            if (found := internals.recomputation(frame)) and not any(own is found[0] for own in self._followed):
+            if (found := internals.recomputation(frame)) and not any(known is found[0] for known in self._followed):
                 self._followed.append(found[0])
                 setattr(*found, functools.partial(_run, self._table, dict(self._counts), getattr(*found)))
 
@@ -177,7 +177,7 @@ _METHOD_FILE = inspect.getfile(with_forward)
 
 def _tensors(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple | dict):
-        return [own for item in (value.values() if isinstance(value, dict) else value) for own in _tensors(item)]
+        return [tensor for item in (value.values() if isinstance(value, dict) else value) for tensor in _tensors(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -191,5 +191,5 @@ def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 def _as_widest(tensor: Tensor, given: list[Tensor]) -> Tensor:
     """Quantizers compute in float32, whatever type the model is run in."""
-    types = [own.dtype for own in given if own.is_floating_point()]
+    types = [other.dtype for other in given if other.is_floating_point()]
     return tensor if not types or torch.float32 in types or not tensor.is_floating_point() else tensor.to(types[-1])

@@ -22,8 +22,8 @@ from fxq.planning.insertion import prefer_channels_last
 from fxq.planning.ownership import input_sites
 from fxq.rewrite.engine import normalize
 from fxq.rewrite.identities import DROPOUTS
-from fxq.training.quantizers import TrainableBias, TrainableWeight, Twin
-from fxq.training.twins import VECTOR_NAMES, Twins
+from fxq.training.quantizer_set import VECTOR_NAMES, QuantizerSet
+from fxq.training.quantizers import TrainableBias, TrainableQuantizer, TrainableWeight
 
 _NEUTRAL = {"sub": 0, "mul": 1}
 
@@ -31,10 +31,12 @@ _NEUTRAL = {"sub": 0, "mul": 1}
 class Deployment:
     """The calibrated graph, and the float one that it was normalized from, both without the model's values."""
 
-    def __init__(self, unfolded: Graph, calibrated: Graph, twins: Twins, paths: Mapping[str, str]) -> None:
+    def __init__(self, unfolded: Graph, calibrated: Graph, trainables: QuantizerSet, paths: Mapping[str, str]) -> None:
         self._unfolded, self.calibrated = unfolded._fork(), calibrated._fork()
-        self.paths = {own.name: paths[own.name] for own in _parameters(unfolded) if own.name in paths}
-        self._twins = {op.name: twins.of[op.quantizer] for op in calibrated.operations.values() if op.quantizer}
+        self.paths = {stored.name: paths[stored.name] for stored in _parameters(unfolded) if stored.name in paths}
+        self._trainables = {
+            op.name: trainables.of[op.quantizer] for op in calibrated.operations.values() if op.quantizer
+        }
         self._modules: dict[str, nn.Module] = {}
         for name in self.paths:
             _hollow(self._unfolded.module, name)
@@ -54,7 +56,7 @@ class Deployment:
 
     @exclusively()
     @torch.no_grad()
-    def bake(self, model: nn.Module, device: torch.device) -> tuple[Graph, Graph]:
+    def freeze(self, model: nn.Module, device: torch.device) -> tuple[Graph, Graph]:
         """The quantized graph with the model's present values, and the float one that it has them from."""
         present = set(model.modules())
         if replaced := [repr(path) for path, module in self._modules.items() if module not in present]:
@@ -62,27 +64,35 @@ class Deployment:
                 f"The model no longer has the modules that prepare_qat captured at {some(replaced)}, so the result "
                 "would not be the model that trained. Replace modules before prepare_qat."
             )
-        current, graph, twins = (
+        current, graph, trainables = (
             _moved(self._unfolded, device),
             _moved(self.calibrated, device),
-            self._whole_twins(device),
+            self._whole_trainables(device),
         )
         for name, path in self.paths.items():
             variable = current.variables[name]
             variable.value = whole(tensor_at(model, path)).to(variable.dtype)
         normalize(current)
         _take_constants(graph, current)
-        _smooth(graph, twins)
-        _take_quantizers(graph, twins)
+        _smooth(graph, trainables)
+        _take_quantizers(graph, trainables)
         prefer_channels_last(graph)
         graph._adopt(graph.plan)
         return graph.requires_grad_(False).eval(), current
 
-    def _whole_twins(self, device: torch.device) -> dict[str, Twin]:
+    def _whole_trainables(self, device: torch.device) -> dict[str, TrainableQuantizer]:
         """Every rank of a sharded model holds only a part of each gain, and a spread model has several devices."""
-        gains = {id(own): whole(own).to(device) for twin in self._twins.values() for own in twin.parameters()}
-        buffers = {id(own): own.to(device) for twin in self._twins.values() for own in twin.buffers()}
-        return copy.deepcopy(self._twins, buffers | {key: nn.Parameter(own.detach()) for key, own in gains.items()})
+        gains = {
+            id(gain): whole(gain).to(device)
+            for trainable in self._trainables.values()
+            for gain in trainable.parameters()
+        }
+        buffers = {
+            id(buffer): buffer.to(device) for trainable in self._trainables.values() for buffer in trainable.buffers()
+        }
+        return copy.deepcopy(
+            self._trainables, buffers | {key: nn.Parameter(gain.detach()) for key, gain in gains.items()}
+        )
 
 
 def _parameters(graph: Graph) -> list[Variable]:
@@ -102,20 +112,24 @@ def _moved(graph: Graph, device: torch.device) -> Graph:
 
 def _take_constants(graph: Graph, current: Graph) -> None:
     for op in graph.operations.values():
-        if not (op.quantizer or op._origin.get("smooths")) and any(unquantized(own).is_parameter for own in op.inputs):
+        if not (op.quantizer or op._origin.get("smooths")) and any(
+            unquantized(variable).is_parameter for variable in op.inputs
+        ):
             other = current.operations.get(op.name)
-            if other is None or [own.shape for own in other.inputs] != [own.shape for own in op.inputs]:
+            if other is None or [variable.shape for variable in other.inputs] != [
+                variable.shape for variable in op.inputs
+            ]:
                 raise FxqError(f"{locate(op)} no longer folds as it did. Check its parameters for NaN and infinity.")
-            for own, theirs in zip(map(unquantized, op.inputs), other.inputs, strict=True):
-                if own.is_parameter:
-                    own.value = theirs.value
+            for variable, theirs in zip(map(unquantized, op.inputs), other.inputs, strict=True):
+                if variable.is_parameter:
+                    variable.value = theirs.value
 
 
-def _smooth(graph: Graph, twins: Mapping[str, Twin]) -> None:
+def _smooth(graph: Graph, trainables: Mapping[str, TrainableQuantizer]) -> None:
     for site in input_sites(graph):
         steps = smoothing_steps(site)
         for type, step in steps.items():
-            step["other"].value = vector = getattr(twins[site.name], VECTOR_NAMES[type])
+            step["other"].value = vector = getattr(trainables[site.name], VECTOR_NAMES[type])
             for layer in filter(None, map(layer_of, site.children)):
                 if type == "mul":
                     layer.weight.value = layer.weight.value / vector
@@ -126,15 +140,23 @@ def _smooth(graph: Graph, twins: Mapping[str, Twin]) -> None:
                 graph.remove(step)
 
 
-def _take_quantizers(graph: Graph, twins: Mapping[str, Twin]) -> None:
+def _take_quantizers(graph: Graph, trainables: Mapping[str, TrainableQuantizer]) -> None:
     plain: dict[object, Any] = {}
     sites = [op for op in graph.operations.values() if op.quantizer]
-    for site in sorted(sites, key=lambda site: isinstance(twins[site.name], TrainableBias)):  # they need the others
-        if not (twin := twins[site.name]).enabled:
+    for site in sorted(
+        sites, key=lambda site: isinstance(trainables[site.name], TrainableBias)
+    ):  # they need the others
+        if not (trainable := trainables[site.name]).enabled:
             graph.remove(site)
-        elif twin not in plain:
-            if isinstance(twin, TrainableBias):
-                plain[twin] = twin.baked(tuple(map(plain.get, twin.sources)) if twin.sources[0] in plain else None)  # type: ignore[arg-type]
+        elif trainable not in plain:
+            if isinstance(trainable, TrainableBias):
+                plain[trainable] = trainable.freeze(
+                    tuple(map(plain.get, trainable.sources)) if trainable.sources[0] in plain else None
+                )  # type: ignore[arg-type]
             else:
-                plain[twin] = twin.baked(site.inputs[0].value) if isinstance(twin, TrainableWeight) else twin.baked()
-            graph._set_quantizer(site, plain[twin])
+                plain[trainable] = (
+                    trainable.freeze(site.inputs[0].value)
+                    if isinstance(trainable, TrainableWeight)
+                    else trainable.freeze()
+                )
+            graph._set_quantizer(site, plain[trainable])

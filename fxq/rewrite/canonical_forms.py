@@ -1,4 +1,4 @@
-"""One spelling for each thing that PyTorch can say in several ways."""
+"""One canonical form for each thing that PyTorch can say in several ways."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ _RESIZES = [
 ]
 
 
-def _spelling(
+def _form(
     name: str, types: Any, rewrite: Callable[[Operation], Variable], where: Callable[[Operation], object] | None = None
 ) -> Rule:
     return Rule(name, Pattern(types, name="op", where=where), rewrite)
@@ -104,25 +104,25 @@ def _batch_norm(op: Operation) -> Variable:
 
 
 RULES = (
-    _spelling("cast", ("to", "_to_copy", "type_as"), _cast, lambda op: op.type != "to" or _overload(op) != "dtype"),
-    _spelling("clip", ("hardtanh", "relu6", "clip", "clamp_min", "clamp_max"), _clamp, _has_number_bounds),
-    _spelling("clip", "clamp", lambda op: call("relu", op["self"]), _is_relu),
-    _spelling("slice", "narrow", _narrow, _is_plain_narrow),
-    _spelling("pad", ("constant_pad_nd", *_PAD_MODES), _pad),
-    _spelling("resize", _RESIZES, _resize, _is_resize_by_size),
-    _spelling(
+    _form("cast", ("to", "_to_copy", "type_as"), _cast, lambda op: op.type != "to" or _overload(op) != "dtype"),
+    _form("clip", ("hardtanh", "relu6", "clip", "clamp_min", "clamp_max"), _clamp, _has_number_bounds),
+    _form("clip", "clamp", lambda op: call("relu", op["self"]), _is_relu),
+    _form("slice", "narrow", _narrow, _is_plain_narrow),
+    _form("pad", ("constant_pad_nd", *_PAD_MODES), _pad),
+    _form("resize", _RESIZES, _resize, _is_resize_by_size),
+    _form(
         "reshape",
         ("view", "_unsafe_view"),
         lambda op: call("reshape", op["self"], op["size"]),
         lambda op: "size" in op.attrs,
     ),
-    _spelling("reshape", "view_as", lambda op: call("reshape_as", *op.inputs)),
-    _spelling("convolution", "convolution", _convolution),
-    _spelling("convolution", CONVOLUTIONS, _numeric_padding, lambda op: isinstance(op["padding"], str)),
-    _spelling("linear", ("mm", "bmm"), lambda op: call("matmul", *op.inputs)),
-    _spelling("linear", "addmm", _addmm, _has_matrix_weight),
-    _spelling("linear", "matmul", lambda op: call("linear", op["self"], call("t", op["other"])), _has_matrix_weight),
-    _spelling(
+    _form("reshape", "view_as", lambda op: call("reshape_as", *op.inputs)),
+    _form("convolution", "convolution", _convolution),
+    _form("convolution", CONVOLUTIONS, _numeric_padding, lambda op: isinstance(op["padding"], str)),
+    _form("linear", ("mm", "bmm"), lambda op: call("matmul", *op.inputs)),
+    _form("linear", "addmm", _addmm, _has_matrix_weight),
+    _form("linear", "matmul", lambda op: call("linear", op["self"], call("t", op["other"])), _has_matrix_weight),
+    _form(
         "batch_norm",
         "_native_batch_norm_legit_no_training",
         _batch_norm,
