@@ -18,10 +18,9 @@ from fxq.execution.sample import feeds_from
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.passes.adaround import DEFAULT_STEPS, AdaRound
-from fxq.passes.balancing import Together
-from fxq.passes.bias_correction import CorrectBiases
-from fxq.passes.equalization import Equalize
-from fxq.passes.gptq import Gptq
+from fxq.passes.bias_correction import BiasCorrection
+from fxq.passes.equalization import Equalization
+from fxq.passes.gptq import Gptq, SequentialGptq
 from fxq.passes.protocol import Pass, Samples, run_pass
 from fxq.passes.smoothquant import SmoothQuant
 from fxq.planning.overrides import Overrides, resolve_overrides
@@ -56,7 +55,7 @@ def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
 
     The quantizers that it touches get new ranges.
     """
-    return _run(Equalize(), graph, batches)
+    return _run(Equalization(), graph, batches)
 
 
 def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool:
@@ -66,7 +65,7 @@ def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool
     The outputs of convolutions are balanced too, where a norm or a curved activation reads them, and the loudest hidden
     units of a feed-forward block are split into copies. The quantizers that it touches get new ranges.
     """
-    return _run(Together([Equalize(only_curved=True), SmoothQuant(centre=centre)], None), graph, batches)
+    return _run(SmoothQuant(centre=centre), graph, batches)
 
 
 def round_with_feedback(graph: Graph, batches: Iterable[Any], *, sequential: bool = False) -> bool:
@@ -74,7 +73,7 @@ def round_with_feedback(graph: Graph, batches: Iterable[Any], *, sequential: boo
 
     The float weights are kept. With `sequential`, each layer also makes up for the errors of those before it.
     """
-    return _run(Gptq(sequential=sequential), graph, batches)
+    return _run(SequentialGptq() if sequential else Gptq(), graph, batches)
 
 
 def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
@@ -82,7 +81,7 @@ def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
 
     Below 8 bits, its scale first restores its variance (Banner et al., NeurIPS 2019). The float biases are kept.
     """
-    return _run(CorrectBiases(), graph, batches)
+    return _run(BiasCorrection(), graph, batches)
 
 
 def learn_rounding(graph: Graph, batches: Iterable[Any], *, steps: int = DEFAULT_STEPS) -> bool:

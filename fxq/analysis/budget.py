@@ -22,7 +22,7 @@ from fxq.execution.reference import Reference
 from fxq.execution.sample import leading
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
-from fxq.passes.bias_correction import CorrectBiases
+from fxq.passes.bias_correction import BiasCorrection
 from fxq.passes.protocol import Samples, run_pass
 from fxq.passes.raising import Raised, Raiser, cheapest_first
 from fxq.passes.trials import fitted, split
@@ -129,7 +129,7 @@ class _Search:
     def rebuilt(self, raised: Raised) -> Graph:
         graph = self._raiser.raised(raised, "to meet the budget")
         if raised and self.budget.headroom:
-            self._tails.make_headroom(graph, self._reference)
+            self._tails.make_headroom(graph, self._reference, self._tails.errors(graph, self._reference))
         if not (
             raised
             and self._fitted
@@ -137,7 +137,7 @@ class _Search:
         ):
             return graph
         # Later biases still make up for the errors of the layers that were raised.
-        run_pass(CorrectBiases(), corrected := graph._fork(), Samples(leading(self._fitted, _CORRECTING_SAMPLES)))
+        run_pass(BiasCorrection(), corrected := graph._fork(), Samples(leading(self._fitted, _CORRECTING_SAMPLES)))
         return max((graph, corrected), key=lambda own: self._reference.measure(own).sqnr)
 
     def _score(self, graph: Graph) -> float:

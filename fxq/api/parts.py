@@ -9,7 +9,6 @@ from torch import nn
 from fxq.api.quantized import PartlyQuantizedModel, QuantizedModel
 from fxq.api.recipe import Recipe
 from fxq.capture.batches import Binder
-from fxq.capture.ends import BOTH_ENDS
 from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_parts_replaced
 from fxq.capture.tracing import Model, binder_for, device_of, module_types
 from fxq.errors import FxqError, suggest
@@ -32,17 +31,17 @@ def run_on_parts(
     parts = {}
     for path in (path for path in paths if calls[path]):
         part = model.get_submodule(path)
-        own = dataclasses.replace(
+        for_part = dataclasses.replace(
             recipe,
             overrides=overrides[path],
             dynamic_shapes=shapes_of_part(recipe.dynamic_shapes, path, paths),
             outputs=[name.rpartition(".")[2] for name in recipe.outputs or () if name.rpartition(".")[0] == path]
             or None,
-            ends=BOTH_ENDS if recipe.for_training else ends[path],  # checkpoints hold scales for each part's own ends
+            ends=ends[path],
         )
         try:
             # The model goes on calling the part like this, so no argument is a label.
-            parts[path] = pipeline(part, iter(calls[path]), binder_for(part, lambda call: call), own).to(
+            parts[path] = pipeline(part, iter(calls[path]), binder_for(part, lambda call: call), for_part).to(
                 device_of(part)
             )
         except FxqError as error:
@@ -85,4 +84,4 @@ def resolve_parts(model: object, keys: Sequence[str | type] | None) -> list[str]
 
 
 def _is_usable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward and any(own.dim() > 1 for own in module.parameters())
+    return type(module).forward is not nn.Module.forward and any(weight.dim() > 1 for weight in module.parameters())

@@ -1,7 +1,7 @@
 """The pipeline, top to bottom."""
 
+import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -22,6 +22,7 @@ from fxq.api.recipe import Recipe
 from fxq.api.targets import DEFAULT_TARGET, TargetLike
 from fxq.api.trainable import TrainableModel
 from fxq.calibration.first_pass import FirstPass
+from fxq.calibration.reservoir import Sample
 from fxq.capture.adapters import merged
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
@@ -33,12 +34,14 @@ from fxq.capture.targets import read_only_in_training
 from fxq.capture.tracing import Model, binder_for, capture, unwrapped
 from fxq.errors import FxqError, check_choice
 from fxq.execution.executor import Observers
+from fxq.execution.figures import OutputError
 from fxq.execution.sample import pieces
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
+from fxq.passes.efforts import PASSES, TRAINABLE_PASSES, passes_of_effort, requested_passes, trainable_passes_of_effort
 from fxq.passes.protocol import Pass
 from fxq.passes.smoothquant import complete_smoothing
-from fxq.passes.trials import Step, refine
+from fxq.passes.trials import refine
 from fxq.planning.insertion import without_quantizers
 from fxq.planning.overrides import Overrides, resolve_overrides
 from fxq.planning.schemes import Scheme
@@ -114,7 +117,11 @@ def quantize(
         FxqError: if an option is wrong, the model cannot be captured, a batch does not fit, or a budget cannot be met.
     """
     options = {name: value for name, value in locals().items() if name not in ("model", "batches", "unknown")}
-    return _run(_quantize, model, batches, Recipe.of(options | unknown))
+    recipe = Recipe.of(options | unknown)
+    with _working(recipe):
+        if isinstance(model := _source(model), nn.Module):
+            model = with_separate_experts(merged(unwrapped(model)))
+        return _run(_quantize, model, batches, recipe)
 
 
 @overload
@@ -141,113 +148,144 @@ def prepare_qat(
     Raises:
         FxqError: as `quantize` does.
     """
-    recipe = Recipe.of(options, for_training=True)
+    recipe = Recipe.of(options, ["scales", "batch_norm"])
+    recipe.refuse_integer_interface()
+    requested_passes(recipe.passes, TRAINABLE_PASSES)
     check_choice("kind of scales", scales, SCALE_MODES)
     check_choice("batch_norm mode", batch_norm, NORM_MODES)
 
     def pipeline(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> TrainableModel:
         return _prepare(model, batches, bind, recipe)._start(scales=scales, batch_norm=batch_norm)
 
-    return _run(pipeline, model, batches, recipe).train()  # type: ignore[return-value]
+    with _working(recipe):
+        return _run(pipeline, _source(model), batches, recipe).train()  # type: ignore[return-value]
 
 
-@exclusively()
-@without_autocast()
+@contextlib.contextmanager
+def _working(recipe: Recipe) -> Iterator[None]:
+    with exclusively(), without_autocast(), showing_progress(recipe.progress), across_ranks(recipe.distributed):
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        except torch.OutOfMemoryError as error:
+            way_out = "Use smaller batches, effort='fast', or device='cpu'."
+            raise FxqError(f"The device ran out of memory. {way_out}") from error
+
+
+def _source(model: Model) -> Model:
+    return model.graph if isinstance(model, QuantizedModel) else model
+
+
 def _run(
     pipeline: Pipeline, model: Model, batches: Iterable[Any], recipe: Recipe
 ) -> QuantizedModel | PartlyQuantizedModel:
-    model = model.graph if isinstance(model, QuantizedModel) else model
-    if isinstance(model, nn.Module) and not recipe.for_training:
-        model = with_separate_experts(merged(unwrapped(model)))
     bind = binder_for(model, recipe.inputs)
     if recipe.pixels is not None:
         if isinstance(model, Graph) or not isinstance(model, nn.Module):
             raise FxqError("This model is already captured, and its inputs are settled. Give pixels= the nn.Module.")
         bind.pixels = Pixels.of(recipe.pixels)
         model = bind.pixels.before(unwrapped(model), bind.float_dtype)
-    try:
-        with (
-            showing_progress(recipe.progress),
-            across_ranks(recipe.distributed),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
-            if recipe.submodules is not None:
-                return run_on_parts(pipeline, model, track(each_batch(batches), "Recording"), bind, recipe)
-            return pipeline(model, track(each_batch(batches), "Calibrating"), bind, recipe)
-    except torch.OutOfMemoryError as error:
-        raise FxqError("The device ran out of memory. Use smaller batches, effort='fast', or device='cpu'.") from error
+    if recipe.submodules is not None:
+        return run_on_parts(pipeline, model, track(each_batch(batches), "Recording"), bind, recipe)
+    return pipeline(model, track(each_batch(batches), "Calibrating"), bind, recipe)
 
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
-    steps = recipe.refinements()
-    calibrated = _calibrated(functools.partial(capture, model, may_switch_paths=True), batches, bind, recipe, steps)
-    skeleton = None if bind.pixels else Skeleton.of(model, calibrated.graph, calibrated.graph)
-    quantized = _refined(model, calibrated, steps, recipe)
-    quantized._skeleton = skeleton
-    return quantized
+    planner = recipe.planner
+    passes = passes_of_effort(recipe.effort, recipe.ranges, recipe.steps, planner, recipe.overrides)
 
-
-def _calibrated(
-    captured: Callable[..., Graph], batches: Iterator[Any], bind: Binder, recipe: Recipe, steps: list[Step]
-) -> FirstPass:
-    def build(arguments: Mapping[str, Any], varying: Axes) -> Graph:
-        graph = captured(arguments, recipe.dynamic_shapes, varying).to(recipe.device)
-        graph._signature = dataclasses.replace(graph._signature, parameters=bind.parameters)
-        for name in recipe.outputs or ():
-            check_choice("output", name, graph.outputs)
-        graph._counted_outputs = tuple(recipe.outputs or ())
-        graph.extensions |= {EXTENSION: list(map(list, dataclasses.astuple(bind.pixels)))} if bind.pixels else {}
-        compute_in_float32(graph)
-        normalize(graph)
-        planner = recipe.planner
-        overridden = resolve_overrides(graph, recipe.overrides, planner.backend)
-        # Training runs the user's code, which a rewrite of the graph would not reach.
-        planner.place(graph, overridden if recipe.for_training else planner.rewrite(graph, overridden))
+    def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
+        graph = capture(model, arguments, recipe.dynamic_shapes, varying, may_switch_paths=True)
+        graph = _normalized(graph, bind, recipe)
+        planner.place(graph, planner.rewrite(graph, resolve_overrides(graph, recipe.overrides, planner.backend)))
         return graph
 
-    def observers(graph: Graph) -> Observers:
-        return steps[0].work._calibration_observers(graph) if steps else {}
-
-    calls, ranges = map(bind, batches), recipe.ranges or "minmax"
-    calibrated = FirstPass(build, calls, ranges, observers, for_training=recipe.for_training)
-    calibrated.graph._notes += bind.notes
-    return calibrated
-
-
-def _refined(model: Model, calibrated: FirstPass, steps: list[Step], recipe: Recipe) -> QuantizedModel:
-    graph, sample = calibrated.graph, calibrated.sample
-    with failing_together():
-        of_capture = check_capture(model, graph, sample.typical)
-        warn_if_constant(graph, sample.feeds)
-    has_budget = recipe.min_sqnr is not None or recipe.metric is not None
-    # Headroom costs nothing when deployed, so a budget takes it before any layer is raised.
-    headroom = recipe.ranges is None and (recipe.effort != "fast" or has_budget)
-    errors = refine(graph, sample, steps, headroom=headroom)
-    if has_budget:
-        budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop, headroom)
-        errors = meet_budget(graph, sample, budget, recipe.planner, recipe.overrides)
-    if not recipe.for_training:  # training is the remedy
-        warn_if_inaccurate(graph, sample, errors, recipe.effort)
-        warn_if_no_faster(graph)
-    graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample.typical[0], 2)).inputs]
-    graph._extremes = [feed.to(torch.device("cpu")).inputs for feed in sample.extremes]
+    graph, sample = _calibrated(placed, batches, bind, recipe, passes, keeps_unreached=False)
+    skeleton = None if bind.pixels else Skeleton.of(model, graph, graph)
+    of_capture = _checked(model, graph, sample)
+    errors = _refined(graph, sample, passes, requested_passes(recipe.passes, PASSES), recipe)
+    warn_if_inaccurate(graph, sample, errors, recipe.effort)
+    warn_if_no_faster(graph)
     quantized = QuantizedModel(graph)
-    quantized.output_errors = [*errors, *of_capture]
+    quantized.output_errors, quantized._skeleton = [*errors, *of_capture], skeleton
     quantized.sqnr = min(error.worst_db for error in quantized.output_errors)
     return quantized
 
 
 def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> TrainableModel:
-    preparation, steps, first = Preparation(model), recipe.refinements(), list(itertools.islice(batches, 1))
+    planner, preparation, first = recipe.planner, Preparation(model), list(itertools.islice(batches, 1))
+    passes = trainable_passes_of_effort(recipe.effort, recipe.ranges, recipe.steps, planner)
+    requested = requested_passes(recipe.passes, TRAINABLE_PASSES)
     zero_padded_positions(preparation.model)
     with failing_together():
         example = bind(first[0]) if first else {}
         unread = (*bind.parameters.unread, *read_only_in_training(preparation.model, bind.parameters, example))
     bind.parameters = dataclasses.replace(bind.parameters, unread=next(filter(None, gathered(unread)), ()))
-    calibrated = _calibrated(preparation.capture, itertools.chain(first, batches), bind, recipe, steps)
-    teacher = without_quantizers(calibrated.graph)
-    start = _refined(preparation.model, calibrated, steps, recipe).graph
-    if steps:
-        complete_smoothing(start)
-    return TrainableModel(preparation, start, teacher, distributed=recipe.distributed)
+
+    def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
+        """Without the back end's rewrites, which would not reach the user's code that training runs."""
+        graph = _normalized(preparation.capture(arguments, recipe.dynamic_shapes, varying), bind, recipe)
+        planner.place(graph, resolve_overrides(graph, recipe.overrides, planner.backend))
+        return graph
+
+    graph, sample = _calibrated(placed, itertools.chain(first, batches), bind, recipe, passes, keeps_unreached=True)
+    teacher = without_quantizers(graph)
+    _checked(preparation.model, graph, sample)
+    _refined(graph, sample, passes, requested, recipe)
+    if passes or requested:
+        complete_smoothing(graph)
+    return TrainableModel(preparation, graph, teacher, distributed=recipe.distributed)
+
+
+def _normalized(graph: Graph, bind: Binder, recipe: Recipe) -> Graph:
+    graph = graph.to(recipe.device)
+    graph._signature = dataclasses.replace(graph._signature, parameters=bind.parameters)
+    for name in recipe.outputs or ():
+        check_choice("output", name, graph.outputs)
+    graph._counted_outputs = tuple(recipe.outputs or ())
+    graph.extensions |= {EXTENSION: list(map(list, dataclasses.astuple(bind.pixels)))} if bind.pixels else {}
+    compute_in_float32(graph)
+    normalize(graph)
+    return graph
+
+
+def _calibrated(
+    placed: Callable[[Mapping[str, Any], Axes], Graph],
+    batches: Iterator[Any],
+    bind: Binder,
+    recipe: Recipe,
+    passes: Sequence[Pass],
+    *,
+    keeps_unreached: bool,
+) -> tuple[Graph, Sample]:
+    def observers(graph: Graph) -> Observers:
+        return passes[0]._calibration_observers(graph) if passes else {}
+
+    calls, ranges = map(bind, batches), recipe.ranges or "minmax"
+    first = FirstPass(placed, calls, ranges, observers, keeps_unreached=keeps_unreached)
+    graph, sample = first.graph, first.sample
+    graph._notes += bind.notes
+    return graph, sample
+
+
+def _checked(model: Model, graph: Graph, sample: Sample) -> list[OutputError]:
+    """Returns the errors of the capture."""
+    with failing_together():
+        of_capture = check_capture(model, graph, sample.typical)
+        warn_if_constant(graph, sample.feeds)
+    return of_capture
+
+
+def _refined(
+    graph: Graph, sample: Sample, passes: Sequence[Pass], requested: Sequence[Pass], recipe: Recipe
+) -> list[OutputError]:
+    has_budget = recipe.min_sqnr is not None or recipe.metric is not None
+    # Headroom costs nothing when deployed, so a budget takes it before any layer is raised.
+    headroom = recipe.ranges is None and (recipe.effort != "fast" or has_budget)
+    errors = refine(graph, sample, passes, requested, headroom=headroom)
+    if has_budget:
+        budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop, headroom)
+        errors = meet_budget(graph, sample, budget, recipe.planner, recipe.overrides)
+    graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample.typical[0], 2)).inputs]
+    graph._extremes = [feed.to(torch.device("cpu")).inputs for feed in sample.extremes]
+    return errors

@@ -16,9 +16,8 @@ from fxq.capture.batches import Select
 from fxq.capture.ends import BOTH_ENDS, Ends
 from fxq.capture.pixels import Pixels
 from fxq.errors import FxqError, check_choice, first_line
-from fxq.passes.efforts import EFFORTS, requested_steps, steps_of_effort
+from fxq.passes.efforts import EFFORTS, PASSES, requested_passes
 from fxq.passes.protocol import Pass
-from fxq.passes.trials import Step
 from fxq.planning.overrides import Overrides, parse_overrides
 from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme
@@ -45,30 +44,24 @@ class Recipe:
     device: str | torch.device | None = None
     distributed: bool = True
     progress: bool | None = None
-    # Not options
-    for_training: bool = False
-    ends: Ends = BOTH_ENDS
+    ends: Ends = BOTH_ENDS  # not an option
 
     @staticmethod
-    def of(options: Mapping[str, Any], *, for_training: bool = False) -> "Recipe":
-        valid = [field.name for field in dataclasses.fields(Recipe) if field.name not in ("for_training", "ends")]
+    def of(options: Mapping[str, Any], others: Sequence[str] = ()) -> "Recipe":
+        """`others` are the caller's further options, to suggest for a misspelled one."""
+        valid = [field.name for field in dataclasses.fields(Recipe) if field.name != "ends"]
         for name in options:
-            check_choice("option", name, valid + ["scales", "batch_norm"] * for_training)
-        return Recipe(**options, for_training=for_training)
+            check_choice("option", name, [*valid, *others])
+        return Recipe(**options)
 
     @property
     def planner(self) -> Planner:
         backend = backend_for(self.target)
         return Planner(backend, backend._scheme(self.scheme), self.ends, self.integer_outputs)
 
-    def refinements(self) -> list[Step]:
-        """Fresh ones, since a pass remembers what it has observed."""
-        effort = steps_of_effort(self.effort, self.ranges, self.steps, self.planner, self.overrides, self.for_training)
-        return effort + requested_steps(self.passes, for_training=self.for_training)
-
     def __post_init__(self) -> None:
         parse_overrides(self.overrides, self.planner.backend)
-        requested_steps(self.passes, for_training=self.for_training)
+        requested_passes(self.passes, PASSES)
         check_choice("effort", self.effort, EFFORTS)
         check_choice("range method", "minmax" if self.ranges is None else self.ranges, METHODS)
         if self.steps is not None and (self.effort != "best" or type(self.steps) is not int or self.steps < 1):
@@ -88,6 +81,10 @@ class Recipe:
                 f"Cannot use device {self.device!r}: {first_line(error)}. Valid: 'cpu', or 'cuda' with a GPU."
             ) from error
 
+    def refuse_integer_interface(self) -> None:
+        if self.pixels is not None or self.integer_outputs:
+            raise FxqError("pixels and integer_outputs are for `quantize` of a whole model. Leave them out here.")
+
     def _check_budget(self) -> None:
         for name, value in (("min_sqnr", self.min_sqnr), ("max_drop", self.max_drop)):
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
@@ -100,8 +97,8 @@ class Recipe:
     def _check_interface(self) -> None:
         if self.pixels is not None:
             Pixels.of(self.pixels)
-        if (self.pixels is not None or self.integer_outputs) and (self.submodules is not None or self.for_training):
-            raise FxqError("pixels and integer_outputs are for `quantize` of a whole model. Leave them out here.")
+        if self.submodules is not None:
+            self.refuse_integer_interface()
         scheme = self.planner.scheme
         calibrated = None if scheme.dynamic else scheme.activations
         if self.integer_outputs and not (calibrated and calibrated.element.is_uniform):

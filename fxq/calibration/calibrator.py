@@ -22,7 +22,7 @@ from fxq.execution.executor import Executor, Observer, Observers, together
 from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.sample import feeds_from
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, note_limit
+from fxq.ir.layers import Layer, all_layers
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation, Variable, site_of
 from fxq.numerics.pairs import is_quick_to_search, unbiased_scale
@@ -89,8 +89,6 @@ class Calibrator:
         for layer in layers:
             fit_weight(layer, clip=self._ranges == "mse")
         make_room_for_biases(layers)
-        wide = (own for own in layers if _wants_unbiased_scale(own) and not is_quick_to_search(own.weight.shape))
-        note_limit("no search for the scales of wide filters", wide)
 
     def set_activation_ranges(self) -> list[Operation]:
         """Returns the quantizers that no value has reached."""

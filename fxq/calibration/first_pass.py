@@ -43,7 +43,7 @@ class FirstPass:
         ranges: str,
         observers: Callable[[Graph], Observers],
         *,
-        for_training: bool,
+        keeps_unreached: bool,
     ) -> None:
         with failing_together():
             first = next(calls, None)
@@ -64,7 +64,7 @@ class FirstPass:
                     raise FxqError(f"In batch {index} (counting from 0): {error}") from error
         if is_merging():
             self._agree()
-        self._calibrator.finish(keeps_unreached=for_training)
+        self._calibrator.finish(keeps_unreached=keeps_unreached)
         self.sample = reservoir.sample(self.graph)
 
     def _capture(self) -> None:

@@ -49,18 +49,19 @@ class Tails:
             Executor(graph).observe(joined(graph, feeds), {site.output: fit for site, fit in fits.items()})
         self._by_tensor = {site.inputs[0].name: fit.tails(*coverable_range(site)) for site, fit in fits.items()}
 
-    def make_headroom(self, graph: Graph, reference: Reference) -> bool:
-        """Widen ranges, unless that clearly lowers the figures on fresh data. Returns whether it did."""
+    def make_headroom(self, graph: Graph, reference: Reference, errors: list[OutputError]) -> list[OutputError]:
+        """Widen ranges, unless that clearly lowers the figures on fresh data, now `errors`. Returns the new ones."""
         if not (ranges := dict(self._wider_ranges(graph))):
-            return False
+            return errors
         wider = graph._fork()
         for name, ends in ranges.items():
             wider.operations[name]._operator.set_range(*ends.to(graph.device))
         make_room_for_biases(all_layers(wider))
-        before, after = (min(error.worst_db for error in self.errors(one, reference)) for one in (graph, wider))
-        if is_kept := after > before - _PREMIUM_DB:
-            graph._become(wider)
-        return is_kept
+        widened = self.errors(wider, reference)
+        if min(error.worst_db for error in widened) <= min(error.worst_db for error in errors) - _PREMIUM_DB:
+            return errors
+        graph._become(wider)
+        return widened
 
     def clipped(self, graph: Graph) -> list[tuple[Operation, Tail, Tail]]:
         """The quantizers at which clipping will count beside rounding."""

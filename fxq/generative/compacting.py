@@ -64,7 +64,7 @@ def _join_projections(graph: ir.Graph, attention: ir.Node) -> None:
 
 
 def _drop_zero_points(graph: ir.Graph, product: ir.Node) -> None:
-    """Without loss, if `fxq.passes.centring` chose them. The kernel's is 8, and (q - 7) * s is (15 - q - 8) * -s."""
+    """Without loss, if the blocks are symmetric. The kernel's is 8, and (q - 7) * s is (15 - q - 8) * -s."""
     _, codes, scales, *rest = product.inputs
     if not (rest and codes and scales and product.attributes.get_int("bits") == 4 and len(codes.uses()) == 1):
         return

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from fxq.errors import some
 from fxq.ir import operators
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
@@ -146,13 +144,6 @@ def layer_of(op: Operation | None) -> Layer | None:
 
 def all_layers(graph: Graph) -> list[Layer]:
     return [layer for op in graph.operations.values() for layer in layers_of(op)]
-
-
-def note_limit(what: str, layers: Iterable[Layer]) -> None:
-    """Tell, in the summary, that a budget of time or memory held some layers back."""
-    if affected := list(layers):
-        notes, start = affected[0].op.graph._notes, f"Limited ({what}): "
-        notes[:] = [*(own for own in notes if not own.startswith(start)), start + some(own.name for own in affected)]
 
 
 def is_weight(variable: Variable) -> bool:

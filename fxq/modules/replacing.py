@@ -14,8 +14,8 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.modules.fixed_types import FixedTypes
 from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.passes.output_scaling import shrinking_after
 from fxq.passes.smoothquant import smoothing_steps
-from fxq.passes.stretching import shrinking_after
 
 _STEP_NAMES = {"matmul": "turn", "sub": "centre", "mul": "factors"}
 

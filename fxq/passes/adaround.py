@@ -42,10 +42,11 @@ _PULL = 6.0
 
 
 class AdaRound(Pass):
-    name = "AdaRound"
+    name = "adaround"
+    _samples = None
 
-    def __init__(self, steps: int = DEFAULT_STEPS) -> None:
-        self._steps = steps
+    def __init__(self, steps: int | None = None) -> None:
+        self._steps = DEFAULT_STEPS if steps is None else steps
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
         reference, quantized = (Frontier(graph, samples, quantized=acts) for acts in (False, True))

@@ -15,6 +15,8 @@ from fxq.passes.protocol import Pass, Samples
 class Balancing(Pass):
     """Sets new ranges on the quantizers that it touches."""
 
+    _samples, _changes_floats = None, True
+
     def __init__(self) -> None:
         self._profiler = Profiler(self.axes)
 
@@ -36,23 +38,25 @@ class Balancing(Pass):
 class Together(Balancing):
     """Several, from one profile. Then it restores the method of `ranges` that the user chose, if that clips."""
 
-    name = "channel balancing"
-
-    def __init__(self, parts: Sequence[Balancing], ranges: str | None) -> None:
+    def __init__(self, parts: Sequence[Balancing], ranges: str | None, weight_bits: int) -> None:
         super().__init__()
-        self._parts, self._ranges = parts, ranges
+        self._parts, self._ranges, self._active = parts, ranges, list[str]()
+        # Until weights are rounded with care, their error hides what is done for activations. Of the error of 8-bit
+        # weights, which chance moves by a few dB, GPTQ leaves little.
+        self._credit = 1.5 if weight_bits < 8 else 4.0
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self._active)
 
     def axes(self, graph: Graph) -> dict[Variable, int]:
         return {variable: axis for part in reversed(self._parts) for variable, axis in part.axes(graph).items()}
 
     def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
-        changed = False
         for part in self._parts:
             graph._adopt(graph.plan)  # as the part before has left it
-            changed |= part.balance(graph, channels, samples)
-        return changed
-
-    def apply(self, graph: Graph, samples: Samples) -> bool:
-        if (changed := super().apply(graph, samples)) and self._ranges not in (None, "minmax"):
+            if part.balance(graph, channels, samples):
+                self._active.append(part.name)
+        if self._active and self._ranges not in (None, "minmax"):
             recalibrate(graph, samples._with_extremes, str(self._ranges))
-        return changed
+        return bool(self._active)

@@ -16,14 +16,21 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Variable
 from fxq.passes.channels import is_private
-from fxq.passes.protocol import Pass, Samples
+from fxq.passes.gptq import Gptq
+from fxq.passes.protocol import Pass, Progress, Samples
 
 _LEAST_PASSING_SHARE = 0.25
 _MOST_GAIN = 1.25
 
 
-class CorrectBiases(Pass):
-    name = "bias correction"
+class BiasCorrection(Pass):
+    name = "bias-correction"
+    _samples = 32, 128
+
+    def applies(self, progress: Progress) -> bool:
+        """GPTQ leaves no error in the mean of a wide layer, but a depthwise filter has too few weights for that."""
+        has_depthwise = any(layer.is_depthwise and layer.weight_quantizer for layer in all_layers(progress.calibrated))
+        return progress.is_narrow or has_depthwise or Gptq.name not in progress.kept
 
     def observers(self, graph: Graph) -> Observers:
         self._bounds = {

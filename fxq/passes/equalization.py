@@ -16,42 +16,34 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.ir.views import Operation, Variable
 from fxq.passes.balancing import Balancing
-from fxq.passes.channel_scales import solve
 from fxq.passes.channels import Channels, is_uniform, scale_inputs, scale_outputs
+from fxq.passes.equalization_groups import Gate, Group, closed_groups, gates_of
+from fxq.passes.equalization_solver import solve
 from fxq.passes.protocol import Samples
-from fxq.passes.spaces import Gate, Space, closed_spaces, gates_of
 
 
-class Equalize(Balancing):
-    """Chooses the divisors and the ranges together.
-
-    Args:
-        only_curved: keep to the channels that pass through the integer form of an activation.
-        clips: whether a range may leave out peaks that were seen.
-    """
+class Equalization(Balancing):
+    """Chooses the divisors and the ranges together. If it `clips`, a range may leave out peaks that were seen."""
 
     name = "equalization"
 
-    def __init__(self, *, only_curved: bool = False, clips: bool = True) -> None:
+    def __init__(self, *, clips: bool = True) -> None:
         super().__init__()
-        self._only_curved, self._clips = only_curved, clips
+        self._clips = clips
 
     def axes(self, graph: Graph) -> dict[Variable, int]:
-        return {
-            site.output: axis
-            for site, axis in _sites(_usable_spaces(graph, self._only_curved), gates_of(graph)).items()
-        }
+        return {site.output: axis for site, axis in _sites(_usable_groups(graph), gates_of(graph)).items()}
 
     def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
         """`channels` is kept up to date."""
-        if not (spaces := _usable_spaces(graph, self._only_curved)):
+        if not (groups := _usable_groups(graph)):
             return False
-        sites = _sites(spaces, gates := gates_of(graph))
+        sites = _sites(groups, gates := gates_of(graph))
         for site in sites:
             channels[site.output] = channels[site.output].above(useful_range(site.output)[0])
-        divisors, ranges = solve(spaces, gates, channels, noise_gains(graph, samples, sites))
-        for space in spaces:
-            _apply(space, divisors)
+        divisors, ranges = solve(groups, gates, channels, noise_gains(graph, samples, sites))
+        for group in groups:
+            _apply(group, divisors)
         for gate in gates:
             vector = gate.factor["other"]
             vector.value = vector.value / divisors[gate.factor.output].view(vector.shape)
@@ -67,28 +59,27 @@ class Equalize(Balancing):
         return True
 
 
-def _sites(spaces: list[Space], gates: list[Gate]) -> dict[Operation, int]:
+def _sites(groups: list[Group], gates: list[Gate]) -> dict[Operation, int]:
     """Each with its channel axis."""
-    inside = {site: space.axes[site.output] for space in spaces for site in space.sites()}
-    return inside | {gate.site: 1 - len(gate.result.shape) for gate in gates if gate.site and spaces}
+    inside = {site: group.axes[site.output] for group in groups for site in group.sites()}
+    return inside | {gate.site: 1 - len(gate.result.shape) for gate in gates if gate.site and groups}
 
 
-def _usable_spaces(graph: Graph, only_curved: bool) -> list[Space]:
+def _usable_groups(graph: Graph) -> list[Group]:
     free = {site.output for site in free_sites(graph) if is_uniform(site)}
     bound = {site.output for site in activation_sites(graph)} - free
-    spaces = (own for own in closed_spaces(graph) if bound.isdisjoint(own.axes) and not free.isdisjoint(own.axes))
-    return [space for space in spaces if not only_curved or any(layer.is_helper for layer in space.readers)]
+    return [group for group in closed_groups(graph) if bound.isdisjoint(group.axes) and not free.isdisjoint(group.axes)]
 
 
-def _apply(space: Space, of: Mapping[Variable, Tensor]) -> None:
-    for layer in space.writers:
+def _apply(group: Group, of: Mapping[Variable, Tensor]) -> None:
+    for layer in group.writers:
         scale_outputs(layer, 1 / of[layer.op.output])
-    for layer in space.readers:
+    for layer in group.readers:
         scale_inputs(layer, of[layer.input])
-    for clamp in space.producers():
+    for clamp in group.producers():
         if clamp.type == "clamp" and clamp["max"] is not None:
             # ReLU6 gets a bound for each channel. None lies below the old one, so the quantizer still absorbs it.
-            bounds = (clamp["max"] / of[clamp.output]).view(-1, *[1] * (-1 - space.axes[clamp.output]))
+            bounds = (clamp["max"] / of[clamp.output]).view(-1, *[1] * (-1 - group.axes[clamp.output]))
             graph = clamp.graph
             stretched = graph.add_operation("clamp", [clamp["self"], torch.zeros_like(bounds), bounds], name=clamp.name)
             stretched._origin.update({"module": clamp.module, "source": clamp.source, "smooths": True})

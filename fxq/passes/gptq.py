@@ -19,14 +19,14 @@ from fxq._support.progress import track
 from fxq.calibration.calibrator import fit_weight, make_room_for_biases
 from fxq.calibration.ranges import weight_range
 from fxq.execution.blocks import blocks_of
-from fxq.execution.executor import together
+from fxq.execution.executor import Observers, together
 from fxq.execution.frontier import Frontier
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, note_limit
+from fxq.ir.layers import Layer, all_layers
 from fxq.numerics.quantizers import WeightQuantizer
-from fxq.passes.centring import centrable, centre
 from fxq.passes.covariance import Covariance
-from fxq.passes.protocol import Pass, Samples
+from fxq.passes.protocol import Pass, Progress, Samples
+from fxq.passes.symmetric_blocks import fit_symmetric, packed_weights
 
 _DAMPING = 0.01
 _PANEL = 64
@@ -48,25 +48,48 @@ _BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one
 
 
 class Gptq(Pass):
-    """If it `centres`, the blocks of a language model do without zero points where they can."""
+    """The pass that it `shares_run_with` observes the same run of the float model, which saves one."""
 
-    def __init__(self, *, sequential: bool = False, centres: bool = False) -> None:
-        self._sequential, self._centres = sequential, centres
+    name = "gptq"
 
-    @property
-    def name(self) -> str:
-        return "sequential GPTQ" if self._sequential else "GPTQ"
+    def __init__(self, *, shares_run_with: Pass | None = None) -> None:
+        self._later, self._is_run_shared = shares_run_with, False
+
+    def applies(self, progress: Progress) -> bool:
+        """Making up for earlier layers shrinks the signal. A transformer's norms restore it, but a CNN has none."""
+        self._is_run_shared = self._later is not None and self._later.applies(progress)
+        layers = all_layers(progress.calibrated)
+        return not progress.is_narrow or any(layer.kind == "conv" and layer.weight_quantizer for layer in layers)
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        users, centred = _users_of_weights(graph), centrable(graph) if self._centres else set()
-        covariances = (_covariances_in_sequence if self._sequential else _covariances)(graph, samples, users)
-        with full_precision(graph.device):
-            for layers, covariance in zip(track(users, "Rounding weights"), covariances, strict=True):
-                _round(layers, covariance, centres=layers[0].weight_quantizer in centred)
-        layers = [layers[0] for layers in users]
-        note_limit("GPTQ on separate blocks of inputs", (own for own in layers if _inputs(own) > _widest(own)))
-        note_limit("GPTQ with one try of scales", (own for own in layers if _gains(own) and not _may_try_gains(own)))
-        return bool(users)
+        observers = self._later.observers(graph) if self._later and self._is_run_shared else {}
+        users = _users_of_weights(graph)
+        return _round_all(graph, users, _covariances(graph, samples, users, observers), symmetric=set())
+
+
+class SequentialGptq(Pass):
+    """With `symmetric_blocks`, those of a language model do without zero points where they can."""
+
+    name = "sequential-gptq"
+
+    def __init__(self, *, symmetric_blocks: bool = False) -> None:
+        self._symmetric_blocks = symmetric_blocks
+
+    def applies(self, progress: Progress) -> bool:
+        return progress.is_narrow
+
+    def apply(self, graph: Graph, samples: Samples) -> bool:
+        users, symmetric = _users_of_weights(graph), packed_weights(graph) if self._symmetric_blocks else set()
+        return _round_all(graph, users, _covariances_in_sequence(graph, samples, users), symmetric)
+
+
+def _round_all(
+    graph: Graph, users: list[list[Layer]], covariances: Iterator[Covariance], symmetric: set[WeightQuantizer]
+) -> bool:
+    with full_precision(graph.device):
+        for layers, covariance in zip(track(users, "Rounding weights"), covariances, strict=True):
+            _round(layers, covariance, symmetric=layers[0].weight_quantizer in symmetric)
+    return bool(users)
 
 
 def _users_of_weights(graph: Graph) -> list[list[Layer]]:
@@ -104,9 +127,9 @@ def _empty_covariance(layer: Layer, feeds: int) -> Covariance:
     return Covariance(layer, _widest(layer), math.ceil(rows / feeds))
 
 
-def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]]) -> Iterator[Covariance]:
+def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]], others: Observers) -> Iterator[Covariance]:
     """One for each weight, a block at a time. Linear layers with one input, such as query and key, share theirs."""
-    frontier = Frontier(graph, samples, observers=samples._later)
+    frontier = Frontier(graph, samples, observers=others)
     for group in _by_block(graph, users):
         keys = [(_is_narrow(own[0]), *(one.input if one.kind == "linear" else one.op for one in own)) for own in group]
         distinct = dict(zip(keys, group, strict=True))
@@ -119,7 +142,7 @@ def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]]) -> It
         for covariance in shared.values():
             covariance.finish()
         yield from (shared[key] for key in keys)
-    for _ in frontier.finish() if samples._later else ():
+    for _ in frontier.finish() if others else ():
         pass
 
 
@@ -153,7 +176,7 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
         quantized.refresh(layer.op["weight"].producer)
 
 
-def _round(layers: list[Layer], covariance: Covariance, *, centres: bool) -> None:
+def _round(layers: list[Layer], covariance: Covariance, *, symmetric: bool) -> None:
     quantizer, weight, groups = layers[0].weight_quantizer, layers[0].weight.value, layers[0].groups
     assert quantizer is not None
     format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
@@ -161,7 +184,9 @@ def _round(layers: list[Layer], covariance: Covariance, *, centres: bool) -> Non
     order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
     feedback, left_over = _feedback(covariance, order)
     if format.bits < 8:
-        _clip(quantizer, weight, covariance.from_blocks((left_over if centres else power)[:, None]), centres=centres)
+        _clip(
+            quantizer, weight, covariance.from_blocks((left_over if symmetric else power)[:, None]), symmetric=symmetric
+        )
     elif not (quantizer.paired or is_small) and layers[0].op._choice.saturates:
         quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
         fit_weight(layers[0], clip=False)
@@ -192,11 +217,11 @@ def _round(layers: list[Layer], covariance: Covariance, *, centres: bool) -> Non
     quantizer.set_codes(weight, covariance.from_blocks(codes.mT).reshape(weight.shape))
 
 
-def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor, *, centres: bool) -> None:
+def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor, *, symmetric: bool) -> None:
     """`power` is that of each group's inputs."""
     importance = quantizer.grouped(power.expand(-1, len(weight) // len(power), -1).reshape(weight.shape))
     rows = quantizer.grouped(weight)
-    if not (centres and centre(quantizer, rows, importance)):
+    if not (symmetric and fit_symmetric(quantizer, rows, importance)):
         quantizer.set_range(*weight_range(rows, quantizer.format, clip=True, importance=importance))
 
 

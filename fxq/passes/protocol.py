@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from fxq.execution.executor import Executor, Observers
 from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
+from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
 
 
 class Samples(list[Feed]):
     """Typical batches, which a pass works from. The functions in `fxq.stages` take them as they are."""
 
-    def __init__(self, feeds: Iterable[Feed], later: Observers | None = None, extremes: Iterable[Feed] = ()) -> None:
+    def __init__(self, feeds: Iterable[Feed], extremes: Iterable[Feed] = ()) -> None:
         super().__init__(feeds)
-        self._later = later or {}  # a later pass's observers, for this one's run of the float model
         self._extremes = list(extremes)  # for the passes that set ranges
 
     @property
@@ -21,13 +22,36 @@ class Samples(list[Feed]):
         return [*self, *self._extremes]
 
 
+@dataclass(frozen=True)
+class Progress:
+    """What the passes so far, named in `kept`, have made of the `calibrated` graph."""
+
+    calibrated: Graph
+    graph: Graph
+    sqnr: float
+    kept: tuple[str, ...]
+
+    @property
+    def is_narrow(self) -> bool:
+        return is_narrow(self.calibrated.modules())
+
+
 class Pass(ABC):
     """One way to improve a calibrated graph. `quantize` keeps its result only if that lowers the error."""
+
+    _samples: tuple[int, int] | None = (64, 128)  # how many an effort gives it, at 8 bits and below; None for all
+    _changes_floats = False  # inside the graph, so that only the outputs can judge it
+    _least_gain = 0.0  # the dB that it must win, if it has a price
+    _credit = 0.0  # the dB that it may lose, if later passes win them back. With infinity, it is not measured alone
 
     @property
     def name(self) -> str:
         """What the summary calls it. By default, its class's name."""
         return type(self).__name__
+
+    def applies(self, progress: Progress) -> bool:
+        """Whether an effort should try it. Those in `passes=` are always tried."""
+        return True
 
     def observers(self, graph: Graph) -> Observers:
         """Say what to measure before `apply`.
@@ -57,3 +81,8 @@ def run_pass(work: Pass, graph: Graph, samples: Samples) -> bool:
     if observers := work.observers(graph):
         Executor(graph).observe(samples, observers)
     return work.apply(graph, samples) is not False
+
+
+def is_narrow(modules: Iterable[object]) -> bool:
+    """Whether any is a quantizer of fewer than 8 bits."""
+    return any(isinstance(module, GridQuantizer | DynamicQuantizer) and module.format.bits < 8 for module in modules)

@@ -29,8 +29,10 @@ class _Stream:
     readers: dict[Layer, Variable | None] = field(default_factory=dict)
 
 
-class Rotate(Pass):
+class Rotation(Pass):
     name = "rotation"
+    # By itself it harms: it spreads the rounding error onto the largest inputs, from which GPTQ then takes it.
+    _changes_floats, _credit = True, math.inf
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
         table = next((layer for layer in all_layers(graph) if layer.kind == "embedding"), None)

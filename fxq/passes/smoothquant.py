@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fxq.calibration.calibrator import free_sites, make_room_for_biases
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Kind, Layer, all_layers, layer_of, note_limit
+from fxq.ir.layers import Kind, Layer, all_layers, layer_of
 from fxq.ir.views import Operation, Variable
 from fxq.passes.balancing import Balancing
 from fxq.passes.channels import (
@@ -27,10 +27,10 @@ from fxq.passes.channels import (
     scale_inputs,
     scale_outputs,
 )
+from fxq.passes.output_scaling import stretch, stretchable
 from fxq.passes.protocol import Samples
 from fxq.passes.splitting import split_outliers
-from fxq.passes.stretching import stretch, stretchable
-from fxq.passes.tying import untie
+from fxq.passes.weight_tying import untie
 from fxq.planning.insertion import quantize_bias
 
 _STRENGTHS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
@@ -51,7 +51,7 @@ class _Producer:
 class SmoothQuant(Balancing):
     """Unless it may `fold`, it changes nothing upstream of a layer's own input, and adds no bias."""
 
-    name = "SmoothQuant"
+    name = "smoothquant"
 
     def __init__(self, *, centre: bool = True, fold: bool = True) -> None:
         super().__init__()
@@ -66,15 +66,14 @@ class SmoothQuant(Balancing):
         sites, outputs = _sites(graph, self._fold)
         for site, layer in outputs.items():
             stretch(site, layer, channels[site.output])
-        changed, too_narrow = [bool(outputs)], list[Layer]()
+        changed = [bool(outputs)]
         for site, layers in sites.items():
             own = channels[site.output]
-            if split := self._fold and split_outliers(site, layers, own, too_narrow):
+            if split := self._fold and split_outliers(site, layers, own):
                 widened, divisors = split
                 _divide(site, layers, _producer_of(site.inputs[0]), divisors)
                 cover(site, own := widened.mapped(divisors))
             changed += [bool(split), _smooth_site(site, layers, own, self._centre, self._fold)]
-        note_limit("too narrow to grow by copies of their loudest inputs", too_narrow)
         make_room_for_biases(all_layers(graph))
         return any(changed)
 

@@ -19,17 +19,14 @@ _HEADROOM = 1.5  # over the loudest of the ordinary channels: on other data, oth
 _ACTIVATIONS = ("gelu", "hardswish", "leaky_relu", "mish", "relu", "silu")
 
 
-def split_outliers(
-    site: Operation, readers: list[Layer], channels: Channels, too_narrow: list[Layer]
-) -> tuple[Channels, Tensor] | None:
+def split_outliers(site: Operation, readers: list[Layer], channels: Channels) -> tuple[Channels, Tensor] | None:
     """Copy the loudest channels at a quantizer, if that pays. The float result stays the same.
 
     Returns the channels as they now are and, for each, a divisor that its copies have made room for.
-    Where it would pay but for the budget, `readers` are added to `too_narrow`.
     """
     writers, width = _writers(site.inputs[0]), len(channels.variance)
-    spare = max(1, int(width * _MOST_GROWTH) // _TILE) * _TILE
-    if not (spare < width and writers and all(map(_may_widen, (*writers, *readers)))):
+    spare = int(width * _MOST_GROWTH) // _TILE * _TILE
+    if not (spare and writers and all(map(_may_widen, (*writers, *readers)))):
         return None
     # Each copy in turn goes to the channel whose parts are then the largest.
     reach = channels.reach()
@@ -38,9 +35,6 @@ def split_outliers(
     )
     level = parts.values[spare].maximum(_HEADROOM * reach.topk(spare).values[-1])
     if level * _LEAST_GAIN > reach.amax():
-        return None
-    if spare > width * _MOST_GROWTH:
-        too_narrow += readers
         return None
     sources = torch.cat([torch.arange(width, device=reach.device), parts.indices[:spare] // (spare + 1)])
     _widen(writers, readers, sources, copies=sources.bincount()[sources])

@@ -2,13 +2,11 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from fxq._support.distributed import is_merging
-from fxq.calibration.calibrator import activation_sites
 from fxq.calibration.reservoir import Sample
 from fxq.calibration.tails import Tails
 from fxq.execution.feeds import Feed, samples_in
@@ -17,8 +15,7 @@ from fxq.execution.reference import Reference
 from fxq.execution.sample import example_samples, leading, pieces
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
-from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
-from fxq.passes.protocol import Pass, Samples, run_pass
+from fxq.passes.protocol import Pass, Progress, Samples, is_narrow, run_pass
 from fxq.planning.work import size
 
 _MOST_HELD_OUT = 32
@@ -28,65 +25,27 @@ _log = logging.getLogger("fxq")
 
 
 @dataclass(frozen=True)
-class Step:
-    """A pass in an effort's list.
-
-    Attributes:
-        when: whether it is worth trying.
-        samples: how many it works from, at 8 bits and below; None for all.
-        credit: the dB that it may lose by itself, in the hope that later steps win more.
-        prepares: whether it only prepares later steps, and so is measured only together with them.
-        least_gain: the dB that it must win, if it has a price.
-        rescales: whether it may change the float values inside the graph, so that only the outputs can judge it.
-        serves: a later step, whose observers join this one's run of the float model.
-        is_requested: whether the user named it. It then works on tensors of its own, and the summary tells its fate.
-    """
-
-    work: Pass
-    when: Callable[["Trials"], object] = lambda trials: True
-    samples: tuple[int, int] | None = (64, 128)
-    credit: float = 0.0
-    prepares: bool = False
-    least_gain: float = 0.0
-    rescales: bool = False
-    serves: "Step | None" = None
-    is_requested: bool = False
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    graph: Graph
-    sqnr: float
+class _Candidate(Progress):
     score: float
     errors: Callable[[], list[OutputError]]
-    steps: tuple[str, ...] = ()
 
 
-def refine(graph: Graph, sample: Sample, steps: Sequence[Step], *, headroom: bool) -> list[OutputError]:
-    """Improve a calibrated graph in place. Returns its errors.
+def refine(
+    graph: Graph, sample: Sample, passes: Sequence[Pass], requested: Sequence[Pass], *, headroom: bool
+) -> list[OutputError]:
+    """Improve a calibrated graph in place, by an effort's `passes` and then the user's. Returns its errors.
 
     `headroom` widens ranges for fresh data, which no sample at hand could judge.
     """
-    if not steps:
-        tails, reference = Tails(graph, sample), Reference(graph, sample.survey(_ENOUGH_TO_JUDGE))
-        if headroom:
-            tails.make_headroom(graph, reference)
-        return tails.errors(graph, reference)
-    sample, held_out = split(graph, sample)
-    judges = sample.survey(held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE))
-    trials = Trials(graph, judges, Samples(feeds := fitted(sample, held_out), extremes=sample.extremes))
-    if not feeds:
-        graph._notes.append("Not refined: that takes at least two samples, one of them to check the result.")
-        return trials.best.errors()
-    dropped = [step.work.name for step in steps if step.when(trials) and not trials.attempt(step) and step.is_requested]
-    tails, best = Tails(trials.best.graph, sample), trials.best
-    is_outdated = (headroom and tails.make_headroom(best.graph, trials.of_outputs)) or tails.clipped(best.graph)
-    errors = tails.errors(best.graph, trials.of_outputs) if is_outdated else best.errors()
-    graph._become(best.graph)
-    kept = ", ".join(best.steps)
-    graph._notes.append(f"Refined by {kept}." if kept else "No refinement lowered the error.")
-    graph._notes += [f"Left out, since it did not lower the error: {name}." for name in dropped]
-    return errors
+    sample, held_out = split(graph, sample) if passes or requested else (sample, _ENOUGH_TO_JUDGE)
+    trials = _Trials(graph, sample.survey(held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE)))
+    if passes or requested:
+        notes = trials.run(passes, requested, Samples(fitted(sample, held_out), sample.extremes))
+        graph._become(trials.best.graph)
+        graph._notes += notes
+    tails, reference = Tails(graph, sample), trials.of_outputs
+    errors = tails.errors(graph, reference) if tails.clipped(graph) else trials.best.errors()
+    return tails.make_headroom(graph, reference, errors) if headroom else errors
 
 
 def split(graph: Graph, sample: Sample) -> tuple[Sample, int]:
@@ -104,60 +63,60 @@ def fitted(sample: Sample, held_out: int) -> list[Feed]:
     return rest or (sample.typical if is_merging() else [])  # every rank must take part
 
 
-class Trials:
-    """`best` is the best graph so far. Steps start from `latest`, which is worse only on credit."""
+class _Trials:
+    """`best` is the best graph so far. Passes start from `latest`, which is worse only on credit."""
 
-    def __init__(self, graph: Graph, held_out: list[Feed], feeds: Samples) -> None:
-        self._start, self._held_out, self._feeds = graph, held_out, feeds
+    def __init__(self, graph: Graph, held_out: list[Feed]) -> None:
+        self._start, self._held_out = graph, held_out
         self._reference = self.of_outputs = Reference(graph, held_out)
-        self.is_narrow = any(map(_is_narrow, graph.modules()))
         # Narrow weights shift all logits of a position by far more than they differ, and the softmax ignores that.
-        self._judges_by_kl = self.is_narrow and predicts_tokens(graph)
+        self._judges_by_kl = is_narrow(graph.modules()) and predicts_tokens(graph)
         self.best = self.latest = self._measured(graph, ())
         self._floor = self.best.sqnr
-        self.layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
-        self.has_narrow_activations = any(_is_narrow(site.quantizer) for site in activation_sites(graph))
         _log.debug("calibrated: %.2f dB", self._floor)
 
-    def rescaled_share(self) -> float:
-        """Of the activations' scales, those that passes have changed."""
-        old, new = (
-            {site.name: site._operator.scale for site in activation_sites(own)}
-            for own in (self._start, self.latest.graph)
-        )
-        changed = [old[name] != new[name] for name in old if name in new]
-        return float(torch.stack(changed).float().mean()) if changed else 1.0
-
-    def attempt(self, step: Step) -> bool:
-        """Returns whether the step gave the best graph so far."""
-        if step.rescales:
+    def run(self, passes: Sequence[Pass], requested: Sequence[Pass], samples: Samples) -> list[str]:
+        """Returns the notes for the summary."""
+        if not samples:
+            return ["Not refined: that takes at least two samples, one of them to check the result."]
+        for work in (work for work in passes if work.applies(self.latest)):
+            if work._changes_floats:
+                self._judge_by_outputs()
+            elif self._reference is self.of_outputs and _has_few_outputs(self._start):
+                self._judge_by_features()
+            feeds = leading(samples, work._samples[self.latest.is_narrow]) if work._samples else samples
+            self._attempt(work, self.latest.graph._fork(), Samples(feeds, samples._extremes), work._credit)
+        dropped = []
+        for work in requested:  # a user's pass may change any float value, and write to tensors in place
             self._judge_by_outputs()
-        elif self._reference is self.of_outputs and _has_few_outputs(self._start):
-            self._judge_by_features()
-        graph = self.latest.graph.copy() if step.is_requested else self.latest.graph._fork()
-        feeds = leading(self._feeds, step.samples[self.is_narrow]) if step.samples else self._feeds
-        later = step.serves.work.observers(graph) if step.serves and step.serves.when(self) else None
-        if not run_pass(step.work, graph, Samples(feeds, later, self._feeds._extremes)):
+            if not self._attempt(work, self.latest.graph.copy(), Samples(samples, samples._extremes), credit=0.0):
+                dropped.append(f"Left out, since it did not lower the error: {work.name}.")
+        kept = ", ".join(self.best.kept)
+        return [f"Refined by {kept}." if kept else "No refinement lowered the error.", *dropped]
+
+    def _attempt(self, work: Pass, graph: Graph, samples: Samples, credit: float) -> bool:
+        """Returns whether the pass gave the best graph so far."""
+        if not run_pass(work, graph, samples):
             return False
-        steps = (*self.latest.steps, step.work.name)
-        if step.prepares:
-            self.latest = dataclasses.replace(self.latest, graph=graph, steps=steps)
+        kept = (*self.latest.kept, work.name)
+        if credit == math.inf:
+            self.latest = dataclasses.replace(self.latest, graph=graph, kept=kept)
             return False
-        trial = self._measured(graph, steps)
-        _log.debug("%s: %.2f dB, score %.2f", step.work.name, trial.sqnr, trial.score)
-        if trial.score > self.best.score + step.least_gain and trial.sqnr > self._floor:
+        trial = self._measured(graph, kept)
+        _log.debug("%s: %.2f dB, score %.2f", work.name, trial.sqnr, trial.score)
+        if trial.score > self.best.score + work._least_gain and trial.sqnr > self._floor:
             self.best = trial
-        if trial is self.best or trial.score > self.latest.score + step.least_gain - step.credit:
+        if trial is self.best or trial.score > self.latest.score + work._least_gain - credit:
             self.latest = trial
         return trial is self.best
 
-    def _measured(self, graph: Graph, steps: tuple[str, ...]) -> _Candidate:
+    def _measured(self, graph: Graph, kept: tuple[str, ...]) -> _Candidate:
         found = self._reference.measure(graph)
         if self._judges_by_kl:
             errors = found.errors()
-            figure = min(own.sqnr if own.kl_db is None else own.kl_db for own in errors)
-            return _Candidate(graph, figure, figure, lambda: errors, steps)
-        return _Candidate(graph, found.sqnr, found.score, found.errors, steps)
+            figure = min(error.sqnr if error.kl_db is None else error.kl_db for error in errors)
+            return _Candidate(self._start, graph, figure, kept, figure, lambda: errors)
+        return _Candidate(self._start, graph, found.sqnr, kept, found.score, found.errors)
 
     def _judge_by_outputs(self) -> None:
         if self._reference is not self.of_outputs:
@@ -173,10 +132,6 @@ class Trials:
             self._reference = Reference(graph, self._held_out, wide[-1].name)
             self.latest = dataclasses.replace(self.latest, score=self._reference.measure(graph).score)
             self.best = dataclasses.replace(self.best, score=self.latest.score)
-
-
-def _is_narrow(module: object) -> bool:
-    return isinstance(module, GridQuantizer | DynamicQuantizer) and module.format.bits < 8
 
 
 def _steady_size(graph: Graph) -> int:

@@ -15,7 +15,7 @@ from fxq._support.files import replacing_folder
 from fxq._support.manifest import CHECKSUMS, LIST
 from fxq.generative import attention
 from fxq.generative.caches import cache_shapes
-from fxq.passes.tying import Tie
+from fxq.passes.weight_tying import WeightTying
 from tests.support import node_types, sqnr, tiny_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:The folder has no tokenizer")
@@ -199,7 +199,7 @@ def test_a_table_takes_the_codes_of_its_smoothed_head(tmp_path):
         model.model.norm.weight[::16] *= 12
         model.lm_head.weight[:, ::16] /= 12
     quantized = fxq.quantize(model, batches, effort="fast", passes=["smoothquant"])
-    assert Tie().apply(quantized.graph, [])
+    assert WeightTying().apply(quantized.graph, [])
     quantized.export(f"{tmp_path}/out/")
 
     ids = batches[0]["input_ids"][:1]

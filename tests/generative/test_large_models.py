@@ -8,7 +8,7 @@ import fxq
 from fxq._support.deferred import Deferred
 from fxq.cli import checkpoints
 from fxq.ir.layers import all_layers
-from fxq.passes.rotation import Rotate
+from fxq.passes.rotation import Rotation
 from fxq.planning.insertion import without_quantizers
 from tests.support import sqnr, tiny_decoder
 
@@ -23,7 +23,7 @@ def test_a_deferred_model_quantizes_alike_and_holds_no_weight(tmp_path, monkeypa
     batches = list(torch.randint(100, (4, 4, 24)))
 
     wanted, actual = (fxq.quantize(own, batches, scheme="w4") for own in (held, deferred))
-    assert "GPTQ" in actual.summary() and sqnr(wanted(batches[0]).logits, actual(batches[0]).logits) > 60
+    assert "gptq" in actual.summary() and sqnr(wanted(batches[0]).logits, actual(batches[0]).logits) > 60
     large = [
         own for name, own in actual.state_dict().items() if name.endswith(("weight", "code_offsets")) and own.dim() == 2
     ]
@@ -56,7 +56,7 @@ def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, 
     quantized = fxq.quantize(model, [ids], scheme="w4", effort="fast")
     before = sqnr_of_worst_weight(quantized.graph)
 
-    assert Rotate().apply(quantized.graph, []) == rotates
+    assert Rotation().apply(quantized.graph, []) == rotates
     assert sqnr(model(ids).logits, without_quantizers(quantized.graph)(ids).logits) > 80
     assert (sqnr_of_worst_weight(quantized.graph) > before + 1) == rotates
     assert sqnr(quantized(ids).logits, quantized.convert()(ids, use_cache=True).logits) > 22

@@ -8,10 +8,10 @@ import fxq
 from fxq.calibration.calibrator import activation_sites
 from fxq.execution.sample import feeds_from
 from fxq.ir.layers import all_layers
-from fxq.passes.clipping import ClipRanges
 from fxq.passes.covariance import Covariance
 from fxq.passes.gptq import Gptq
-from fxq.passes.protocol import Samples, run_pass
+from fxq.passes.mse import Mse
+from fxq.passes.protocol import Progress, Samples, run_pass
 from tests.support import SmallResNet, images
 
 
@@ -43,9 +43,10 @@ def test_ranges_from_the_pass_for_covariances_are_those_of_a_pass_of_their_own()
     batches = images(8)
     minmax = fxq.quantize(SmallResNet(), batches, scheme="w8a4", effort="fast").graph
     alone, shared, feeds = minmax.copy(), minmax.copy(), list(feeds_from(minmax, batches))
-    run_pass(ClipRanges(), alone, Samples(feeds))
-    clipping, rounded = ClipRanges(), minmax.copy()
-    run_pass(Gptq(), rounded, Samples(feeds, clipping.observers(rounded)))
+    run_pass(Mse(), alone, Samples(feeds))
+    clipping, rounded = Mse(), minmax.copy()
+    assert (gptq := Gptq(shares_run_with=clipping)).applies(Progress(minmax, minmax, 0.0, ()))
+    run_pass(gptq, rounded, Samples(feeds))
     run_pass(clipping, shared, Samples([]))
 
     def scales(graph):
@@ -71,11 +72,3 @@ def test_block_by_block_gives_the_codes_of_one_run_and_holds_less(monkeypatch):
 
     monkeypatch.setattr(Covariance, "finish", counted)
     assert rounded(1).equal(rounded(1 << 40)) and counts[0] < counts[1]
-
-
-def test_the_summary_tells_when_a_layer_is_too_wide_for_one_covariance():
-    narrow, wide = (
-        fxq.quantize(nn.Sequential(nn.Linear(n, 4)), [torch.randn(256, 8) @ torch.randn(8, n)]).summary()
-        for n in (800, 900)
-    )
-    assert "Limited" not in narrow and "Limited (GPTQ on separate blocks of inputs): 0" in wide

@@ -50,7 +50,7 @@ def test_built_in_passes_go_by_name_and_stages_take_a_passs_samples():
     named, staged = (
         fxq.quantize(model, batches, scheme="w4a8", effort="fast", passes=[own]) for own in ("gptq", Staged())
     )
-    assert "Refined by GPTQ." in named.summary() and named(batches[0]).equal(staged(batches[0]))
+    assert "Refined by gptq." in named.summary() and named(batches[0]).equal(staged(batches[0]))
 
 
 @pytest.mark.parametrize("passes", ["gptq", ["gtpq"], [Ruin], [print]])

@@ -97,15 +97,22 @@ def test_hidden_units_that_are_alike_are_not_split():
     assert max(max(parameter.shape) for parameter in graph.parameters()) == 768
 
 
-@pytest.mark.parametrize("between", [lambda: nn.GroupNorm(16, 16, eps=1e-9), nn.GELU, nn.Hardswish])
+@pytest.mark.parametrize(
+    ("between", "stage"),
+    [
+        (lambda: nn.GroupNorm(16, 16, eps=1e-9), stages.smooth),
+        (nn.GELU, stages.smooth),
+        (nn.Hardswish, stages.equalize),
+    ],
+)
 @pytest.mark.sampled(2)
-def test_smoothing_rescues_quiet_channels_where_equalization_cannot_pass(between, path):
+def test_small_channels_are_scaled_up_before_a_norm_or_a_curved_activation(between, stage, path):
     model, batches = nn.Sequential(nn.Conv2d(3, 16, 3), between(), nn.Conv2d(16, 8, 1)).eval(), images(16)
     for tensor in model[0].parameters():
         tensor.data[2:] *= 0.02
     if not isinstance(model[1], nn.GroupNorm):
         model[2].weight.data[:, 2:] *= 50
-    assert gain(stages.smooth, model, batches) > 6
+    assert gain(stage, model, batches) > 6
     check_export(model, fxq.quantize(model, batches), path, batches[0], least_db=30)
     assert "Conv" not in kernels(path)
 

@@ -3,7 +3,7 @@
 from fxq.calibration.calibrator import fit_weight
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
-from fxq.passes.protocol import Pass, Samples
+from fxq.passes.protocol import Pass, Progress, Samples
 
 
 def untie(layer: Layer) -> None:
@@ -27,8 +27,12 @@ def parted(graph: Graph) -> dict[Layer, Layer]:
     }
 
 
-class Tie(Pass):
-    name = "one copy of tied weights"
+class WeightTying(Pass):
+    name = "weight-tying"
+    _least_gain = -0.5  # storing the weight once is worth so much
+
+    def applies(self, progress: Progress) -> bool:
+        return bool(parted(progress.graph))
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
         pairs = [(table, layer, table.weight.value) for table, layer in parted(graph).items()]

@@ -16,10 +16,10 @@ from fxq.numerics.quantizers import DynamicQuantizer, WeightQuantizer
 _BITS, _MIDDLE = 4, 8
 
 
-def centrable(graph: Graph) -> set[WeightQuantizer]:
+def packed_weights(graph: Graph) -> set[WeightQuantizer]:
     """The weights that a language model multiplies on kernels for packed blocks."""
     layers = filter(_is_packed, all_layers(graph)) if predicts_tokens(graph) else ()
-    return {own.weight_quantizer for own in layers if own.weight_quantizer}
+    return {layer.weight_quantizer for layer in layers if layer.weight_quantizer}
 
 
 def _is_packed(layer: Layer) -> bool:
@@ -29,7 +29,7 @@ def _is_packed(layer: Layer) -> bool:
     return weight.format.bits == _BITS and bool(weight.format.block) and not weight.format.symmetric
 
 
-def centre(quantizer: WeightQuantizer, blocks: Tensor, importance: Tensor) -> bool:
+def fit_symmetric(quantizer: WeightQuantizer, blocks: Tensor, importance: Tensor) -> bool:
     """Fit the grid, and return true, unless free zero points win more than their bits would win in the codes."""
     format, low, high = quantizer.format, blocks.amin(1, keepdim=True), blocks.amax(1, keepdim=True)
     zero_point = _MIDDLE - (high > -low).float()  # the longer side gets the eighth step

@@ -20,12 +20,12 @@ _SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "upsample_")
 
 
 @dataclass
-class Space:
+class Group:
     """Some channels, from the layers that write them to those that read them.
 
     Attributes:
         axes: for each tensor on the way, the axis that holds its channels.
-        channels: for each, which of the space's `size` channels those are.
+        channels: for each, which of the group's `size` channels those are.
     """
 
     axes: dict[Variable, int] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Space:
 
 @dataclass(frozen=True)
 class Gate:
-    """A product that joins two spaces. `factor` scales its gate by the divisors of `source` over `result`'s."""
+    """A product that joins two groups. `factor` scales its gate by the divisors of `source` over `result`'s."""
 
     factor: Operation
     source: Variable
@@ -63,26 +63,26 @@ def gates_of(graph: Graph) -> list[Gate]:
     ]
 
 
-def closed_spaces(graph: Graph) -> list[Space]:
+def closed_groups(graph: Graph) -> list[Group]:
     """Those that nothing reads which a factor would change."""
     flow = _Flow()
     for op in graph.operations.values():
         flow.visit(op)
     flow.leaks += [variable for variable in graph.outputs.values() if variable in flow.axes]
-    spaces: dict[object, Space] = {}
+    groups: dict[object, Group] = {}
     for variable, axis in flow.axes.items():
-        spaces.setdefault(flow.tensors.find(variable), Space()).axes[variable] = axis
+        groups.setdefault(flow.tensors.find(variable), Group()).axes[variable] = axis
     for variable in flow.leaks:
-        spaces.pop(flow.tensors.find(variable), None)
-    for space in spaces.values():
+        groups.pop(flow.tensors.find(variable), None)
+    for group in groups.values():
         numbers: dict[object, int] = {}
-        for variable in space.axes:
+        for variable in group.axes:
             indices = [numbers.setdefault(flow.channels.find(own), len(numbers)) for own in flow.labels[variable]]
-            space.channels[variable] = torch.tensor(indices, device=graph.device)
-            space.writers += filter(None, [layer_of(variable.producer)])
-            space.readers += filter(None, map(layer_of, variable.consumers))
-        space.size = len(numbers)
-    return [space for space in spaces.values() if space.readers]
+            group.channels[variable] = torch.tensor(indices, device=graph.device)
+            group.writers += filter(None, [layer_of(variable.producer)])
+            group.readers += filter(None, map(layer_of, variable.consumers))
+        group.size = len(numbers)
+    return [group for group in groups.values() if group.readers]
 
 
 class _Partition:

@@ -2,13 +2,13 @@ import torch
 
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import WeightQuantizer
-from fxq.passes.centring import centre
+from fxq.passes.symmetric_blocks import fit_symmetric
 from tests.support import sqnr
 
 
 def centred(weight):
     quantizer = WeightQuantizer(Format(4, granularity=32), weight.shape, 0)
-    return quantizer if centre(quantizer, quantizer.grouped(weight), torch.ones(32)) else None
+    return quantizer if fit_symmetric(quantizer, quantizer.grouped(weight), torch.ones(32)) else None
 
 
 def test_gaussian_blocks_need_only_the_two_middle_zero_points():

@@ -2,7 +2,7 @@
 
 A channel that is stretched gets finer steps. But it comes nearer to being clipped, it may crowd the other channels of
 another quantizer that it passes, and its weights in the next layer get coarser. Each of these has a smooth estimate, so
-all spaces are solved together by descent.
+all groups are solved together by descent.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, Variable
 from fxq.passes.channels import Channels
-from fxq.passes.spaces import Gate, Space
+from fxq.passes.equalization_groups import Gate, Group
 
 _STEPS = 50
 _SMALLEST_DIVISOR, _WIDEST_MARGIN = 1e-4, 5.0  # the second is a logarithm
@@ -27,14 +27,14 @@ _LEAST_GAIN = 0.01  # of the median channel's, since a few samples may not have 
 
 
 def solve(
-    spaces: Sequence[Space],
+    groups: Sequence[Group],
     gates: Sequence[Gate],
     profiles: Mapping[Variable, Channels],
     gains: Mapping[Operation, Tensor],
 ) -> tuple[dict[Variable, Tensor], dict[Operation, Tensor]]:
-    """The divisors of each tensor in the spaces and of each gate, and each quantizer's two ends after dividing."""
+    """The divisors of each tensor in the groups and of each gate, and each quantizer's two ends after dividing."""
     # It takes thousands of tiny steps in double precision, which suit no GPU.
-    device, problem = next(iter(gains)).graph.device, _Problem(spaces, gates, profiles, gains)
+    device, problem = next(iter(gains)).graph.device, _Problem(groups, gates, profiles, gains)
     ends, margins = problem.start.log().requires_grad_(), problem.start.new_full((problem.size,), 0.1).requires_grad_()
     optimizer = torch.optim.Rprop([ends, margins], lr=0.1, step_sizes=(1e-3, 0.5))
     for _ in range(_STEPS):
@@ -48,26 +48,26 @@ def solve(
 class _Problem:
     """Flat tensors, with an entry for each channel of each quantizer. Two rows are its two sides.
 
-    An entry's divisor is that of one of the spaces' channels, over that of another. Channel 0 stands for 1.
+    An entry's divisor is that of one of the groups' channels, over that of another. Channel 0 stands for 1.
     """
 
     def __init__(
         self,
-        spaces: Sequence[Space],
+        groups: Sequence[Group],
         gates: Sequence[Gate],
         profiles: Mapping[Variable, Channels],
         gains: Mapping[Operation, Tensor],
     ) -> None:
         self._sizes, self._ratios = [1], dict[Variable, tuple[Tensor, Tensor]]()
-        for space in spaces:
-            self._ratios |= {v: (at.cpu() + sum(self._sizes), at.cpu() * 0) for v, at in space.channels.items()}
-            self._sizes.append(space.size)
+        for group in groups:
+            self._ratios |= {v: (at.cpu() + sum(self._sizes), at.cpu() * 0) for v, at in group.channels.items()}
+            self._sizes.append(group.size)
         for gate in gates:
             unscaled = torch.zeros(gate.result.shape[1], dtype=torch.long)
             result, source = (self._ratios.get(own, (unscaled,))[0] for own in (gate.result, gate.source))
             self._ratios |= {own.output: (result, source) for own in (gate.factor, gate.site) if own}
         self.size, self._sites, of_gates = sum(self._sizes), list(gains), {gate.site for gate in gates}
-        readers = [layer for space in spaces for layer in space.readers if layer.weight_quantizer]
+        readers = [layer for group in groups for layer in group.readers if layer.weight_quantizer]
         entries, of_sites = [], []
         for index, site in enumerate(self._sites):
             own, gain, format = profiles[site.output].cpu(), _usable(gains[site].cpu()), site._operator.format
@@ -114,7 +114,7 @@ class _Problem:
 
     def solution(self, ends: Tensor, margins: Tensor) -> tuple[dict[Variable, Tensor], Tensor]:
         found = self._divisors(ends, margins)
-        # Within a space only ratios matter. With the largest divisor at 1, no value becomes smaller than it was.
+        # Within a group only ratios matter. With the largest divisor at 1, no value becomes smaller than it was.
         tops = torch.cat([own.amax().expand(len(own)) for own in found.split(self._sizes)])
         divisors = {
             v: ((found / tops)[one] / (found / tops)[other]).float() for v, (one, other) in self._ratios.items()
@@ -149,12 +149,12 @@ def _usable(gains: Tensor) -> Tensor:
 def _tails(own: Channels) -> tuple[Tensor, Tensor]:
     """Those of `Channels.tails`, widened for what a few samples do not show."""
     mode, spread = (tensor.double() for tensor in own.tails())
-    mean, groups = own.peaks.mean(1), len(own.lows)
+    mean, count = own.peaks.mean(1), len(own.lows)
     burst = (spread.sum(1, True) / mean.sum(1, True)).nan_to_num(0.0)
     # A flat channel stays flat, unless it is a ReLU that holds it so.
     lively = (own.variance.sqrt() / own.variance.sqrt().mean()).nan_to_num(0.0).clamp(max=1).maximum(1 - own.activity)
     waking = (_WAKING + _WAKING_IN_BURSTS * burst.square() * lively) * (mean + spread).mean(1, keepdim=True)
-    return mode, spread + (_LEAST_SPREAD + 0.2 / groups**2) * mean + waking
+    return mode, spread + (_LEAST_SPREAD + 0.2 / count**2) * mean + waking
 
 
 def _share_near_peaks(own: Channels) -> Tensor:
