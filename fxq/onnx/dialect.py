@@ -18,6 +18,7 @@ class Dialect:
     exact_db = 80.0  # beyond this, its own arithmetic decides
     is_strongly_typed = False  # whether what is not quantized runs in the file's type, which should then be float16
     packs_weights = False  # whether its integer kernels read 4-bit weights as such
+    folds_casts = False  # whether it computes Cast and Mul of stored tensors at load, but DequantizeLinear at each call
     ties_grids_to_names = False  # whether equal codes of two tensors would take one scale, if they were stored once
     barrier: str | None = None  # an identity that it does not see through, and so fuses nothing across
 

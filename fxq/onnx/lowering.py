@@ -96,15 +96,50 @@ class Lowering(NodeWriter):
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
         format, choice = layer.weight_quantizer.format, self.plan[layer.op]
-        dtype = _container(format, packed=(self.runtime.packs_weights or not choice.kernel) and self.opset >= 21)
+        is_folded = self.runtime.folds_casts and layer.kind != "embedding"  # a table would swell in memory
+        may_pack = self.runtime.packs_weights or is_folded or not choice.kernel
+        dtype = _container(format, packed=may_pack and self.opset >= 21)
         if choice.kernel and choice.saturates and not layer.weight_quantizer.paired:
             dtype = ir.DataType.UINT8  # kernels for two unsigned operands are slower, but never saturate
-        tensors = self._weight_tensors(layer, dtype, transposed)
+        codes, scale, zero_point = self._weight_tensors(layer, dtype, transposed)
         axis = 1 if format.block else layer.weight_axis
-        attrs = {} if format.granularity == "tensor" else {"axis": 1 - axis if transposed else axis}
-        weight = self._dequantize(*tensors, **attrs, **({"block_size": format.block} if format.block else {}))
-        # Left to itself, the runtime would pick a kernel that rounds the input once more, or that fails.
-        return self._barrier(None, weight) if not choice.kernel and layer.kind != "recurrent" else weight
+        axis = 1 - axis if transposed else axis
+        self._annotate(codes, scale, zero_point)
+        if is_folded and not choice.kernel:
+            return self._folded(codes, scale, zero_point, format, axis, 2 if transposed else len(layer.weight.shape))
+        if is_folded and dtype.bitwidth == 4:  # its integer kernels take only bytes
+            codes, zero_point = (self.node("Cast", t, to=_container(format, packed=False)) for t in (codes, zero_point))
+        attrs = {} if format.granularity == "tensor" else {"axis": axis}
+        attrs |= {"block_size": format.block} if format.block else {}
+        weight = self.node("DequantizeLinear", codes, scale, zero_point, **attrs)
+        return weight if choice.kernel or layer.kind == "recurrent" else self._barrier(None, weight)
+
+    def _folded(
+        self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value, format: Format, axis: int, rank: int
+    ) -> ir.Value:
+        """DequantizeLinear spelled out. The runtime folds this at load, but would run that at each call."""
+
+        def broadcast(values: ir.Value) -> ir.Value:
+            if format.block:
+                blocks = torch.arange(codes.shape[axis]) // format.block  # type: ignore[index,arg-type]
+                return self.node("Gather", values, self._store("blocks", blocks, "INT32"), axis=axis)
+            shape = torch.tensor([-1 if index == axis else 1 for index in range(rank)])
+            return self.node("Reshape", values, self._store("shape", shape, "INT64"))
+
+        weight = self._as_float(codes)
+        if not format.symmetric:
+            weight = self.node("Sub", weight, broadcast(self._as_float(zero_point)))
+        return self.node("Mul", weight, broadcast(scale))
+
+    def _is_float(self, layer: Layer) -> bool:
+        return self.runtime.folds_casts and not self.plan[layer.op].kernel
+
+    def _guarded(self, layer: Layer, values: ir.Value) -> ir.Value:
+        """Straight after a DequantizeLinear, the runtime would quantize a folded weight again."""
+        return self._barrier(None, values) if self._is_float(layer) and layer.input.quantizer else values
+
+    def _as_float(self, codes: ir.Value) -> ir.Value:
+        return self.node("Cast", codes, to=ir.DataType.FLOAT)
 
     def _weight_tensors(
         self, layer: Layer, dtype: ir.DataType, transposed: bool
@@ -133,7 +168,7 @@ class Lowering(NodeWriter):
         layer = marker.layer
         assert layer is not None and layer.bias is not None and layer.bias_quantizer is not None
         quantizer, bias, name = layer.bias_quantizer, layer.bias.value, layer.bias.name
-        if as_float or quantizer.sources is None:
+        if as_float or quantizer.sources is None or self._is_float(layer):
             return self._store("float", quantizer(bias), name=name)
         scale = quantizer.scale.squeeze() if quantizer.sources[1].format.granularity == "tensor" else quantizer.scale
         codes = self._store("codes", quantizer.codes(bias), ir.DataType.INT32, name)
@@ -146,11 +181,12 @@ class Lowering(NodeWriter):
         taps, strides, pads, dilations = map(list, zip(*layer.windows, strict=True))
         stored = [self._weight(marker), *([self._bias(marker)] if layer.bias else [])]
         attrs: dict[str, Any] = {"kernel_shape": taps, "strides": strides, "pads": pads * 2, "dilations": dilations}
-        return self.node("Conv", values, *stored, **attrs, group=layer.groups)
+        return self.node("Conv", self._guarded(layer, values), *stored, **attrs, group=layer.groups)
 
     def _linear(self, marker: Marker, values: ir.Value) -> ir.Value:
         layer = marker.layer
         assert layer is not None and layer.weight_quantizer is not None
+        values = self._guarded(layer, values)
         if layer.kind == "linear" and len(layer.input.shape) == 2 and getattr(layer.bias_quantizer, "sources", None):
             return self.node("Gemm", values, self._weight(marker, transposed=True), self._bias(marker))
         kernel = storing_kernel(layer.op, self.plan)
@@ -179,17 +215,14 @@ class Lowering(NodeWriter):
         codes = codes if shared is None else shared
         self._annotate(codes, scale, None if dtype.is_signed() else zero_point)
 
-        def as_float(values: ir.Value) -> ir.Value:
-            return self.node("Cast", values, to=ir.DataType.FLOAT)
-
         def for_rows(grid: ir.Value) -> ir.Value:
             if format.granularity == "tensor":
                 return grid
             last_axis = self._store("axes", torch.tensor([-1]), ir.DataType.INT64)
             return self.node("Unsqueeze", self.node("Gather", grid, indices), last_axis)
 
-        rows = as_float(self.node("Gather", codes, indices))
-        rows = rows if dtype.is_signed() else self.node("Sub", rows, as_float(for_rows(zero_point)))
+        rows = self._as_float(self.node("Gather", codes, indices))
+        rows = rows if dtype.is_signed() else self.node("Sub", rows, self._as_float(for_rows(zero_point)))
         return self.node("Mul", rows, for_rows(scale))
 
     def _dequantize(self, codes: ir.Value, scale: ir.Value, zero_point: ir.Value, /, **attrs: Any) -> ir.Value:

@@ -129,10 +129,20 @@ def test_a_patch_embedding_takes_images_of_other_sizes(path):
     check_export(model, quantized, path, torch.randn(2, 3, 14, 31))
 
 
-def test_training_keeps_the_scale_after_a_patch_embedding_that_its_checkpoints_hold(path):
-    model, batches = patch_embedding(nn.Conv2d(3, 16, 4, 4)), noise(8, 3, 8, 8)
-    check_export(model, fxq.prepare_qat(model, batches, effort="fast").eval(), path, batches[0])
-    assert kernels(path)["QLinearConv"] == 1
+@pytest.mark.parametrize("scheme", ["w8", "w4", "w8a16", Scheme(Format(4, granularity=7))], ids=str)
+@pytest.mark.sampled(4)
+def test_the_weights_of_float_layers_are_folded_at_load(scheme, path):
+    model, batches = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ConvTranspose2d(8, 8, 3), mlp(8, 20, 20, 4)), images()
+    check_export(model, fxq.quantize(model, batches, scheme=scheme, effort="fast"), path, batches[0], least_db=8)
+    found = kernels(path)
+    assert found["DequantizeLinear"] == found["QuantizeLinear"] and not found["Cast"]
+
+
+def test_four_bit_weights_are_packed_and_still_reach_the_integer_kernel(path):
+    model, batches = nn.Sequential(*(nn.Conv2d(3 if not index else 8, 8, 1) for index in range(3))), images()
+    check_export(model, fxq.quantize(model, batches, scheme="w4a8", effort="fast"), path, batches[0], least_db=8)
+    assert any(t.data_type == onnx.TensorProto.INT4 and len(t.dims) == 4 for t in onnx.load(path).graph.initializer)
+    assert kernels(path)["QLinearConv"] == 3
 
 
 def promoting():

@@ -37,6 +37,7 @@ _PARTS = {"add", "mul", "sigmoid", "leaky_relu", "adaptive_avg_pool2d"}  # what 
 
 class OnnxRuntime(OnnxBackend):
     title, runs_here, barrier = "ONNX Runtime", True, "Sum"
+    folds_casts = True
 
     def built_in_kernels(self) -> list[Kernel]:
         described = described_kernels(self.target, _KERNEL_NAMES, has_float8=False)
@@ -68,9 +69,8 @@ class OnnxRuntime(OnnxBackend):
     def guarded_inputs(self, op: Operation) -> list[Variable]:
         """It would quantize a float weight on its own, and give these operators kernels that compute something else."""
         fuses_wrongly = op.type == "softmax" or (op.type.startswith("avg_pool") and op["ceil_mode"])
-        return (
-            op.inputs[:1] if fuses_wrongly else [layer.input for layer in layers_of(op) if not layer.weight_quantizer]
-        )
+        float_layers = () if op._choice.kernel else layers_of(op)
+        return op.inputs[:1] if fuses_wrongly else [layer.input for layer in float_layers]
 
     def takes_float_bias(self, shape: Any) -> bool:
         """With static shapes it makes a Gemm of a product and its bias, whose kernel needs an integer bias."""
