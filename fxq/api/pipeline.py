@@ -191,7 +191,7 @@ def _run(
 
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
-    planner = recipe.planner
+    planner, requested = recipe.planner, requested_passes(recipe.passes, PASSES)
     passes = passes_of_effort(recipe.effort, recipe.ranges, recipe.steps, planner, recipe.overrides)
 
     def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
@@ -200,10 +200,10 @@ def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe
         planner.place(graph, planner.rewrite(graph, resolve_overrides(graph, recipe.overrides, planner.backend)))
         return graph
 
-    graph, sample = _calibrated(placed, batches, bind, recipe, passes, keeps_unreached=False)
+    graph, sample = _calibrated(placed, batches, bind, recipe, [*passes, *requested], keeps_unreached=False)
     skeleton = None if bind.pixels else Skeleton.of(model, graph, graph)
     of_capture = _checked(model, graph, sample)
-    errors = _refined(graph, sample, passes, requested_passes(recipe.passes, PASSES), recipe)
+    errors = _refined(graph, sample, passes, requested, recipe)
     warn_if_inaccurate(graph, sample, errors, recipe.effort)
     warn_if_no_faster(graph)
     quantized = QuantizedModel(graph)
@@ -228,7 +228,8 @@ def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe)
         planner.place(graph, resolve_overrides(graph, recipe.overrides, planner.backend))
         return graph
 
-    graph, sample = _calibrated(placed, itertools.chain(first, batches), bind, recipe, passes, keeps_unreached=True)
+    batches = itertools.chain(first, batches)
+    graph, sample = _calibrated(placed, batches, bind, recipe, [*passes, *requested], keeps_unreached=True)
     teacher = without_quantizers(graph)
     _checked(preparation.model, graph, sample)
     _refined(graph, sample, passes, requested, recipe)
@@ -263,9 +264,8 @@ def _calibrated(
 
     calls, ranges = map(bind, batches), recipe.ranges or "minmax"
     first = FirstPass(placed, calls, ranges, observers, keeps_unreached=keeps_unreached)
-    graph, sample = first.graph, first.sample
-    graph._notes += bind.notes
-    return graph, sample
+    first.graph._notes += bind.notes
+    return first.graph, first.sample
 
 
 def _checked(model: Model, graph: Graph, sample: Sample) -> list[OutputError]:
