@@ -18,7 +18,7 @@ _MODEL_FORMS = "package.module:callable, file.py:callable, file.pt2, timm:NAME o
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 if all is well, 1 for a refusal, 2 for wrong arguments, and 3 if a check fails."""
-    arguments = _parser().parse_args(argv)
+    arguments = parser().parse_args(argv)
     try:
         # Imported late, so that --help does not wait for PyTorch.
         module = importlib.import_module(f"fxq.cli.{arguments.module}")
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fxq", description="From a PyTorch model to a fast, accurate ONNX file.", allow_abbrev=False
     )

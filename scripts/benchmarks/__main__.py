@@ -7,16 +7,16 @@ from benchmarks import comparison, devices, distillation, generation, models, pl
 from benchmarks.workloads import WORKLOADS
 
 
-def main() -> None:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     commands = parser.add_subparsers(required=True)
 
     def command(run, *, needs_data: bool):
-        own = commands.add_parser(run.__name__.replace("_", "-"), help=run.__doc__, description=run.__doc__)
-        own.set_defaults(run=run)
+        subparser = commands.add_parser(run.__name__.replace("_", "-"), help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run)
         if needs_data:
-            own.add_argument("data", type=Path, help="a folder laid out as docs/benchmarks.md describes")
-        return own.add_argument
+            subparser.add_argument("data", type=Path, help="a folder laid out as docs/benchmarks.md describes")
+        return subparser.add_argument
 
     add = command(comparison.compare, needs_data=True)
     add("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
@@ -43,7 +43,11 @@ def main() -> None:
         command(task, needs_data=True)("schemes", nargs="+", metavar="SCHEME")
     for run in (training.digits, training.training_step, scaling.normalization, scaling.more_data, scaling.simulation):
         command(run, needs_data=False)
-    arguments = vars(parser.parse_args())
+    return parser
+
+
+def main() -> None:
+    arguments = vars(parser().parse_args())
     arguments.pop("run")(**arguments)
 
 
