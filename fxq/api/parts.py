@@ -9,9 +9,10 @@ from torch import nn
 from fxq.api.quantized import PartlyQuantizedModel, QuantizedModel
 from fxq.api.recipe import Recipe
 from fxq.capture.batches import Binder
-from fxq.capture.parts import check_parts, record_calls, shapes_of_part, with_parts_replaced
+from fxq.capture.parts import check_parts, record_calls, shapes_of_part
 from fxq.capture.tracing import Model, binder_for, device_of, module_types
 from fxq.errors import FxqError, suggest
+from fxq.modules.replacing import with_replaced
 from fxq.planning.overrides import lies_within, matching_modules, overrides_by_part
 
 Pipeline = Callable[[Model, Iterator[Any], Binder, Recipe], QuantizedModel]
@@ -46,7 +47,7 @@ def run_on_parts(
             )
         except FxqError as error:
             raise FxqError(f"In the submodule {path!r}: {error}") from error
-    partly = PartlyQuantizedModel(with_parts_replaced(model, parts))
+    partly = PartlyQuantizedModel(with_replaced(model, {model.get_submodule(path): parts[path] for path in parts}))
     partly._never_called = silent
     return partly
 

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from fxq._support.files import PathLike, names_folder
 from fxq._support.internals import is_called_by_export
 from fxq.analysis.summary import summarize
-from fxq.api.converting import convert, refuse_save_pretrained
+from fxq.api.converting import convert
 from fxq.api.mirroring import Mirror
 from fxq.api.targets import DEFAULT_TARGET, TargetLike, backend_for
-from fxq.capture.copying import copy_of
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, some
 from fxq.execution.figures import OutputError
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
+from fxq.modules.replacing import refuse_save_pretrained, with_replaced
 from fxq.numerics.quantizers import GridQuantizer
 
 
@@ -151,8 +151,7 @@ class QuantizedModel(nn.Module):
         Raises:
             FxqError: if the model is on the meta device, or its class cannot be found.
         """
-        graph, skeleton = self._snapshot()
-        return convert(graph, skeleton, *self._as_saved(graph, skeleton))
+        return convert(*self._snapshot())
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
         """A program that `torch.export` makes has a `graph` of its own, so there this one goes by another name."""
@@ -218,7 +217,7 @@ class PartlyQuantizedModel(Mirror):
 
     def convert(self) -> nn.Module:
         """A copy of the model in which each part is converted."""
-        return copy_of(self.model, {id(part): part.convert() for part in self.parts.values()}).eval()
+        return with_replaced(self.model, {part: part.convert() for part in self.parts.values()})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)

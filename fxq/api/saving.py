@@ -4,15 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxq._support.files import PathLike
 from fxq._support.threads import exclusively
-from fxq.api.converting import Source, rebuilt
 from fxq.api.migrations import earlier_plan
 from fxq.api.quantized import QuantizedModel
 from fxq.api.targets import DEFAULT_TARGET, saved_backend
+from fxq.backends import pytorch
+from fxq.backends.pytorch import models
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, first_line
 from fxq.execution.figures import OutputError
@@ -33,14 +33,9 @@ def load(path: PathLike) -> Any:
     text, tensors = archive.read(path)
     try:
         document = json.loads(text)
-        if "converted" not in document:
-            return _decoded(document, tensors)
-        source = Source(**document["converted"])
-        hollow = {
-            name: torch.ones((), dtype=getattr(torch, dtype)).expand(shape)
-            for name, (shape, dtype) in source.types.items()
-        }
-        return rebuilt(source, *_decoded(json.loads(source.document), hollow)._snapshot(), tensors)  # type: ignore[operator,call-arg]
+        if "converted" in document:
+            return models.restored(document["converted"], tensors, pytorch.BACKEND.match)[0]
+        return _decoded(document, tensors)
     except Exception as error:  # whatever a malformed description trips over
         cause = str(error).rstrip(".") if isinstance(error, FxqError) else first_line(error)
         raise FxqError(
@@ -65,6 +60,5 @@ def _decoded(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Grap
     model = QuantizedModel(graph, target=target and saved_backend(target))
     model.output_errors = [OutputError(**fields) for fields in quantized.get("output_errors", ())]
     model.sqnr = None if (sqnr := quantized["sqnr"]) is None else float(sqnr)
-    if skeleton := quantized.get("skeleton"):
-        model._skeleton = Skeleton(**skeleton, tensors={name: own for name, own in tensors.items() if "/" in name})
+    model._skeleton = Skeleton.from_data(quantized.get("skeleton"), tensors)
     return model

@@ -21,9 +21,9 @@ def copy_of(model: nn.Module, replacements: Mapping[int, Any] | None = None) -> 
     try:
         return copy.deepcopy(model, dict(shared))
     except (TypeError, RuntimeError):
-        members = {id(own): own for own in (*model.modules(), *model.parameters(), *model.buffers())} | shared
+        members = {id(value): value for value in (*model.modules(), *model.parameters(), *model.buffers())} | shared
         attributes = (value for module in model.modules() for value in vars(module).values())
-        return copy.deepcopy(model, shared | {id(own): own for own in attributes if not _copies(own, members)})
+        return copy.deepcopy(model, shared | {id(value): value for value in attributes if not _copies(value, members)})
 
 
 def _copies(value: object, without: Mapping[int, Any]) -> bool:

@@ -10,7 +10,6 @@ from torch import nn
 
 from fxq.capture.axes import DynamicShapes
 from fxq.capture.batches import Binder, Call
-from fxq.capture.copying import copy_of
 from fxq.capture.ends import Ends, finding_ends
 from fxq.capture.recording import record
 from fxq.capture.trial import Trial
@@ -65,8 +64,3 @@ def shapes_of_part(dynamic_shapes: DynamicShapes, path: str, paths: Sequence[str
             f"With submodules, dynamic_shapes names inputs by their part, such as {{'{path}.x': [0, 2, 3]}}."
         )
     return {name.rpartition(".")[2]: axes for name, axes in dynamic_shapes.items() if name.rpartition(".")[0] == path}
-
-
-def with_parts_replaced(model: nn.Module, parts: Mapping[str, nn.Module]) -> nn.Module:
-    """A copy of `model`, in eval mode."""
-    return copy_of(model, {id(model.get_submodule(path)): part for path, part in parts.items()}).eval()

@@ -83,14 +83,13 @@ class Skeleton:
             if not layer.is_helper and is_plain_layer(module := model.get_submodule(layer.op.module)):
                 tensors |= _folded(layer, module) if layer.op._origin.get("fused") else {}
                 spared.update(map(id, module.parameters() if layer.op.name in quantized else ()))
-        for path, own in itertools.chain(model.named_parameters(), model.named_buffers()):
+        for path, original in itertools.chain(model.named_parameters(), model.named_buffers()):
             held = held_by(graph, path)
-            if id(own) in spared or _is_same(held, own):
+            if id(original) in spared or (held is not None and _is_same(held, original)):
                 continue
-            tensors[f"own/{path}"] = own.detach().to("cpu", copy=True)
-            tensors |= (
-                {f"start/{path}": held.to("cpu", copy=True)} if held is not None and held.shape == own.shape else {}
-            )
+            tensors[f"own/{path}"] = original.detach().to("cpu", copy=True)
+            if held is not None and held.shape == original.shape:
+                tensors[f"start/{path}"] = held.to("cpu", copy=True)
         cls, generation = type(model), getattr(model, "generation_config", None)
         origin = {"_name_or_path": model.name_or_path, REVISION: revision_of(model)}
         return Skeleton(
@@ -102,6 +101,11 @@ class Skeleton:
             tensors,
             cls,
         )
+
+    @staticmethod
+    def from_data(data: Mapping[str, Any] | None, tensors: Mapping[str, Tensor]) -> "Skeleton | None":
+        """`tensors` are all those of a file."""
+        return Skeleton(**data, tensors={name: tensors[name] for name in tensors if "/" in name}) if data else None
 
     def as_data(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("name", "config", "generation", "attention", "dtype")}
@@ -120,10 +124,13 @@ class Skeleton:
 
     def tensor(self, graph: Graph, path: str) -> Tensor | None:
         """As the model's code must see it, with what passes have done to it."""
-        held, own = held_by(graph, path), self.tensors.get(f"own/{path}")
-        if own is None or held is None or (start := self.tensors.get(f"start/{path}")) is None:
-            return held if own is None else own.to(graph.device)
-        return own.to(held.device) + (held - start.to(held.device)) if own.is_floating_point() else own.to(held.device)
+        held, original = held_by(graph, path), self.tensors.get(f"own/{path}")
+        if original is None:
+            return held
+        original, start = original.to(graph.device), self.tensors.get(f"start/{path}")
+        if held is None or start is None or not original.is_floating_point():
+            return original
+        return original + (held - start.to(graph.device))
 
     def _class(self) -> type:
         """One of transformers' own, or one that the program has imported already. Importing another would run code."""
@@ -140,19 +147,16 @@ def held_by(graph: Graph, path: str) -> Tensor | None:
     return variable.value.detach() if variable and variable.is_parameter else None
 
 
-def _is_same(held: Tensor | None, own: Tensor) -> bool:
+def _is_same(held: Tensor, original: Tensor) -> bool:
     """What a rule has changed is deferred no more."""
-    return held is not None and held.shape == own.shape and (isinstance(held, Deferred) or held.equal(own.to(held)))
+    return held.shape == original.shape and (isinstance(held, Deferred) or held.equal(original.to(held)))
 
 
 def _without_code(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
-    return {
-        key: _without_code(own)
-        for key, own in config.items()
-        if "_implementation" not in str(key) and key != "auto_map"
-    }
+    keys = (key for key in config if "_implementation" not in str(key) and key != "auto_map")
+    return {key: _without_code(config[key]) for key in keys}
 
 
 def _folded(layer: Layer, module: Any) -> dict[str, Tensor]:
@@ -160,11 +164,11 @@ def _folded(layer: Layer, module: Any) -> dict[str, Tensor]:
     weight = module.weight.T if type(module).__name__ == "Conv1D" else module.weight
     if weight.shape != layer.weight.shape:
         return {}
-    old, new = (own.flatten(1).to("cpu", torch.float64) for own in (weight, layer.weight.value))
+    old, new = (one.flatten(1).to("cpu", torch.float64) for one in (weight, layer.weight.value))
     gain = ((old * new).sum(1) / old.square().sum(1)).nan_to_num(1.0).float()
     before, after = (
-        own.to("cpu", torch.float32) if own is not None else 0 * gain
-        for own in (module.bias, layer.bias.value if layer.bias else None)
+        bias.to("cpu", torch.float32) if bias is not None else 0 * gain
+        for bias in (module.bias, layer.bias.value if layer.bias else None)
     )
     shift = after - gain * before
     return {f"gain/{layer.op.name}": gain, f"shift/{layer.op.name}": shift} if (gain != 1).any() or shift.any() else {}

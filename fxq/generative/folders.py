@@ -23,7 +23,7 @@ from fxq.generative.stand_ins import StandIns
 from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
 from fxq.generative.tokenizers import write_tokenizer
 from fxq.ir.graph import Graph
-from fxq.modules.replacing import MisfitError, with_own_code
+from fxq.modules.replacing import MisfitError, with_quantized_layers
 from fxq.onnx import opsets
 from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.onnx_file import in_standard_operators, write_onnx
@@ -84,7 +84,7 @@ def _write_with_cache(
     stand_ins, plan = StandIns(), backend._plan_for(graph)
     try:
         # Spelled out, attention shows all that it does. A fused one may drop a soft cap.
-        model: Any = with_own_code(skeleton, graph, stand_ins, attn_implementation="eager")
+        model: Any = with_quantized_layers(skeleton, graph, stand_ins, attn_implementation="eager")
     except MisfitError as misfit:
         way_out = "Try a scheme for weights alone, such as 'w8', or export" if activation_sites(graph) else "Export"
         raise FxqError(

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from fxq.generative.operators import marked
 from fxq.ir.layers import Layer
-from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
+from fxq.modules.replacing import input_quantizer
+from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.onnx.markers import Marker
 
 
@@ -39,9 +40,7 @@ class _Layer(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         layer, mark = self._layer, self._maker.mark
-        outer, source = values.shape[:-1], layer.input.quantizer
-        # A quantizer with blocks only simulates what a kernel does by itself.
-        is_rounded = isinstance(source, ActivationQuantizer | DynamicQuantizer) and not source.format.block
+        outer, is_rounded = values.shape[:-1], input_quantizer(layer) is not None
         if layer.kind == "linear" and is_rounded and len(layer.input.shape) == 2:
             values = values.reshape(-1, values.shape[-1])
         if is_rounded:
@@ -54,12 +53,9 @@ class _Layer(nn.Module):
             for size, (taps, step, margin, spacing) in zip(values.shape[2:], layer.windows, strict=True)
         ]
         result = mark(Marker("conv", layer.op.output, layer), values, (values.shape[0], layer.channels, *sizes))
-        site = layer.op.output.sole_consumer
-        return (
-            mark(Marker("activation", site.output), result, result.shape)
-            if site and isinstance(site.quantizer, ActivationQuantizer)
-            else result
-        )
+        if (reader := layer.op.output.sole_consumer) and isinstance(reader.quantizer, ActivationQuantizer):
+            return mark(Marker("activation", reader.output), result, result.shape)
+        return result
 
 
 class _Weight(nn.Module):

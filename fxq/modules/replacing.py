@@ -1,19 +1,21 @@
-"""A transformers model of its own class, with integer layers in place of its float ones."""
+"""Copies of the user's model in which some modules are replaced."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from fxq._support.deferred import loaded
+from fxq.capture.copying import copy_of
 from fxq.capture.skeleton import Skeleton, is_plain_layer
+from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.modules.fixed_types import FixedTypes
-from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 from fxq.passes.output_scaling import shrinking_after
 from fxq.passes.smoothquant import smoothing_steps
 
@@ -24,8 +26,8 @@ class MisfitError(Exception):
     """The graph's layers do not stand for the model's modules."""
 
 
-class Maker(Protocol):
-    """Of the modules that stand for quantized layers."""
+class LayerFactory(Protocol):
+    """Makes the modules that stand for quantized layers."""
 
     def layer(self, layer: Layer) -> nn.Module | None:
         """From a convolution's or linear layer's input, not yet rounded, to its output."""
@@ -34,36 +36,62 @@ class Maker(Protocol):
         """Gives the weight or, called with indices, those rows of it."""
 
 
-def with_own_code(skeleton: Skeleton, graph: Graph, make: Maker, **settings: Any) -> Any:
-    """In float32. All of the model's own code runs, so that it takes a cache and any other argument."""
-    model, by_module = skeleton.hollow_model(**settings), defaultdict[str, list[Layer]](list)
-    for layer in all_layers(graph):
-        if layer.weight_quantizer:
-            by_module[layer.op.module].append(layer)
-    first_paths = _first_paths(model)
-    tables = {first_paths.get(f"{path}.weight"): own for path, own in by_module.items() if own[0].kind == "embedding"}
-    for path, module in model.named_modules():  # T5 keeps its table once more, in a module that never runs
-        if isinstance(module, nn.Embedding) and (tied := tables.get(first_paths.get(f"{path}.weight", ""))):
-            by_module.setdefault(path, tied)
-    for path, layers in by_module.items():
-        module = model.get_submodule(path)
-        if any(layer.is_helper for layer in layers) or not path:
-            raise MisfitError(f"{path or 'the model'} has layers of its own")
+def with_replaced(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Any:
+    """A copy in eval mode. Whatever referred to a replaced module, such as a list or a second name, has the new one."""
+    return copy_of(model, {id(old): new for old, new in replacements.items()}).eval()
+
+
+def refuse_save_pretrained(model: nn.Module, way_out: str) -> None:
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = functools.partial(_refuse, way_out)
+
+
+def _refuse(way_out: str, *_: object, **__: object) -> NoReturn:
+    raise FxqError(
+        f"from_pretrained could not read this model's quantized layers, and would give them random weights. {way_out}."
+    )
+
+
+def input_quantizer(layer: Layer) -> ActivationQuantizer | DynamicQuantizer | None:
+    """Not one with blocks, which only simulates what some kernels do by themselves."""
+    source = layer.input.quantizer
+    return source if isinstance(source, ActivationQuantizer | DynamicQuantizer) and not source.format.block else None
+
+
+def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, **settings: Any) -> Any:
+    """The model in float32. All of its own code runs, so that it takes a cache and any other argument."""
+    model, by_module = skeleton.hollow_model(**settings), defaultdict[nn.Module, list[Layer]](list)
+    for layer in (layer for layer in all_layers(graph) if layer.weight_quantizer):
+        if layer.is_helper or not layer.op.module:
+            raise MisfitError(f"{layer.op.module or 'the model'} has layers of its own")
+        by_module[model.get_submodule(layer.op.module)].append(layer)
+    tables = {module.weight: layers for module, layers in by_module.items() if isinstance(module, nn.Embedding)}
+    for module in model.modules():  # T5 keeps its table once more, in a module that never runs
+        if isinstance(module, nn.Embedding) and module.weight in tables:
+            by_module.setdefault(module, tables[module.weight])
+    first_paths, filled = _first_paths(model), dict[str, Tensor]()
+    for module, layers in by_module.items():
         if is_plain_layer(module):
             _replace(model, module, _layer_for(layers, skeleton, make))
         else:
             _pack_within(module, layers, make)
-    filled: dict[str, Tensor] = {}
-    for path, hollow in _tensors(model):
-        if hollow.is_meta:
+    for path, empty in _tensors(model):
+        if empty.is_meta:
             first, (owner, _, name) = first_paths.get(path, path), path.rpartition(".")
             if first not in filled:
-                if (value := skeleton.tensor(graph, first)) is None or value.shape != hollow.shape:
+                if (value := skeleton.tensor(graph, first)) is None or value.shape != empty.shape:
                     raise MisfitError(f"the graph does not hold {path}")
-                value = loaded(value).to(hollow.dtype, copy=True, memory_format=torch.contiguous_format)
-                filled[first] = nn.Parameter(value, requires_grad=False) if isinstance(hollow, nn.Parameter) else value
+                value = loaded(value).to(empty.dtype, copy=True, memory_format=torch.contiguous_format)
+                filled[first] = nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value
             setattr(model.get_submodule(owner), name, filled[first])
     return model
+
+
+def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """In place, since a closure that `__init__` made would not follow the model into a copy."""
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if module is old:
+            model.set_submodule(path, new)
 
 
 def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -73,12 +101,6 @@ def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
 def _first_paths(model: nn.Module) -> dict[str, str]:
     first: dict[int, str] = {}
     return {path: first.setdefault(id(tensor), path) for path, tensor in _tensors(model)}
-
-
-def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    for path, module in list(model.named_modules(remove_duplicate=False)):
-        if module is old:
-            model.set_submodule(path, new)
 
 
 class Framed(FixedTypes):
@@ -108,10 +130,10 @@ class Framed(FixedTypes):
         return getattr(self.layer, name) if is_the_layers else super().__getattr__(name)
 
 
-def _layer_for(layers: list[Layer], skeleton: Skeleton, make: Maker) -> nn.Module:
+def _layer_for(layers: list[Layer], skeleton: Skeleton, make: LayerFactory) -> nn.Module:
     layer = layers[0]
-    has_one_grid = len(layers) == 1 or not isinstance(layer.input.quantizer, ActivationQuantizer)
-    if not has_one_grid or (module := make.layer(layer)) is None:
+    has_one_scale = len(layers) == 1 or not isinstance(layer.input.quantizer, ActivationQuantizer)
+    if not has_one_scale or (module := make.layer(layer)) is None:
         raise MisfitError(f"{layer.name} runs in several ways")
     steps = smoothing_steps(layer.input.producer)
     vectors = {_STEP_NAMES[type]: step["other"].value for type, step in steps.items()}
@@ -121,8 +143,8 @@ def _layer_for(layers: list[Layer], skeleton: Skeleton, make: Maker) -> nn.Modul
         if len(gain) != layer.channels:
             raise MisfitError(f"{layer.name} has grown")
         inverse, shift = (
-            own.to(layer.op.graph.device).view(-1, *[1] * (-1 - layer.channel_axis))
-            for own in (gain.where(gain != 0, 1).reciprocal(), skeleton.tensors[f"shift/{layer.op.name}"])
+            vector.to(layer.op.graph.device).view(-1, *[1] * (-1 - layer.channel_axis))
+            for vector in (gain.where(gain != 0, 1).reciprocal(), skeleton.tensors[f"shift/{layer.op.name}"])
         )
         vectors |= {"gains": vectors.get("gains", 1) * inverse, "shifts": -shift * inverse}
     return Framed(module, vectors) if vectors else module
@@ -152,17 +174,16 @@ class _Lookup(nn.Embedding):
         return self.get_submodule("packed_weight")(input)
 
 
-def _pack_within(module: Any, layers: list[Layer], make: Maker) -> None:
-    """The module's code reads the weight as it did, and gets it unpacked."""
-    own = dict(module.named_parameters(recurse=False))
-    names = []
+def _pack_within(module: Any, layers: list[Layer], make: LayerFactory) -> None:
+    """The module's code reads its weights as it did, and gets them unpacked."""
+    parameters, names = dict(module.named_parameters(recurse=False)), []
     for layer in {layer.weight_quantizer: layer for layer in layers}.values():
         name = "weight" if isinstance(module, nn.Embedding) else layer.weight.name.rpartition(".")[2]
-        name = name if name in own else name.rpartition("_")[0]  # folding numbers what it rearranges
-        if name in names or name not in own or own[name].numel() != torch.Size(layer.weight.shape).numel():
+        name = name if name in parameters else name.rpartition("_")[0]  # folding numbers what it rearranges
+        if (weight := parameters.pop(name, None)) is None or weight.numel() != torch.Size(layer.weight.shape).numel():
             raise MisfitError(f"{layer.name} computes its weight")
         delattr(module, name)
-        module.add_module(f"packed_{name}", _Stored(make.weight(layer), own[name].shape, layer))
+        module.add_module(f"packed_{name}", _Stored(make.weight(layer), weight.shape, layer))
         names.append(name)
     module.__class__ = _unpacking(module.__class__, tuple(names))
 

@@ -1,4 +1,4 @@
-"""A quantized graph, rewritten to run on integers. Values stay codes from one kernel to the next."""
+"""A quantized graph, rewritten to run on the kernels of its plan. Values stay codes from one kernel to the next."""
 
 import copy
 from collections.abc import Callable
@@ -10,37 +10,25 @@ from torch import Tensor, fx, nn
 from fxq._support.deferred import loaded
 from fxq._support.precision import without_autocast
 from fxq.backends.pytorch import operators
-from fxq.backends.pytorch.layers import (
-    Decode,
-    Grid,
-    IntegerAdd,
-    IntegerConvolution,
-    IntegerTable,
-    Packer,
-    Unpack,
-    fits_bytes,
-    integer_layer,
-)
+from fxq.backends.pytorch.kernels import ADDITION, PASSING_CODES
+from fxq.backends.pytorch.layers import Dequantize, IntegerAdd, IntegerLayers, Quantize, gives_codes
 from fxq.backends.pytorch.siblings import join_siblings
 from fxq.ir import storage
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, layers_of
-from fxq.ir.operators import PASSING
+from fxq.ir.layers import layers_of
 from fxq.ir.views import Operation, Variable
 from fxq.modules.fixed_types import FixedTypes
-from fxq.numerics.quantizers import BiasQuantizer, DynamicQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer
 
-# These have no kernel for bytes, or a slow one.
-_PASSING_BYTES = frozenset(type for type in PASSING if not type.startswith(("max_pool", "upsample")))
 _aten = torch.ops.aten
 
 
 class IntegerModel(FixedTypes):
     """Called like the model that it came from. It keeps the types that that was captured with, under autocast too."""
 
-    def __init__(self, graph: Graph, pack: Packer) -> None:
+    def __init__(self, graph: Graph, layers: IntegerLayers) -> None:
         super().__init__()
-        self.module, self._signature = _Rewriter(graph, pack).run(), graph._signature
+        self.module, self._signature = _Rewriter(graph, layers).run(), graph._signature
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._signature.flatten(self._signature.parameters.bind(args, kwargs))
@@ -97,113 +85,85 @@ _IN_PLACE = {
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, pack: Packer) -> None:
-        self._graph, self._pack, self._module = graph, pack, storage.new_module()
+    def __init__(self, graph: Graph, layers: IntegerLayers) -> None:
+        self._graph, self._layers, self._module = graph, layers, storage.new_module()
         self._floats: dict[Variable, Any] = {}
         self._codes: dict[Variable, fx.Node] = {}
-        self._fused: set[Operation] = set()
 
     def run(self) -> fx.GraphModule:
         nodes = self._module.graph
-        self._floats = {own: nodes.placeholder(own._names[0]) for own in self._graph.inputs.values()}
+        self._floats = {variable: nodes.placeholder(variable._names[0]) for variable in self._graph.inputs.values()}
         for op in self._graph.operations.values():
-            is_stored = (
-                op.quantizer
-                and op.inputs[0].is_constant
-                and (layers := op.output.consumers)
-                and all(map(layers_of, layers))
-            )
-            if op not in self._fused and not is_stored:
-                self._operation(op)
+            (self._quantizer if op.quantizer else self._operation)(op)
         nodes.output(tuple(map(self._float, self._graph.outputs.values())))
         join_siblings(self._module)
         self._module.recompile()
         return self._module
 
-    def _operation(self, op: Operation) -> None:
-        layers, first = [own for own in layers_of(op) if own.weight_quantizer], next(iter(op.inputs), None)
-        if first and fits_bytes(op.quantizer):
-            self._codes[op.output] = self._call(op, Grid(op._operator, overwrites=_is_spent(first)), self._float(first))
-        elif first and op.quantizer:
-            # A dynamic one is left to the layers that read it.
-            is_dynamic, values = isinstance(op.quantizer, DynamicQuantizer), self._float(first)
-            is_left = is_dynamic and (op._operator.format.block or all(own.type == "linear" for own in op.children))
-            self._floats[op.output] = values if is_left else self._call(op, copy.deepcopy(op.quantizer), values)
-        elif layers and self._layer(layers[0]):
-            pass
-        elif first in self._codes and op.type in (*_PASSING_BYTES, "max_pool2d"):
-            pooling = operators.int8_max_pool if op.type == "max_pool2d" else None
-            self._codes |= self._copy(op, lambda own: self._codes[own] if own == first else self._float(own), pooling)
-        elif not (op.type == "add" and self._addition(op)):
-            self._floats |= self._copy(op, self._float, _in_place(op))
-
-    def _layer(self, layer: Layer) -> bool:
-        op, source = layer.op, layer.input
-        if layer.kind == "embedding":
-            weight, shares = self._pack(layer)
-            self._floats[op.output] = self._call(op, IntegerTable(weight, shares=shares), self._float(source))
-            return True
-        is_dynamic = isinstance(source.quantizer, DynamicQuantizer)
-        if (module := integer_layer(layer, self._pack, rounds_input=is_dynamic)) is None:
-            return False
-        values = self._codes.get(source) or self._float(source)
-        if isinstance(module, IntegerConvolution) and module.runs_on_int8 and (site := self._requantizer(op)):
-            module.output, module.relu = Grid(site._operator), site.inputs[0] != op.output
-            self._codes[site.output] = self._call(op, module, values)
+    def _quantizer(self, op: Operation) -> None:
+        [source], quantizer = op.inputs, op._operator
+        if op.output in self._codes or (source.is_constant and op.children and all(map(layers_of, op.children))):
+            return  # a kernel writes these codes, or stores them
+        values = self._float(source)
+        if gives_codes(quantizer):
+            self._codes[op.output] = self._call(op, Quantize(quantizer, overwrites=_is_spent(source)), values)
+        elif isinstance(quantizer, DynamicQuantizer) and (
+            quantizer.format.block or all(reader.type == "linear" for reader in op.children)
+        ):
+            self._floats[op.output] = values  # the layers that read it round it themselves
         else:
-            self._floats[op.output] = self._call(op, module, values)
-        return True
+            self._floats[op.output] = self._call(op, copy.deepcopy(quantizer), values)
 
-    def _addition(self, op: Operation) -> bool:
-        is_plain = len(op.inputs) == 2 and op["alpha"] == 1 and all(own in self._codes for own in op.inputs)
-        if not (is_plain and (site := self._requantizer(op))):
-            return False
-        quantizers: Any = [own.quantizer for own in (*op.inputs, site.output)]
-        module = IntegerAdd(quantizers, relu=site.inputs[0] != op.output)
-        self._codes[site.output] = self._call(op, module, *(self._codes[own] for own in op.inputs))
-        return True
-
-    def _requantizer(self, op: Operation) -> Operation | None:
-        """The quantizer that alone reads `op`, perhaps through a ReLU. The kernel then stands for these too."""
-        way = [op.output.sole_consumer]
-        if way[0] and way[0].type == "relu":
-            way.append(way[0].output.sole_consumer)
-        if not (way[-1] and fits_bytes(way[-1].quantizer)):
-            return None
-        self._fused.update(filter(None, way))
-        return way[-1]
+    def _operation(self, op: Operation) -> None:
+        choice, first = self._layers.plan[op], next(iter(op.inputs), None)
+        if op.name != choice.operations[0]:  # a fused ReLU
+            return
+        last, layer = self._graph.operations[choice.operations[-1]], next(iter(layers_of(op)), None)
+        output: Any = last.children[0].output if choice.requantizes else None
+        if choice.kernel == ADDITION.name:
+            addition = IntegerAdd([*op.inputs, output], relu=last != op)
+            self._codes[output] = self._call(op, addition, *(self._codes[variable] for variable in op.inputs))
+        elif layer and (module := self._layers.layer(layer)):
+            values = self._codes.get(layer.input) or self._float(layer.input)
+            if isinstance(getattr(module, "input", None), ActivationQuantizer):  # the graph has applied it already
+                module.input = None
+            if output:
+                module.output, module.relu = Quantize(output.quantizer), last != op
+            (self._codes if output else self._floats)[output or op.output] = self._call(op, module, values)
+        elif first in self._codes and op.type in PASSING_CODES:
+            pooling = operators.int8_max_pool if op.type == "max_pool2d" else None
+            self._codes |= self._copy(op, lambda read: self._codes.get(read) or self._float(read), pooling)
+        else:
+            self._floats |= self._copy(op, self._float, _in_place(op))
 
     def _float(self, variable: Variable) -> Any:
         if variable not in self._floats:
-            site = variable.producer
-            if site and variable in self._codes:
-                self._floats[variable] = self._call(site, Decode(variable.quantizer), self._codes[variable])  # type: ignore[arg-type]
-            elif site and isinstance(site.quantizer, BiasQuantizer):
-                self._floats[variable] = self._stored(site.name, site.quantizer(site.inputs[0].value))
-            elif site:
-                weight, shares = self._pack(
-                    next(own for op in site.children for own in layers_of(op) if op.inputs[own.weight_port] == variable)
-                )
-                self._floats[variable] = self._call(site, Unpack(weight, shares=shares))
+            op = variable.producer
+            if op is None:
+                node = self._stored(variable.name, variable.value)
+            elif variable in self._codes:
+                node = self._call(op, Dequantize(variable.quantizer), self._codes[variable])  # type: ignore[arg-type]
+            elif isinstance(op.quantizer, BiasQuantizer):
+                node = self._stored(op.name, op.quantizer(op.inputs[0].value))
             else:
-                self._floats[variable] = self._stored(variable.name, variable.value)
+                layers = (layer for reader in op.children for layer in layers_of(reader))
+                layer = next(layer for layer in layers if layer.op.inputs[layer.weight_port] == variable)
+                node = self._call(op, self._layers.weight(layer))
+            self._floats[variable] = node
         return self._floats[variable]
 
     def _copy(self, op: Operation, read: Callable[[Variable], Any], function: Any = None) -> dict[Variable, Any]:
         def stored(value: Any) -> Any:
-            return self._stored("subgraph", value) if isinstance(value, fx.GraphModule) else value
+            return self._stored("subgraph", copy.deepcopy(value)) if isinstance(value, fx.GraphModule) else value
 
         args, kwargs = fx.node.map_aggregate(op._call(read), stored)
         node = self._module.graph.call_function(function or op._operator, tuple(args), dict(kwargs))
-        return {own: getattr(result, "node", result) for own, result in op._results(fx.Proxy(node)).items()}
+        return {output: getattr(result, "node", result) for output, result in op._results(fx.Proxy(node)).items()}
 
     def _stored(self, name: str, value: Any) -> fx.Node:
-        own = (
-            loaded(value).detach().clone(memory_format=torch.contiguous_format)
-            if isinstance(value, Tensor)
-            else copy.deepcopy(value)
-        )
-        storage.put(self._module, path := storage.free_path(self._module, name), own)
+        if isinstance(value, Tensor):
+            value = loaded(value).detach().clone(memory_format=torch.contiguous_format)
+        storage.put(self._module, path := storage.free_path(self._module, name), value)
         return self._module.graph.get_attr(path)
 
     def _call(self, op: Operation, module: nn.Module, *args: Any) -> fx.Node:

@@ -1,37 +1,114 @@
-"""A transformers model of its own class, with integer layers in place of its float ones."""
+"""A converted model: building it from a plan, saving it, and building it again from its file."""
 
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fxq._support.files import PathLike
 from fxq.backends.pytorch.graphs import IntegerModel
-from fxq.backends.pytorch.layers import IntegerTable, Packer, Unpack, integer_layer
+from fxq.backends.pytorch.layers import IntegerLayers, WeightHolder
 from fxq.capture.calls import with_forward
 from fxq.capture.skeleton import Skeleton
+from fxq.errors import FxqError, some
+from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer
+from fxq.ir.plan import Plan
+from fxq.ir.signature import Signature
+from fxq.modules.replacing import refuse_save_pretrained, with_quantized_layers
 
 
-class Integers:
-    def __init__(self, pack: Packer) -> None:
-        self._pack = pack
+@torch.no_grad()
+def converted(
+    graph: Graph,
+    plan: Plan[Any],
+    skeleton: Skeleton | None = None,
+    *,
+    keeps_code: bool = False,
+    ties: list[str] | None = None,
+) -> nn.Module:
+    """With a `skeleton` it has the model's class. It runs that class's code if it `keeps_code`, or else the graph."""
+    layers = IntegerLayers(plan, ties)
+    if skeleton and keeps_code:
+        model = with_quantized_layers(skeleton, graph, layers)
+    else:
+        model = _around_graph(skeleton, graph, layers) if skeleton else IntegerModel(graph, layers)
+    description, tensors = codec.encode(graph)
+    description.pop("plan", None)
+    tensors |= skeleton.tensors if skeleton else {}
+    source = {  # all that `restored` needs to build the same modules
+        "document": json.dumps({"graph": description, "quantized": {"skeleton": skeleton and skeleton.as_data()}}),
+        "types": {name: (tensor.shape, str(tensor.dtype).removeprefix("torch.")) for name, tensor in tensors.items()},
+        "has_own_code": keeps_code,
+        "ties": layers.ties,
+    }
+    vars(model).update(
+        _fxq_source=source, save=functools.partial(save, model), summary=functools.partial(summary, model)
+    )
+    refuse_save_pretrained(model, "Use its `save` and `fxq.load`")
+    return model.eval()
 
-    def layer(self, layer: Layer) -> nn.Module | None:
-        return integer_layer(layer, self._pack, rounds_input=True)
 
-    def weight(self, layer: Layer) -> nn.Module:
-        weight, shares = self._pack(layer)
-        return (IntegerTable if layer.kind == "embedding" else Unpack)(weight, shares=shares)
+def save(model: nn.Module, path: PathLike) -> None:
+    """Write one file, of the model's own size, that `fxq.load` reads."""
+    archive.write(path, {"converted": model._fxq_source}, _tensors(model))
 
 
-def around_graph(skeleton: Skeleton, graph: Graph, pack: Packer) -> Any:
+def restored(
+    source: Mapping[str, Any], tensors: Mapping[str, Tensor], plan_for: Callable[[Graph], Plan[Any]]
+) -> tuple[nn.Module, Signature]:
+    """It is built from a graph whose tensors are all ones, and then given the saved ones."""
+    types, document = source["types"].items(), json.loads(source["document"])
+    ones = {name: torch.ones((), dtype=getattr(torch, dtype)).expand(shape) for name, (shape, dtype) in types}
+    document["graph"].pop("plan", None)
+    graph = codec.decode(document["graph"], ones, Graph)
+    skeleton = Skeleton.from_data(document["quantized"]["skeleton"], ones)
+    model = converted(graph, plan_for(graph), skeleton, keeps_code=source["has_own_code"], ties=source["ties"])
+    built = _tensors(model)
+    if {name: one.shape for name, one in built.items()} != {name: one.shape for name, one in tensors.items()}:
+        raise FxqError("its tensors are not those of the model, as this version of transformers builds it")
+    for name, tensor in built.items():
+        tensor.data = tensors[name]
+    if skeleton:
+        model.config.dtype = getattr(torch, skeleton.dtype)
+    return model, graph._signature
+
+
+def run(model: nn.Module, signature: Signature, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """From the inputs of its graph to the outputs."""
+    args, kwargs = signature.parameters.unbind(signature.arguments.build(iter(inputs)))
+    return signature.result.flatten(model(*args, **kwargs), "The result")
+
+
+def layers_by_kernel(model: nn.Module) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, WeightHolder) and module.kernel:
+            found.setdefault(module.kernel, []).append(path.rpartition("kernels.")[2])
+    return found
+
+
+def summary(model: nn.Module) -> str:
+    """The model's size, and its kernels on its present device."""
+    size = sum(tensor.nbytes for tensor in _tensors(model).values())
+    lines = (f"  {len(paths)} x {kernel}: {some(paths, 2)}" for kernel, paths in layers_by_kernel(model).items())
+    return "\n".join([f"{type(model).__name__}: {size / 1e6:.1f} MB", *lines])
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _around_graph(skeleton: Skeleton, graph: Graph, layers: IntegerLayers) -> Any:
     """It has the model's class and configuration, and takes the arguments that were captured."""
     model = skeleton.hollow_model()
     tensors = (*model.named_parameters(recurse=False), *model.named_buffers(recurse=False))
     for name, _ in (*model.named_children(), *tensors):
         delattr(model, name)
-    model.integer_graph = IntegerModel(graph, pack)
+    model.integer_graph = IntegerModel(graph, layers)
     # transformers reads `dtype` and `device` from a parameter.
     model.placeholder = nn.Parameter(torch.empty(0, device=graph.device), requires_grad=False)
     model.forward = with_forward(model, _run_graph)

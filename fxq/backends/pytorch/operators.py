@@ -27,6 +27,8 @@ _MOST_ROWS_AT_4_BITS, _MOST_ROWS_ON_BYTES = 48, 4
 _MOST_WEIGHTS_ON_BYTES = 1 << 22
 _FEWEST_ROWS_ON_CUDA = 17
 _DIGIT = 127
+# Around this, float32 has only whole numbers. Adding it rounds, half to even, and leaves the code in the lowest byte.
+_WHOLE = 1.5 * 2**23
 
 _layouts = WeakIdKeyDictionary()
 
@@ -54,7 +56,7 @@ def _operator(result: Callable[..., Tensor]) -> Callable[[_Function], _Function]
 
 
 def _laid_out(kernel: object, make: Callable[[], Any], weight: Tensor, *others: Tensor | None) -> Any:
-    versions = [(id(own), internals.writes_to(own)) for own in (weight, *others) if own is not None]
+    versions = [(id(tensor), internals.writes_to(tensor)) for tensor in (weight, *others) if tensor is not None]
     known = _layouts.setdefault(weight, {})
     if kernel not in known or known[kernel][0] != versions:
         known[kernel] = versions, make()
@@ -63,6 +65,12 @@ def _laid_out(kernel: object, make: Callable[[], Any], weight: Tensor, *others: 
 
 def _signed(weight: Tensor, width: int) -> Tensor:
     return one_to_a_byte(weight, width).to(torch.int8) - 8 if weight.dtype == torch.uint8 else weight
+
+
+def encoded(steps: Tensor, zero_point: Tensor, highest: int = 255) -> Tensor:
+    """Overwrites `steps`. It avoids the cast from floats to bytes, which PyTorch does not vectorize."""
+    raised = steps.add_(_WHOLE).add_(zero_point)
+    return raised.clamp_(_WHOLE, _WHOLE + highest).view(torch.int32).to(torch.uint8)
 
 
 def _product_result(values: Tensor, weight: Tensor, *_: object) -> Tensor:
@@ -102,15 +110,19 @@ def product_of_signed_bytes(rows: Tensor, weight: Tensor, zero: Tensor) -> Tenso
     return internals.int_mm(padded, (weight if signed is None else signed).T)[: len(rows)] + (128 - zero.int()) * sums
 
 
+def is_plain_int8(weight: Tensor, zero_points: Tensor | None, block: int) -> bool:
+    return weight.dtype == torch.int8 and zero_points is None and not block
+
+
 def has_4_bit_kernel(shape: Sequence[int], block: int) -> bool:
     return block in (32, 64, 128, 256) and not (shape[1] % block or shape[0] % 16)
 
 
 @_operator(_product_result)
 def packed_linear(values: Tensor, weight: Tensor, scales: Tensor, zero_points: Tensor | None, block: int) -> Tensor:
-    """Of floats and any packed matrix, in its own form."""
+    """Of floats and any packed matrix, as `PackedWeight` holds it."""
     rows = values.reshape(-1, width := values.shape[-1]).contiguous()
-    is_int8 = weight.dtype == torch.int8 and zero_points is None and not block and rows.is_cpu and HAS_ONEDNN
+    is_int8 = is_plain_int8(weight, zero_points, block) and rows.is_cpu and HAS_ONEDNN
     is_int4 = weight.dtype == torch.uint8 and has_4_bit_kernel((len(weight), width), block)
     if is_int4 and zero_points is not None and 0 < len(rows) <= _MOST_ROWS_AT_4_BITS and _has_bfloat16(rows):
         result = _int4_product(rows, weight, scales, zero_points, block)
@@ -186,7 +198,7 @@ def int8_convolution(
     output_zero: Tensor | None,
     relu: bool,
 ) -> Tensor:
-    """It gives codes if it is given their grid."""
+    """It gives codes if it is given their scale and zero point."""
 
     def signed() -> Tensor:
         return _signed(weight, torch.Size(shape[1:]).numel()).reshape(shape)
@@ -212,17 +224,13 @@ def int8_convolution(
         result = sums.mul_((scales * scale).view(per_channel))
         result = result if bias is None else result.add_(bias.view(per_channel))
         result = result.relu_() if relu else result
-        result = _requantized(result, *output) if output else result
+        result = encoded(result.div_(output[0]), output[1]) if output else result
     return result.contiguous(memory_format=layout)
-
-
-def _requantized(scratch: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    return scratch.div_(scale).round_().add_(zero).clamp_(0, 255).to(torch.uint8)
 
 
 @_operator(lambda codes, *_: torch.empty_like(codes, memory_format=_layout(codes.dim())))
 def int8_add(codes: Tensor, others: Tensor, scales: Sequence[Tensor], zeros: Sequence[Tensor], relu: bool) -> Tensor:
-    """Of two tensors of one shape. The grids are theirs, and then the result's.
+    """Of two tensors of one shape. The scales and zero points are theirs, and then the result's.
 
     `onednn.qadd` takes codes from 128 on for negative with AVX-512. So one passes through a convolution that changes
     nothing, whose kernel adds the other.
@@ -230,7 +238,7 @@ def int8_add(codes: Tensor, others: Tensor, scales: Sequence[Tensor], zeros: Seq
     layout = _layout(codes.dim())
     if not (codes.is_cpu and HAS_ONEDNN and codes.dim() == 4 and codes.numel()):
         total = (codes - zeros[0]) * scales[0] + (others - zeros[1]) * scales[1]
-        return _requantized(total.relu_() if relu else total, scales[2], zeros[2]).contiguous(memory_format=layout)
+        return encoded((total.relu_() if relu else total) / scales[2], zeros[2]).contiguous(memory_format=layout)
     first, second, result = ((float(scale), int(zero)) for scale, zero in zip(scales, zeros, strict=True))
     total, settings = others.clone(memory_format=layout), ([1, 1], [0, 0], [1, 1], codes.shape[1])
     operands = codes.contiguous(memory_format=layout), *first, *_identity(codes.shape[1]), total, None
@@ -261,6 +269,6 @@ def int8_max_pool(
 ) -> Tensor:
     if not (codes.is_cpu and codes.dim() == 4 and codes.numel()):
         return _pool_result(codes, kernel, stride, padding, dilation, ceil_mode)
-    pairs = ((list(own) * 2)[:2] for own in (kernel, stride or kernel, padding, dilation))
+    pairs = ((list(sizes) * 2)[:2] for sizes in (kernel, stride or kernel, padding, dilation))
     codes = codes.contiguous(memory_format=torch.channels_last)
     return torch.ops.quantized.max_pool2d(codes, *pairs, ceil_mode).contiguous(memory_format=torch.channels_last)

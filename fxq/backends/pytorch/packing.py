@@ -32,14 +32,6 @@ class PackedWeight(FixedTypes):
         self.register_buffer("scale", quantizer.scale.clone(memory_format=torch.contiguous_format))
         self.register_buffer("zero_point", None if zero_point is None else zero_point.contiguous())
 
-    @property
-    def width(self) -> int:
-        return math.prod(self.shape[1:])
-
-    @property
-    def fits_int8_kernels(self) -> bool:
-        return self.format.symmetric and self.format.element.integer_bits <= 8 and not self.format.block
-
     def forward(self) -> Tensor:
         return dequantized(self.codes, self.shape, self.scale, self.zero_point, self.format.block or 0)
 
@@ -48,15 +40,14 @@ class PackedWeight(FixedTypes):
         flat = indices.reshape(-1)
         codes = F.embedding(flat, self.codes.view(torch.uint8)).view(self.codes.dtype)
         scale, zero_point = (
-            own if own is None or len(own) == 1 else own[flat] for own in (self.scale, self.zero_point)
+            part if part is None or len(part) == 1 else part[flat] for part in (self.scale, self.zero_point)
         )
         assert scale is not None
-        rows = dequantized(codes, (flat.shape[0], self.width), scale, zero_point, self.format.block or 0)
-        return rows.reshape(*indices.shape, self.width)
+        rows = dequantized(codes, (flat.shape[0], self.shape[1]), scale, zero_point, self.format.block or 0)
+        return rows.reshape(*indices.shape, self.shape[1])
 
     def equals(self, other: "PackedWeight") -> bool:
-        pairs = zip(self.buffers(), other.buffers(), strict=True)
-        return self.format == other.format and all(torch.equal(one, theirs) for one, theirs in pairs)
+        return self.format == other.format and all(map(torch.equal, self.buffers(), other.buffers()))
 
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {self.format}"

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxq.backends.pytorch.layers import Holder, IntegerLinear
+from fxq.backends.pytorch.layers import IntegerLinear, WeightHolder
 
 
 def join_siblings(module: fx.GraphModule) -> None:
     """Each column is summed as before, so no bit of the result changes."""
-    holders = Counter(own.packed for own in module.modules() if isinstance(own, Holder))
+    holders = Counter(inner.packed for inner in module.modules() if isinstance(inner, WeightHolder))
     families = defaultdict[object, dict[fx.Node, IntegerLinear]](dict)
     for node in module.graph.nodes:
         layer = module.get_submodule(node.target) if node.op == "call_module" else None
@@ -27,9 +27,9 @@ def join_siblings(module: fx.GraphModule) -> None:
 
 def _join(module: fx.GraphModule, family: dict[fx.Node, IntegerLinear]) -> None:
     (first, *others), layers = family, list(family.values())
-    widths = [own.out_features for own in layers]
+    widths = [layer.out_features for layer in layers]
     _stack(layers, "bias")
-    _stack([own.packed for own in layers], "codes", "scale", "zero_point")
+    _stack([layer.packed for layer in layers], "codes", "scale", "zero_point")
     layers[0].packed.shape = sum(widths), layers[0].in_features
     with module.graph.inserting_before(first):
         parts = module.graph.call_function(torch.split, (module.graph.node_copy(first), widths, -1))
@@ -45,4 +45,4 @@ def _stack(owners: list[Any], *names: str) -> None:
     """The first takes the rows of all."""
     for name in names:
         if getattr(owners[0], name) is not None:
-            setattr(owners[0], name, torch.cat([getattr(own, name) for own in owners]))
+            setattr(owners[0], name, torch.cat([getattr(owner, name) for owner in owners]))

@@ -1,5 +1,6 @@
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxq
-from fxq.backends.pytorch import onednn, operators
-from fxq.backends.pytorch.layers import Grid
+from fxq.backends.pytorch import BACKEND, onednn, operators
+from fxq.backends.pytorch.layers import Quantize
 from fxq.errors import SpeedWarning
 from fxq.numerics.formats import Format, quantize
 from fxq.numerics.quantizers import ActivationQuantizer
@@ -116,7 +117,7 @@ def test_an_activation_gets_the_codes_of_the_simulation(scale, zero_point, extre
     quantizer.scale, quantizer.zero_point = torch.tensor(scale), torch.tensor(float(zero_point))
     values = torch.cat([torch.arange(-300, 300, 0.5) * scale, torch.tensor(extremes)])
     expected = quantize(values, quantizer.scale, quantizer.zero_point, quantizer.format)
-    assert Grid(quantizer)(values).equal(expected.to(torch.uint8))
+    assert Quantize(quantizer)(values).equal(expected.to(torch.uint8))
 
 
 @pytest.mark.skipif(not onednn.HAS_ONEDNN, reason="needs an x86 processor")
@@ -172,6 +173,32 @@ def test_it_copies_compiles_exports_and_saves(build, shape, scheme, path):
     ):
         assert torch.equal(twin(x), expected)
     assert sqnr(quantized(x), torch.export.export(quantized, (x,)).module()(x)) > 100
+
+
+def test_a_file_of_format_4_gives_the_outputs_that_it_gave():
+    saved = Path(__file__).parents[2] / "saved"
+    recorded = safetensors.torch.load_file(saved / "converted_v4.safetensors")
+    assert sqnr(recorded["output"], fxq.load(saved / "converted_v4.fxq")(recorded["input"])) > 50
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_as_a_target_it_plans_its_kernels_and_writes_a_file_that_it_opens(path):
+    layers = {"a": nn.Conv2d(3, 8, 1), "b": nn.Conv2d(8, 8, 1), "c": nn.Conv2d(8, 4, 1)}
+    model = Lambda(lambda m, x: m.c((m.b(skip := m.a(x).relu()) + skip).relu()), **layers)
+    quantized = fxq.quantize(model, batches := images(), target=BACKEND, effort="fast")
+    kernels = [choice.kernel for choice in quantized.graph.plan.values()]
+    assert kernels == [*["int8 convolution"] * 3, *["int8 addition"] * 2, "int8 convolution to floats"]
+    BACKEND.write(quantized.graph, path)
+    [actual] = BACKEND.open(path)(batches[:1])
+    assert sqnr(quantized(batches[0]), actual) > 45 and sqnr(model(batches[0]), actual) > 25
+
+
+@pytest.mark.parametrize("scheme", ["w8a16", "w8a8-dynamic"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_convolutions_of_different_schemes_follow_each_other(scheme):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    quantized = fxq.quantize(model, batches := images(), overrides={"2": scheme}, effort="fast")
+    assert sqnr(quantized(batches[0]), quantized.convert()(batches[0])) > 50
 
 
 def test_a_state_dict_replaces_what_the_kernels_have_laid_out():

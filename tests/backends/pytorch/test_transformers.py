@@ -78,6 +78,24 @@ def test_a_convolutional_one_keeps_its_class_around_the_graph(path):
     assert sqnr(quantized(batches[0]).logits, converted(pixel_values=batches[0]).logits) > 45
 
 
+class WithClosure(transformers.PreTrainedModel):
+    config_class = transformers.BertConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(32, 32)
+        self.activated = lambda x: self.layer(x).relu()
+
+    def forward(self, x):
+        return self.activated(x)
+
+
+def test_a_closure_of_the_model_reaches_its_integer_layer():
+    model, x = WithClosure(transformers.BertConfig()).eval(), torch.randn(8, 32)
+    converted = fxq.quantize(model, [x], scheme="w8", effort="fast").convert()
+    assert sqnr(model(x), converted.activated(x)) > 30
+
+
 @pytest.mark.exhaustive
 def test_a_peft_model_quantizes_as_the_merged_one():
     adapted = peft.get_peft_model(tiny_decoder("llama"), peft.LoraConfig(r=4, init_lora_weights=False)).eval()
