@@ -67,16 +67,16 @@ class Deferred(Tensor):
         return self.load().clone() if self.nbytes <= _MOST_BYTES_KEPT else self._read(copy=not self._source.is_computed)
 
     def _read(self, *, copy: bool) -> Tensor:
-        while _kept and sum(own.nbytes for own in _kept.values()) + self.nbytes > _MOST_BYTES_TOGETHER:
+        while _kept and sum(tensor.nbytes for tensor in _kept.values()) + self.nbytes > _MOST_BYTES_TOGETHER:
             del _kept[next(iter(_kept))]
         if self.nbytes > _MOST_BYTES_KEPT:
             return_free_memory(beside=self)
         return self._source.read().to(self.device).to(self.dtype, copy=copy)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        twin = self.detach()
-        vars(twin).update(vars(self))
-        return twin.requires_grad_(self.requires_grad)
+        copied = self.detach()
+        vars(copied).update(vars(self))
+        return copied.requires_grad_(self.requires_grad)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"
@@ -87,7 +87,7 @@ def loaded(tensor: Tensor) -> Tensor:
 
 
 def has_deferred(module: torch.nn.Module) -> bool:
-    return any(isinstance(own, Deferred) for own in module.parameters())
+    return any(isinstance(parameter, Deferred) for parameter in module.parameters())
 
 
 def zeros_beside(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,10 +5,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -108,7 +109,7 @@ def callers() -> Iterator[tuple[str, int | None]]:
     """Files and lines from the caller outward. While `torch.compile` traces, those of the code that it reads."""
     # In PyTorch 2.11, `is_compiling` is false in a function that the compiler calls rather than reads.
     if _guards.CompileContext.try_get() and _guards.TracingContext.try_get() and not torch.compiler.is_exporting():
-        return ((own.filename, own.lineno) for own in reversed(_guards.TracingContext.extract_stack()))
+        return ((frame.filename, frame.lineno) for frame in reversed(_guards.TracingContext.extract_stack()))
     return ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
 
@@ -127,7 +128,7 @@ def recomputation(frame: FrameType) -> tuple[object, str] | None:
     if frame.f_code.co_filename != torch.utils.checkpoint.__file__:
         return None
     if (steps := frame.f_locals.get("gen")) is not None:
-        return (own, "recompute_fn") if (own := steps.gi_frame.f_locals.get("new_frame")) else None
+        return (checkpoint, "recompute_fn") if (checkpoint := steps.gi_frame.f_locals.get("new_frame")) else None
     return (frame.f_locals["ctx"], "run_function") if frame.f_code.co_name == "forward" else None
 
 
@@ -142,7 +143,7 @@ def may_be_recomputed() -> bool:
 
 def hooks_of(module: nn.Module) -> list[Any]:
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return [hook for own in kinds for hook in own.values()]
+    return [hook for hooks in kinds for hook in hooks.values()]
 
 
 def uncompiled(model: nn.Module) -> nn.Module | None:
@@ -157,14 +158,13 @@ def run_uncompiled(module: nn.Module) -> None:
         vars(module)["forward"] = inner
 
 
-@contextmanager
-def redirecting_calls(model: nn.Module, copy: nn.Module) -> Iterator[None]:
+def redirecting_calls(model: nn.Module, copy: nn.Module) -> AbstractContextManager[object]:
     """In this thread, code that reaches one of `model`'s modules, as through a global variable, gets its copy.
 
     A tracer replaces these two methods for the whole process. Other threads get the plain ones back.
     """
     copies = {id(old): new for old, new in zip(model.modules(), copy.modules(), strict=False)}
-    call, get, thread = nn.Module.__call__, nn.Module.__getattr__, threading.get_ident()
+    thread = threading.get_ident()
 
     def redirected(present: Any, plain: Any) -> Any:
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,12 +174,8 @@ def redirecting_calls(model: nn.Module, copy: nn.Module) -> Iterator[None]:
 
         return method
 
-    methods: Any = nn.Module
-    methods.__call__, methods.__getattr__ = redirected(call, _module_call), redirected(get, _module_getattr)
-    try:
-        yield
-    finally:
-        methods.__call__, methods.__getattr__ = call, get
+    call, get = redirected(nn.Module.__call__, _module_call), redirected(nn.Module.__getattr__, _module_getattr)
+    return patch.multiple(nn.Module, __call__=call, __getattr__=get)
 
 
 @cache
@@ -260,23 +256,18 @@ def may_steer_a_trace(guard: Any) -> bool:
 def deciding_tests(decide: Callable[[torch.SymBool | Tensor, FrameType], bool | None]) -> Iterator[None]:
     """`decide` gets what a trace tests for truth, with the frame that does. None leaves the outcome to the tracer."""
 
-    def replacing(original: Callable[[Any], bool]) -> Any:
+    def deciding(cls: Any) -> AbstractContextManager[object]:
+        original = cls.__bool__
+
         def decided(test: Any) -> bool:
             frame = sys._getframe(1)
             if frame.f_code is torch.SymInt.__bool__.__code__:
                 frame = sys._getframe(2)
             return original(test) if (outcome := decide(test, frame)) is None else outcome
 
-        return decided
+        return patch.object(cls, "__bool__", decided)
 
-    classes: tuple[Any, Any] = torch.SymBool, FakeTensor
-    with ExitStack() as restore:
-        for cls in classes:
-            if "__bool__" in vars(cls):
-                restore.callback(setattr, cls, "__bool__", cls.__bool__)
-            else:
-                restore.callback(delattr, cls, "__bool__")
-            cls.__bool__ = replacing(cls.__bool__)
+    with deciding(torch.SymBool), deciding(FakeTensor):
         yield
 
 
@@ -296,13 +287,12 @@ def nodes_at_fault(error: BaseException) -> list[fx.Node]:
     return found + nodes_at_fault(error.__cause__) if error.__cause__ else found
 
 
-@contextmanager
-def _counting_windows_without_branch() -> Iterator[None]:
+def _counting_windows_without_branch() -> AbstractContextManager[object]:
     """With `ceil_mode`, PyTorch asks whether the last window starts in the padding, and keeps the example's answer.
 
     PyTorch 2.11 also asks of every pool whether its stride divides the length.
     """
-    original, divide = _meta_registrations.pooling_output_shape_pad_lr, _meta_registrations.div_rtn
+    original = _meta_registrations.pooling_output_shape_pad_lr
 
     def count(length: int, taps: int, before: int, after: int, stride: int, gap: int, ceil_mode: bool) -> int:
         span = (taps - 1) * gap + 1
@@ -310,11 +300,7 @@ def _counting_windows_without_branch() -> Iterator[None]:
             after, ceil_mode = end_padding(span, stride, before), False
         return original(length, taps, before, after, stride, gap, ceil_mode)
 
-    _meta_registrations.pooling_output_shape_pad_lr, _meta_registrations.div_rtn = count, lambda x, y: x // y
-    try:
-        yield
-    finally:
-        _meta_registrations.pooling_output_shape_pad_lr, _meta_registrations.div_rtn = original, divide
+    return patch.multiple(_meta_registrations, pooling_output_shape_pad_lr=count, div_rtn=lambda x, y: x // y)
 
 
 @contextmanager

@@ -13,10 +13,10 @@ def _recurrent(steps: Tensor, state: Tensor | Sequence[Tensor], parameters: Sequ
     *_, bidirectional, batch_first = settings
     states = [state] if isinstance(state, Tensor) else state
     steps = steps.transpose(0, 1) if batch_first else steps
-    if steps.shape[2] != parameters[0].shape[1] or any(own.shape[1] != steps.shape[1] for own in states):
+    if steps.shape[2] != parameters[0].shape[1] or any(part.shape[1] != steps.shape[1] for part in states):
         raise ValueError("the input does not fit the weights or the state")
     outputs = steps.new_empty(*steps.shape[:2], states[0].shape[2] * (1 + bidirectional))
-    return outputs.transpose(0, 1) if batch_first else outputs, *(own.new_empty(own.shape) for own in states)
+    return outputs.transpose(0, 1) if batch_first else outputs, *(part.new_empty(part.shape) for part in states)
 
 
 def _istft(

@@ -28,9 +28,9 @@ from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
 from fxq.capture.encoders import zero_padded_positions
 from fxq.capture.experts import with_separate_experts
+from fxq.capture.outcomes import read_only_in_training
 from fxq.capture.pixels import EXTENSION, Pixels
 from fxq.capture.skeleton import Skeleton
-from fxq.capture.targets import read_only_in_training
 from fxq.capture.tracing import Model, binder_for, capture, unwrapped
 from fxq.errors import FxqError, check_choice
 from fxq.execution.executor import Observers

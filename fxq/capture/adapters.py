@@ -12,7 +12,7 @@ from fxq.errors import FxqError, first_line
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
-    return {path: own for path, own in model.named_modules() if _is_adapted(own)}
+    return {path: module for path, module in model.named_modules() if _is_adapted(module)}
 
 
 def merged(model: nn.Module) -> nn.Module:

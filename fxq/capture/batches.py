@@ -130,8 +130,7 @@ class Binder:
 
     def _fitting(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Without the entries that `forward` has no place for."""
-        parameters = self.parameters
-        declared = (*parameters.positional, *parameters.keyword_only)
+        parameters, declared = self.parameters, self.parameters.declared
         # While a tensor's parameter is still free, an unknown key may be meant for it, and is refused.
         is_full = all(name in kwargs or parameters.defaults.get(name) is not None for name in declared)
         unknown = set() if parameters.more_keywords else kwargs.keys() - declared
@@ -140,8 +139,7 @@ class Binder:
         return taken, {key: value for key, value in kwargs.items() if key not in spare}
 
     def _labels_among(self, arguments: Mapping[str, Any], *, are_named: bool) -> Collection[str]:
-        parameters = self.parameters
-        required = {*parameters.positional, *parameters.keyword_only} - parameters.defaults.keys()
+        parameters, required = self.parameters, self.parameters.required
         data = [name for name, value in arguments.items() if not isinstance(value, CONSTANT_TYPES)]
         suspects = [name for name in data[1:] if not (are_named and is_mask_name(name))]
         optional = [name for name in arguments if name not in required and name in (*suspects, *LABEL_KEYS)]

@@ -124,9 +124,9 @@ class Recording:
         return recorded
 
 
-def _restore_forward(module: nn.Module, own: object) -> None:
+def _restore_forward(module: nn.Module, previous: object) -> None:
     vars(module).pop("forward", None)
-    vars(module).update({} if own is None else {"forward": own})
+    vars(module).update({} if previous is None else {"forward": previous})
 
 
 class _Recorder(Watcher):
@@ -148,7 +148,7 @@ class _Recorder(Watcher):
         given, places = tensors_of((args, kwargs)), defaultdict[int, list[int]](list)
         for index, tensor in enumerate(given):
             places[id(tensor)].append(index)
-        call = Call([(type_of(given[own[0]]), own) for own in places.values()])
+        call = Call([(type_of(given[indexes[0]]), indexes) for indexes in places.values()])
         self.run.calls[function.__name__, self.place or place].append(call)
         self.recording.calls.append(call)
         with preserve_node_meta(), annotate({LABEL: len(self.recording.calls) - 1}):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxq._support.internals import tree_leaves
+from fxq.capture.calls import tensors_of
 
 _LAYER_FUNCTION = re.compile(r"conv|linear|matmul|mm$|einsum|attention_forward|lstm|gru|rnn")
 
@@ -52,12 +52,9 @@ class _Flow(TorchFunctionMode):
         self._mark(result, {self.inside.pop()})
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        sources, name = (
-            set[str]().union(*(self._sources.get(own, ()) for own in tensors)),
-            getattr(function, "__name__", ""),
-        )
-        if _LAYER_FUNCTION.search(name) and any(isinstance(own, nn.Parameter) and own.dim() > 1 for own in tensors):
+        tensors, name = tensors_of((args, kwargs)), getattr(function, "__name__", "")
+        sources = {source for tensor in tensors for source in self._sources.get(tensor, ())}
+        if _LAYER_FUNCTION.search(name) and any(isinstance(t, nn.Parameter) and t.dim() > 1 for t in tensors):
             self.starts = self.inside[:] if self.starts is None else self.starts
             self.followed |= sources - set(self.inside)
         result = function(*args, **kwargs or {})
@@ -65,6 +62,5 @@ class _Flow(TorchFunctionMode):
         return result
 
     def _mark(self, result: Any, sources: set[str]) -> None:
-        for leaf in tree_leaves(result) if sources else ():
-            if isinstance(leaf, Tensor):
-                self._sources[leaf] = sources | self._sources.get(leaf, set())
+        for tensor in tensors_of(result) if sources else ():
+            self._sources[tensor] = sources | self._sources.get(tensor, set())

@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from fxq._support.deferred import Deferred
 from fxq.capture.calls import with_forward
-from fxq.capture.copying import copy_of
+from fxq.capture.shallow import shallow_copy
 
 
 def with_separate_experts(model: nn.Module) -> nn.Module:
     """A copy that shares the model's tensors, if it has such stacks."""
     if not any(map(_is_stack, model.modules())):
         return model
-    separate_experts(twin := copy_of(model, {id(own): own for own in (*model.parameters(), *model.buffers())}))
-    return twin
+    separate_experts(copied := shallow_copy(model))
+    return copied
 
 
 def separate_experts(model: nn.Module) -> None:
@@ -25,8 +25,8 @@ def separate_experts(model: nn.Module) -> None:
             weights, biases = getattr(stack, name), getattr(stack, f"{name}_bias") if stack.has_bias else None
             layers = (_layer(weights, biases, index, stack.is_transposed) for index in range(len(weights)))
             stack.add_module(role, nn.ModuleList(layers))
-            for own in (name, f"{name}_bias")[: 1 + stack.has_bias]:
-                delattr(stack, own)
+            for attribute in (name, f"{name}_bias")[: 1 + stack.has_bias]:
+                delattr(stack, attribute)
         stack.forward = with_forward(stack, _forward)
 
 

@@ -48,7 +48,7 @@ def export(module: nn.Module, tensors: Sequence[Tensor], axes: Sequence[Mapping[
     """Capture `module(*tensors)`. Call it under `quiet_tracing`."""
     # Copies, since export takes one tensor given twice for one input, and a view for its base.
     examples = tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
-    dynamic = tuple(dict.fromkeys(own, Dim.AUTO) for own in axes)
+    dynamic = tuple(dict.fromkeys(of_input, Dim.AUTO) for of_input in axes)
     program = torch.export.export(module, examples, dynamic_shapes=(dynamic,), strict=False)
     for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
         if spec.target and node.users and isinstance(stored := node.meta["val"], Tensor):

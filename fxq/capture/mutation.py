@@ -22,10 +22,10 @@ def make_pure(module: fx.GraphModule) -> bool:
             if node.target is torch.ops.aten.embedding_renorm_.default:
                 _renorm_a_copy(node)
             if isinstance(node.target, OpOverload) and internals.schema_of(node.target).is_mutable:
-                twin = _pure_twin(node.target)
-                if twin is None or not _write_is_private(node):
+                pure = _pure_overload(node.target)
+                if pure is None or not _write_is_private(node):
                     return False
-                node.target = twin
+                node.target = pure
     return True
 
 
@@ -39,7 +39,7 @@ def _renorm_a_copy(write: fx.Node) -> None:
         table.replace_all_uses_with(write, lambda user: user > write)
 
 
-def _pure_twin(target: OpOverload) -> OpOverload | None:
+def _pure_overload(target: OpOverload) -> OpOverload | None:
     def arguments(overload: OpOverload) -> list[tuple[str, str]]:
         return [(parameter.name, str(parameter.type)) for parameter in schema.parameters(overload)]
 
@@ -47,7 +47,7 @@ def _pure_twin(target: OpOverload) -> OpOverload | None:
     if not name.endswith("_") or name == "copy_":
         return None
     try:
-        return next((twin for twin in operators.overloads(name[:-1]) if arguments(twin) == arguments(target)), None)
+        return next((pure for pure in operators.overloads(name[:-1]) if arguments(pure) == arguments(target)), None)
     except FxqError:
         return None
 

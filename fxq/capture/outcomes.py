@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxq.capture.calls import tensors_of
 from fxq.capture.trial import Trial, keeping_random_state, tensors_within
+from fxq.ir.graph import Graph
 from fxq.ir.signature import Parameters
 
 
@@ -36,6 +37,17 @@ def outcome_of(
     reading.note(tensors)
     given = parameters.bind(*trial.arguments)
     return Outcome(tensors, {name for name, value in given.items() if reading.has_seen(value)})
+
+
+def read_only_in_training(model: object, parameters: Parameters, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """Such as a detector's targets."""
+    names = {name for name, value in arguments.items() if tensors_of(value)}
+    if not isinstance(model, nn.Module) or isinstance(model, Graph) or len(names) < 2:
+        return ()
+    if not (deployed := outcome_of(model, parameters, arguments)) or deployed.read == names:
+        return ()
+    trained = outcome_of(model, parameters, arguments, training=True)
+    return tuple(name for name in arguments if name in (trained.read if trained else names) - deployed.read)
 
 
 class _Reading(TorchFunctionMode):

@@ -4,8 +4,8 @@ A recurrent layer runs on the padded steps instead, one direction at a time. The
 and the packed rows are computed only for a model that reads them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,21 +22,12 @@ from fxq.errors import FxqError
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
-@contextmanager
-def unpacking_sequences(model: nn.Module) -> Iterator[None]:
-    """Trace `model` inside this."""
+def unpacking_sequences(model: nn.Module) -> AbstractContextManager[object]:
+    """Trace `model`, which must be a copy, inside this."""
     layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-    if not layers:  # the mode would cost time at every call
-        yield
-        return
     for layer in layers:
         vars(layer)["check_forward_args"] = partial(_check_unless_packed, layer.check_forward_args)
-    try:
-        with _Unpacking():
-            yield
-    finally:
-        for layer in layers:
-            del vars(layer)["check_forward_args"]
+    return _Unpacking() if layers else nullcontext()  # the mode costs time at every call
 
 
 def _check_unless_packed(check: Callable[..., None], steps: Tensor, state: Any, batch_sizes: Tensor | None) -> None:
@@ -111,9 +102,10 @@ class _Unpacking(TorchFunctionMode):
         for layer in range(layers):
             steps = F.dropout(steps, dropout, training) if layer and dropout else steps
             outputs = []
-            for backward, own in enumerate(range(layer * directions, (layer + 1) * directions)):
-                read, weights = layout.reversed(steps) if backward else steps, parameters[own * each : (own + 1) * each]
-                first = [initial[own : own + 1] for initial in states]
+            for backward, index in enumerate(range(layer * directions, (layer + 1) * directions)):
+                read = layout.reversed(steps) if backward else steps
+                weights = parameters[index * each : (index + 1) * each]
+                first = [initial[index : index + 1] for initial in states]
                 start = first if func is torch.lstm else first[0]
                 hidden = func(read, start, weights, has_biases, 1, 0.0, training, False, False)[0]
                 cell = [_last_cell(read, hidden, first, weights, layout)] if func is torch.lstm else []

@@ -27,7 +27,7 @@ class Pixels:
     @staticmethod
     def of(pair: Sequence[Any]) -> "Pixels":
         try:
-            mean, std = (tuple(torch.as_tensor(own, dtype=torch.float64).flatten().tolist()) for own in pair)
+            mean, std = (tuple(torch.as_tensor(values, dtype=torch.float64).flatten().tolist()) for values in pair)
             if mean and std and all(map(math.isfinite, mean + std)) and min(std) > 0:
                 return Pixels(mean, std)
         except (TypeError, ValueError, RuntimeError):

@@ -1,11 +1,10 @@
 """Which commit on the Hub a transformers model was loaded from, and that commit's files."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 
@@ -64,20 +63,10 @@ def _weight_files(snapshot: Path) -> list[Path]:
 
 def _distance(snapshot: Path, weights: Mapping[str, Tensor], prefix: str) -> float:
     """Of their first rows, which also stay in place when a table of embeddings is resized."""
-    names = {spelling: name for name in weights for spelling in (name, f"{prefix}.{name}")}
-    gaps = []
+    load_state_dict, gaps = require("transformers.modeling_utils", "transformers").load_state_dict, list[float]()
     for file in _weight_files(snapshot):
-        for name, stored in _tensors_in(file, names):
-            old, new = (torch.atleast_2d(tensor)[0].to("cpu", torch.float32) for tensor in (stored, weights[name]))
-            gaps += [float((old - new).abs().mean())] if old.shape == new.shape else []
+        for key, stored in load_state_dict(str(file)).items():  # mapped, so only what is compared is read
+            if (weight := weights.get(key.removeprefix(f"{prefix}."))) is not None:
+                old, new = (torch.atleast_2d(tensor)[0].to("cpu", torch.float32) for tensor in (stored, weight))
+                gaps += [float((old - new).abs().mean())] if old.shape == new.shape else []
     return math.fsum(gaps) / len(gaps) if gaps else math.inf
-
-
-def _tensors_in(file: Path, names: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
-    """`names` maps those in the file to those to give."""
-    if file.suffix == ".bin":
-        stored = torch.load(file, map_location="cpu", weights_only=True)
-        yield from ((names[key], stored[key]) for key in names.keys() & stored.keys())
-    else:
-        with safetensors.safe_open(file, "pt") as opened:
-            yield from ((names[key], opened.get_tensor(key)) for key in names.keys() & set(opened.keys()))

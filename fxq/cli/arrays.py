@@ -51,8 +51,7 @@ def _inputs_among(path: Path, stored: Mapping[str, Any], parameters: Parameters)
     """The names of the model's inputs, and whether they are those of its parameters."""
     if len(names := list(stored)) == 1:
         return names, False
-    required = _required(parameters)
-    declared = {*parameters.positional, *parameters.keyword_only} - (set(LABEL_KEYS) - required)
+    declared = parameters.declared - (set(LABEL_KEYS) - parameters.required)
     inputs = [name for name in names if name in declared or not _is_target(name)]
     if _are_unnamed(inputs):
         return _leading(path, stored, inputs, parameters), False
@@ -64,7 +63,7 @@ def _inputs_among(path: Path, stored: Mapping[str, Any], parameters: Parameters)
         inputs = [name for name in inputs if not _is_target(name)]
         if len(inputs) > 1 and len(declared) == 1:
             inputs = [name for name in inputs if _array(path, stored, name).ndim > 1]  # not classes, or file names
-        if len(inputs) == 1 and len(required) <= 1:
+        if len(inputs) == 1 and len(parameters.required) <= 1:
             return inputs, False
     raise FxqError(
         f"Cannot tell how {named('array', names)} of {path} go to forward{parameters}. Name the inputs with --column, "
@@ -85,14 +84,10 @@ def _leading(path: Path, stored: Mapping[str, Any], names: list[str], parameters
 
 
 def _fit_by_name(names: Sequence[str], parameters: Parameters) -> bool:
-    if required := _required(parameters):
+    if required := parameters.required:
         return required <= set(names)
-    declared = {*parameters.positional, *parameters.keyword_only}
+    declared = parameters.declared
     return any(name in declared and not _is_target(name) for name in names) if declared else parameters.more_keywords
-
-
-def _required(parameters: Parameters) -> set[str]:
-    return {*parameters.positional, *parameters.keyword_only} - parameters.defaults.keys()
 
 
 def _are_unnamed(names: Sequence[str]) -> bool:

@@ -23,27 +23,24 @@ def defer_weights(model: Any, folder: Path, device: torch.device) -> None:
     for file in sorted(folder.glob("*.safetensors")):
         with safetensors.safe_open(file, "pt") as opened:
             files |= dict.fromkeys(opened.keys(), file)
-    replaced: dict[int, nn.Parameter] = {}
-    originals = list(model.named_parameters(remove_duplicate=False))
-    for path, old in originals:
-        if id(old) not in replaced:
-            keys = (key for key in (path, path.partition(".")[2], f"{model.base_model_prefix}.{path}") if key in files)
-            readers = (functools.partial(_read, files[key], key) for key in keys)
-            if old.numel() < _SMALLEST_DEFERRED or not old.is_floating_point():
-                new = old.detach().to(device, torch.float32 if old.is_floating_point() else None, copy=True)
-            else:
-                read = next((own for own in readers if _is_same(own(), old)), old.detach)
-                new = Deferred.of(read, old.shape, torch.float32, device)
-            replaced[id(old)] = nn.Parameter(new, old.requires_grad)
+
+    def converted(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, torch.float32 if tensor.is_floating_point() else None, copy=True)
+
+    def deferred(path: str, weight: Tensor) -> Tensor:
+        keys = (key for key in (path, path.partition(".")[2], f"{model.base_model_prefix}.{path}") if key in files)
+        readers = (functools.partial(_read, files[key], key) for key in keys)
+        read = next((reader for reader in readers if _is_same(reader(), weight)), weight.detach)
+        return Deferred.of(read, weight.shape, torch.float32, device)
+
+    replacements = {buffer: converted(buffer) for buffer in model.buffers()}
+    for path, weight in model.named_parameters():
+        is_large = weight.numel() >= _SMALLEST_DEFERRED and weight.is_floating_point()
+        new = deferred(path, weight) if is_large else converted(weight)
+        replacements[weight] = nn.Parameter(new, weight.requires_grad)
+    for path, old in [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]:
         owner, _, name = path.rpartition(".")
-        setattr(model.get_submodule(owner), name, replaced[id(old)])
-    for path, old in list(model.named_buffers(remove_duplicate=False)):
-        owner, _, name = path.rpartition(".")
-        setattr(
-            model.get_submodule(owner),
-            name,
-            old.to(device, torch.float32 if old.is_floating_point() else None, copy=True),
-        )
+        setattr(model.get_submodule(owner), name, replacements[old])
 
 
 def _read(file: Path, key: str) -> Tensor:
@@ -56,7 +53,5 @@ def _is_same(stored: Tensor, loaded: Tensor) -> bool:
     """Judged by the two ends, so that little of the file is touched."""
     if stored.shape != loaded.shape or not loaded.is_contiguous():
         return False
-    first, second = (
-        torch.cat([own.view(-1)[:_COMPARED], own.view(-1)[-_COMPARED:]]) for own in (stored, loaded.detach())
-    )
+    first, second = (torch.cat([t.view(-1)[:_COMPARED], t.view(-1)[-_COMPARED:]]) for t in (stored, loaded.detach()))
     return first.to(second).equal(second)

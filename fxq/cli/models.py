@@ -128,9 +128,11 @@ def _from_timm(name: str) -> Source:
 
 def _from_transformers(name: str, device: str | None) -> Source:
     pretrained = Pretrained(name, device)
-    ways: dict[str | None, dict[str, Any]] = {
-        "images": {"from_images": pretrained.from_images},
-        "text": {"from_texts": pretrained.from_texts},
-        "sound": {"from_sounds": pretrained.from_sounds},
-    }
-    return Source(pretrained.model, **ways.get(pretrained.reads, {}))
+    match pretrained.model.main_input_name:
+        case "input_ids":
+            return Source(pretrained.model, from_texts=pretrained.from_texts)
+        case "pixel_values":
+            return Source(pretrained.model, from_images=pretrained.from_images)
+        case "input_features" | "input_values":
+            return Source(pretrained.model, from_sounds=pretrained.from_sounds)
+    return Source(pretrained.model)

@@ -1,6 +1,7 @@
 """A transformers model, with the ways to turn data into its batches."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,10 @@ from fxq.errors import FxqError, first_line
 
 _MOST_GENERATED = 48
 _MOST_WEIGHTS_IN_MEMORY = 400_000_000
-_AUDIO_INPUTS = ("input_features", "input_values")
 
 
 class Pretrained:
-    """It `reads` "text", "images", "sound" or None. A large model that generates leaves its weights in their files."""
+    """A large model that generates leaves its weights in their files."""
 
     def __init__(self, name: str, device: str | None) -> None:
         self._name, self._library = name, require("transformers", "transformers")
@@ -36,9 +36,7 @@ class Pretrained:
         if is_large:
             folder = Path(self._library.utils.cached_file(name, "config.json")).parent
             defer_weights(self.model, folder, torch.device(device or "cpu"))
-        kinds = {"input_ids": "text", "pixel_values": "images"} | dict.fromkeys(_AUDIO_INPUTS, "sound")
-        self.reads = kinds.get(self.model.main_input_name)
-        self._processors: dict[str, Any] = {}
+        self._processor = functools.cache(self._load_processor)
 
     def from_images(self, images: list[Any]) -> Any:
         return self._with_answers(self._processor("AutoImageProcessor")(images, return_tensors="pt"))
@@ -47,9 +45,8 @@ class Pretrained:
         extractor = self._processor("AutoFeatureExtractor")
         sounds = [read_audio(file, extractor.sampling_rate) for file in files]
         padding = {} if hasattr(extractor, "n_samples") else {"padding": True}  # one with a fixed length pads to that
-        return self._with_answers(
-            extractor(sounds, sampling_rate=extractor.sampling_rate, return_tensors="pt", **padding)
-        )
+        features = extractor(sounds, sampling_rate=extractor.sampling_rate, return_tensors="pt", **padding)
+        return self._with_answers(features)
 
     def from_texts(self, path: Path, columns: Sequence[str], samples: int, batch_size: int) -> Reading:
         tokenizer, generates = self._processor("AutoTokenizer"), self.model.can_generate()
@@ -76,14 +73,10 @@ class Pretrained:
         )
         return {**batch, "decoder_input_ids": made["sequences"]}
 
-    def _processor(self, kind: str) -> Any:
-        if kind not in self._processors:
-            try:
-                self._processors[kind] = getattr(self._library, kind).from_pretrained(
-                    self._name, trust_remote_code=False
-                )
-            except (OSError, ValueError, ImportError) as error:
-                raise FxqError(
-                    f"hf:{self._name} has no {kind}: {first_line(error)}. Give its inputs as an .npz file."
-                ) from error
-        return self._processors[kind]
+    def _load_processor(self, kind: str) -> Any:
+        try:
+            return getattr(self._library, kind).from_pretrained(self._name, trust_remote_code=False)
+        except (OSError, ValueError, ImportError) as error:
+            raise FxqError(
+                f"hf:{self._name} has no {kind}: {first_line(error)}. Give its inputs as an .npz file."
+            ) from error

@@ -37,8 +37,8 @@ def blocks_of(graph: Graph) -> list[Block]:
         block.layers += (quantized := [layer for layer in layers if layer.weight_quantizer])
         stored.clear()
         if is_late or quantized:
-            unread |= {own: set(own.consumers) for own in op.outputs if own.is_tensor and own.dtype.is_floating_point}
-        unread = {own: readers - {op} for own, readers in unread.items() if readers - {op} or own.is_output}
+            unread |= {out: set(out.consumers) for out in op.outputs if out.is_tensor and out.dtype.is_floating_point}
+        unread = {value: readers - {op} for value, readers in unread.items() if readers - {op} or value.is_output}
     blocks[-1].outputs = _comparable(unread)
     return blocks
 

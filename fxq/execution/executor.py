@@ -159,10 +159,10 @@ def together(*several: Observers) -> Observers:
     """All of them, for one run."""
 
     def each(variable: Variable) -> Observer:
-        chosen = [own[variable] for own in several if variable in own]
+        chosen = [observers[variable] for observers in several if variable in observers]
         return lambda values, feed: [observer(values, feed) for observer in chosen]
 
-    return {variable: each(variable) for own in several for variable in own}
+    return {variable: each(variable) for observers in several for variable in observers}
 
 
 @contextmanager
@@ -183,7 +183,7 @@ def steps_of(graph: Graph) -> list[Operation]:
     steps: dict[Operation, None] = {}
     for op in graph.operations.values():
         if not is_stored(op) or any(output.is_output for output in op.outputs):
-            stored = {own for parent in op.parents if is_stored(parent) for own in (*parent.upstream(), parent)}
+            stored = {step for parent in op.parents if is_stored(parent) for step in (*parent.upstream(), parent)}
             steps |= dict.fromkeys([*sorted(stored), op])
     return list(steps)
 

@@ -53,10 +53,10 @@ class Frontier:
 
     def fork(self, quantized: Set[nn.Module]) -> "Frontier":
         """Goes on from here by itself, with only these quantizers acting."""
-        twin = copy.copy(self)
-        twin.executor, twin.values = copy.copy(self.executor), [Values(values) for values in self.values]
-        twin.executor.quantized = quantized
-        return twin
+        fork = copy.copy(self)
+        fork.executor, fork.values = copy.copy(self.executor), [Values(values) for values in self.values]
+        fork.executor.quantized = quantized
+        return fork
 
     def _run(self, stop: int, observers: Observers) -> None:
         steps, every = self.executor.steps[self._done : stop], together(self._observers, observers)

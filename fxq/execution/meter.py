@@ -46,7 +46,7 @@ class ErrorMeter:
         totals, chosen = torch.stack(self._batches).sum(0), self._chosen_rows
         totals, (rows, lost) = (reduced(totals), reduced(chosen)) if of_all_ranks else (totals, chosen)
         signal, noise, power, count = totals.sum(0).tolist()
-        shares = [own_noise / own_signal for own_signal, own_noise, *_ in totals.tolist() if own_signal]
+        shares = (totals[:, 1] / totals[:, 0])[totals[:, 0] != 0].tolist()
         cosine = (signal + power - noise) / 2 / math.sqrt(signal * power) if signal * power else float(signal == power)
         share = sum(shares) / len(shares) if shares else float(bool(power))
         return Error(decibels(share + float(lost / rows.clamp(min=1)) ** 2), min(cosine, 1.0), noise / max(count, 1))
@@ -61,13 +61,11 @@ def decibels(share: float) -> float:
 
 def counted_outputs(graph: Graph, outputs: Sequence[Any]) -> list[tuple[str, Variable, Any]]:
     """Those that the user named; or else the float ones or, if there are none, all tensors. Each with its value."""
-    tensors = [(name, v, own) for (name, v), own in zip(graph.outputs.items(), outputs, strict=True) if v.is_tensor]
+    entries = zip(graph.outputs, graph.outputs.values(), outputs, strict=True)
+    tensors = [entry for entry in entries if entry[1].is_tensor]
     named = [entry for entry in tensors if entry[0] in graph._counted_outputs]
-    return (
-        named
-        or [entry for entry in tensors if entry[1].dtype.is_floating_point or entry[1].dtype.is_complex]
-        or tensors
-    )
+    floats = [entry for entry in tensors if entry[1].dtype.is_floating_point or entry[1].dtype.is_complex]
+    return named or floats or tensors
 
 
 def compared(graph: Graph, outputs: Sequence[Any], feed: Feed) -> list[Tensor]:
@@ -107,5 +105,5 @@ def _powers(reference: Tensor, actual: Tensor) -> Tensor:
     if reference.shape != actual.shape:  # the size depends on data, as after a threshold: all is noise
         reference, actual = torch.cat([reference, torch.zeros_like(actual)]), torch.cat([reference * 0, actual])
     is_finite = reference.isfinite()
-    signal, own = reference.where(is_finite, 0), actual.where(is_finite, 0)
-    return torch.stack([*(values @ values for values in (signal, signal - own, own)), is_finite.sum().double()])
+    signal, found = reference.where(is_finite, 0), actual.where(is_finite, 0)
+    return torch.stack([*(values @ values for values in (signal, signal - found, found)), is_finite.sum().double()])

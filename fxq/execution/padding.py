@@ -55,7 +55,7 @@ def _tried(graph: Graph, inputs: Sequence[Tensor], mask: int, masks: Sequence[in
 
     owners: dict[bool, list[int]] = {True: [], False: []}
     # What is the same throughout, such as one type for all tokens, goes with whatever it is added to.
-    varied = [i for i, own in enumerate(inputs) if i not in masks and own.dim() > 1 and len(own.unique()) > 1]
+    varied = [i for i, t in enumerate(inputs) if i not in masks and t.dim() > 1 and len(t.unique()) > 1]
     for index in (index for index in varied if inputs[index].shape[:2] == is_set.shape):
         if (if_set := reach(index, is_set)) != (if_clear := reach(index, ~is_set)):
             owners[if_clear < if_set].append(index)

@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxq.errors import FxqError
 from fxq.ir import storage, wiring
 from fxq.ir.graph import Graph
 from fxq.ir.types import TensorType, Type
+from fxq.ir.views import Variable
 
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
 
@@ -26,14 +27,11 @@ def compute_in_float32(graph: Graph) -> None:
     outputs = [(variable, variable.dtype) for variable in graph.outputs.values()]
     for inner in storage.graph_modules(graph.module):
         for node in inner.graph.nodes:
-            if (
-                node.op == "get_attr"
-                and getattr(old := storage.get(inner, node.target), "dtype", None) in _OTHER_FLOATS
-            ):
+            old = storage.get(inner, node.target) if node.op == "get_attr" else None
+            if isinstance(old, Tensor) and old.dtype in _OTHER_FLOATS:
                 new = old.detach().float()
-                storage.put(
-                    inner, node.target, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-                )
+                new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+                storage.put(inner, node.target, new)
             if node.op != "output":
                 node.meta["type"] = _retyped(node.meta["type"])
     storage.map_arguments(graph.module, _converted)
@@ -41,11 +39,7 @@ def compute_in_float32(graph: Graph) -> None:
         if kind.dtype in _OTHER_FLOATS:
             variable._node.meta["type"] = kind
             graph.insert_after(variable, "to", dtype=torch.float32)
-    results = [
-        graph.add_operation("to", [variable], dtype=dtype).output if variable.dtype != dtype else variable
-        for variable, dtype in outputs
-    ]
-    graph._rewire({graph.module.graph.output_node(): ((tuple(graph._unwrap(results)),), {})})
+    graph._set_outputs([_cast(variable, dtype) for variable, dtype in outputs])
 
 
 def with_float_interface(graph: Graph, dtype: torch.dtype) -> Graph:
@@ -53,16 +47,8 @@ def with_float_interface(graph: Graph, dtype: torch.dtype) -> Graph:
     if dtype not in (torch.float32, *_OTHER_FLOATS):
         raise FxqError(f"float_type is torch.float32, float16, bfloat16 or float64, not {dtype!r}.")
     graph, inputs = graph._fork(), []
-    results = list(graph.outputs.values())
-    for index, result in enumerate(results):
-        if result.is_tensor and result.dtype.is_floating_point and result.dtype != dtype:
-            if (cast := result.producer) and cast.type == "to" and cast.inputs[0].dtype == torch.float32:
-                result = cast.inputs[0]
-            results[index] = (
-                graph.add_operation("to", [result], dtype=dtype).output if result.dtype != dtype else result
-            )
     former = list(graph.outputs.values())
-    graph._rewire({graph.module.graph.output_node(): ((tuple(graph._unwrap(results)),), {})})
+    graph._set_outputs([_recast(output, dtype) for output in former])
     graph._erase_unused(former)
     for variable, described in zip(graph.inputs.values(), graph._signature.inputs, strict=True):
         if described.dtype.is_floating_point and described.dtype != dtype:
@@ -73,6 +59,18 @@ def with_float_interface(graph: Graph, dtype: torch.dtype) -> Graph:
         inputs.append(described)
     graph._signature = graph._signature.with_inputs(inputs)
     return graph
+
+
+def _cast(value: Variable, dtype: torch.dtype) -> Variable:
+    return value if value.dtype == dtype else value.graph.add_operation("to", [value], dtype=dtype).output
+
+
+def _recast(output: Variable, dtype: torch.dtype) -> Variable:
+    """If it is a float. A cast from float32 is replaced, so that nothing is rounded twice."""
+    if not output.is_tensor or not output.dtype.is_floating_point or output.dtype == dtype:
+        return output
+    is_cast = (cast := output.producer) and cast.type == "to" and cast.inputs[0].dtype == torch.float32
+    return _cast(cast.inputs[0] if cast and is_cast else output, dtype)
 
 
 def _retyped(kind: Type) -> Type:

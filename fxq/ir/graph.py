@@ -126,10 +126,10 @@ class Graph(nn.Module):
 
     def mark_output(self, variable: Variable, name: str = "") -> None:
         """Return `variable` too: at the end of a tuple, list or dict, or else paired with the present result."""
-        name, signature, output = name or variable.name, self._signature, self.module.graph.output_node()
+        name, signature = name or variable.name, self._signature
         if name in (*signature.output_names, *signature.result.keys):
             raise FxqError(f"The graph already has an output {name!r}. Give another name.")
-        self._rewire({output: (((*wiring.nodes_in((output.args, {})), self._unwrap(variable)),), {})})
+        self._set_outputs([*self.outputs.values(), variable])
         names = (*signature.output_names, name)
         self._signature = dataclasses.replace(signature, result=signature.result.with_leaf(name), output_names=names)
 
@@ -186,10 +186,10 @@ class Graph(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         state = {key: value for key, value in vars(self).items() if key != "_indexes"}
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        vars(twin).update(copy.deepcopy(state, memo))
-        twin._indexes = {}
-        return twin
+        copied = memo[id(self)] = type(self).__new__(type(self))
+        vars(copied).update(copy.deepcopy(state, memo))
+        copied._indexes = {}
+        return copied
 
     def __reduce__(self) -> tuple[Any, ...]:
         # fx pickles a graph as source code, which loses the types.
@@ -263,9 +263,11 @@ class Graph(nn.Module):
         self._changed()
         wiring.rewire(calls)
 
+    def _set_outputs(self, variables: Sequence[Variable]) -> None:
+        self._rewire({self.module.graph.output_node(): ((tuple(self._unwrap(variables)),), {})})
+
     def _replace_output(self, old: Variable, new: Variable) -> None:
-        results = tuple(self._unwrap([new if own == old else own for own in self.outputs.values()]))
-        self._rewire({self.module.graph.output_node(): ((results,), {})})
+        self._set_outputs([new if output == old else output for output in self.outputs.values()])
 
     def _erase_unused(self, views: Iterable[_View]) -> None:
         """Erase those that nothing reads, and all that only they read."""

@@ -18,7 +18,7 @@ TRANSPOSED_CONVOLUTIONS = ("conv_transpose1d", "conv_transpose2d", "conv_transpo
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 AVERAGE_POOLS = ("avg_pool2d", "adaptive_avg_pool2d")
 CLAMPS = ("relu", "clamp")
-# Every output element is an element of the first input, so what lay on a grid still does.
+# Every output element is an element of the first input, so it keeps that scale and zero point.
 PASSING = frozenset({
     "chunk", "flatten", "max_pool1d", "max_pool2d", "max_pool3d", "permute", "pixel_shuffle", "reshape", "select",
     "slice", "split", "split_with_sizes", "squeeze", "transpose", "unflatten", "unsqueeze", "upsample_nearest1d",
@@ -55,7 +55,7 @@ Role = Literal["float", "passing", "weighted"]
 @dataclass(frozen=True)
 class CustomOperator:
     role: Role
-    onnx: Callable[..., Any] | None  # fxq's own are respelled before they are translated
+    onnx: Callable[..., Any] | None  # fxq's own are decomposed before they are translated
 
 
 CUSTOM: dict[Any, CustomOperator] = {}

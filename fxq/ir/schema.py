@@ -61,10 +61,8 @@ def by_name(target: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
 
 def as_call(target: OpOverload, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The inverse of `by_name`."""
-    schema = parameters(target)
-    return tuple(named[p.name] for p in schema if not p.kwarg_only), {
-        p.name: named[p.name] for p in schema if p.kwarg_only
-    }
+    args = tuple(named[p.name] for p in parameters(target) if not p.kwarg_only)
+    return args, {p.name: named[p.name] for p in parameters(target) if p.kwarg_only}
 
 
 def coerce(target: OpOverload, name: str, value: object) -> Any:

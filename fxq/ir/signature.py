@@ -33,6 +33,14 @@ class Parameters:
     more_keywords: bool = False
     unread: tuple[str, ...] = ()  # those that only training reads. Whatever is given, they are None
 
+    @property
+    def declared(self) -> set[str]:
+        return {*self.positional, *self.keyword_only}
+
+    @property
+    def required(self) -> set[str]:
+        return self.declared - self.defaults.keys()
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument by name, in the order of the parameters."""
         names = [*self.positional, *(f"{self.more_positional}_{i}" for i in range(len(args) - len(self.positional)))]
@@ -78,6 +86,9 @@ class Input:
     shape: tuple[int, ...]
     dtype: torch.dtype
     axes: Mapping[int, str]
+
+    def differing_axes(self, tensor: Tensor) -> list[int]:
+        return [axis for axis, size in enumerate(tensor.shape[: len(self.shape)]) if size != self.shape[axis]]
 
     def __str__(self) -> str:
         return f"{self.name}[{', '.join(self.axes.get(axis, str(size)) for axis, size in enumerate(self.shape))}]"
@@ -141,14 +152,7 @@ class Signature:
                         f"{list(tensor.shape)}. Resize it or, if the model allows, free the axis with "
                         f"dynamic_shapes={{{expected.name!r}: {sorted({*expected.axes, axis})}}}."
                     )
-                    error.differing = {
-                        described.name: [
-                            a
-                            for a, pair in enumerate(zip(described.shape, t.shape, strict=False))
-                            if pair[0] != pair[1]
-                        ]
-                        for described, t in zip(self.inputs, tensors, strict=True)
-                    }
+                    error.differing = {i.name: i.differing_axes(t) for i, t in zip(self.inputs, tensors, strict=True)}
                     raise error
         _check_conditions(self.conditions, sizes)
 

@@ -37,7 +37,7 @@ class Origin(TypedDict, total=False):
     source: str
     fused: tuple[str, ...]  # what was folded into it, for reports
     decomposed: bool  # whether a rule made this layer of an operator that hid its weight
-    is_helper: bool  # whether an integer form added it, to scale each channel
+    is_helper: bool  # whether a decomposition added it, to scale each channel
     smooths: bool  # whether smoothing or equalization put it there
     parted_from: str  # for a table, the layer that it was tied to
     call: int  # which of the user's torch calls made it, if those were recorded
@@ -178,7 +178,7 @@ class Variable(_View):
 
     @property
     def quantizer(self) -> Quantizer | None:
-        """The quantizer on whose grid this lies, or None for a float value."""
+        """The quantizer whose scale and zero point this has, or None for a float value."""
         return site.quantizer if (site := site_of(self)) else None
 
     def __repr__(self) -> str:
@@ -332,17 +332,13 @@ class Operation(_View):
     def _arguments(self) -> dict[str, Any]:
         return schema.by_name(self._node.target, self._node.args, self._node.kwargs)
 
-    def _set_arguments(self, changes: Mapping[str, Any], *, infer: bool = True) -> None:
+    def _set_arguments(self, changes: Mapping[str, Any]) -> None:
         target = self._node.target
         if not isinstance(target, OpOverload):
             raise FxqError(f"{self.name!r} ({self.type}) has no named arguments. Set its inputs by port.")
         coerced = {name: schema.coerce(target, name, self.graph._unwrap(value)) for name, value in changes.items()}
         call = schema.as_call(target, self._arguments() | coerced)
-        if infer:
-            self.graph._rewire({self.graph._unwrap(self): call})
-        else:
-            self._node.args, self._node.kwargs = call
-            self.graph._changed()
+        self.graph._rewire({self.graph._unwrap(self): call})
 
     def __repr__(self) -> str:
         return f"<Operation {self.name}: {self.type}>"
@@ -390,7 +386,7 @@ class _UnknownAttributeError(FxqError, KeyError):
 
 
 def passes_scale(op: Operation) -> bool:
-    """Whether the outputs of `op` lie on the grid that its first input lies on."""
+    """Whether the outputs of `op` keep the scale and zero point of its first input."""
     if op.type == "pad":
         return op["mode"] != "constant" or not op["value"]
     custom = operators.CUSTOM.get(op._node.target)
@@ -398,7 +394,7 @@ def passes_scale(op: Operation) -> bool:
 
 
 def site_of(variable: Variable) -> Operation | None:
-    """The `quantize` operation on whose grid `variable` lies."""
+    """The `quantize` operation whose scale and zero point `variable` has."""
     while (producer := variable.producer) and passes_scale(producer):
         variable = producer.inputs[0]
     return producer if producer and producer.type == "quantize" else None

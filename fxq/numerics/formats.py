@@ -16,7 +16,7 @@ SMALLEST_SCALE = 2.0**-60
 
 @dataclass(frozen=True)
 class Format:
-    """A grid of numbers.
+    """How a tensor is quantized: the type of its codes, and how many of them share a scale.
 
     Attributes:
         bits: 2 to 16.
@@ -96,7 +96,7 @@ def quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) 
 
 
 def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
-    """`values` on the grid. Gradients pass straight through the rounding, to the scale too."""
+    """`values`, quantized and dequantized. Gradients pass straight through the rounding, to the scale too."""
     if torch.is_grad_enabled() and (values.requires_grad or scale.requires_grad):
         return _StraightThrough.apply(values, scale, zero_point, format)
     # Shifting the bounds, not the values, saves two passes.
@@ -116,10 +116,8 @@ class _StraightThrough(torch.autograd.Function):
         if format.symmetric:
             steps = steps.clamp_(format.lowest, format.highest)
         else:
-            steps, exact = (
-                steps.clamp_(format.lowest - zero_point, format.highest - zero_point),
-                exact.add_(zero_point),
-            )
+            steps = steps.clamp_(format.lowest - zero_point, format.highest - zero_point)
+            exact = exact.add_(zero_point)
         ctx.save_for_backward(exact, steps, zero_point)
         ctx.scale_shape, ctx.format = scale.shape, format
         return steps * scale

@@ -75,8 +75,8 @@ class DynamicQuantizer(Quantizer):
         if self.format.block is None:
             return fake_quantize(values, *fit_grid(self.format, *values.detach().aminmax()), self.format)
         blocks = in_blocks(values, self.format.block)
-        grid = fit_grid(self.format, blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True))
-        return fake_quantize(blocks, *grid, self.format).flatten(-2)[..., : values.shape[-1]]
+        fitted = fit_grid(self.format, blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True))
+        return fake_quantize(blocks, *fitted, self.format).flatten(-2)[..., : values.shape[-1]]
 
     def extra_repr(self) -> str:
         return str(self.format)
@@ -92,14 +92,14 @@ class WeightQuantizer(GridQuantizer):
     code_offsets: Tensor
 
     def __init__(self, format: Format, shape: tuple[int, ...], axis: int, paired: bool = False) -> None:
-        super().__init__(format, _grid_shape(format, shape, axis))
+        super().__init__(format, _scale_shape(format, shape, axis))
         self.axis, self.paired = axis, paired
         self.register_buffer("code_offsets", torch.zeros(shape, dtype=torch.int8))
         self._cached: tuple[list[Tensor], list[tuple[int, int]], Callable[[], Tensor | None]] | None = None
 
     def resize(self, weight: Tensor) -> None:
         """Serve a weight of another shape. Its range is still to be set."""
-        self.scale = weight.new_full(_grid_shape(self.format, weight.shape, self.axis), math.nan)
+        self.scale = weight.new_full(_scale_shape(self.format, weight.shape, self.axis), math.nan)
         self.zero_point, self.code_offsets = torch.zeros_like(self.scale), torch.zeros_like(weight, dtype=torch.int8)
 
     def grouped(self, weight: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class WeightQuantizer(GridQuantizer):
         if self.format.block:
             return in_blocks(weight, self.format.block).flatten(0, 1)
         rows = kernel_rows(weight.movedim(self.axis, 0))
-        if self.paired:  # sums that fit the grid before rounding stay within the limit after it
+        if self.paired:  # sums that fit the range before rounding stay within the limit after it
             rows = torch.cat([rows, pair_sums(rows)], dim=1)
         return rows.reshape(self.scale.numel(), -1)
 
@@ -127,9 +127,8 @@ class WeightQuantizer(GridQuantizer):
 
     def grid(self) -> tuple[Tensor, Tensor]:
         """Scales and zero points that broadcast against the weight."""
-        return spread(self.scale, self.format, self.code_offsets), spread(
-            self.zero_point, self.format, self.code_offsets
-        )
+        weight = self.code_offsets  # which has its shape
+        return spread(self.scale, self.format, weight), spread(self.zero_point, self.format, weight)
 
     def codes(self, weight: Tensor) -> Tensor:
         def chosen(values: Tensor, scale: Tensor, zero_point: Tensor, offsets: Tensor) -> Tensor:
@@ -181,12 +180,6 @@ class WeightQuantizer(GridQuantizer):
             state[f"{prefix}code_offsets"] = state.pop(f"{prefix}{EARLIER_OFFSETS}")
         super()._load_from_state_dict(state, prefix, *others)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._buffers = {
-            "code_offsets" if name == EARLIER_OFFSETS else name: buffer for name, buffer in self._buffers.items()
-        }
-
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached": None}
 
@@ -237,7 +230,7 @@ class BiasQuantizer(Quantizer):
         return "float32" if self.sources is None else f"int{self.bits}"
 
 
-def _grid_shape(format: Format, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+def _scale_shape(format: Format, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     groups = [size if dim == axis and format.granularity != "tensor" else 1 for dim, size in enumerate(shape)]
     if format.block:
         groups[1] = math.ceil(shape[1] / format.block)
@@ -249,14 +242,13 @@ def bias_scale(input_scale: Tensor, weight_scale: Tensor, channels: int) -> Tens
     return scales if len(scales) == 1 else scales.repeat(channels // len(scales))
 
 
-def spread(grid: Tensor, format: Format, weight: Tensor) -> Tensor:
+def spread(scales: Tensor, format: Format, weight: Tensor) -> Tensor:
     """Scales or zero points, repeated over their blocks so that they broadcast against `weight`."""
-    return grid if format.block is None else grid.repeat_interleave(format.block, 1)[:, : weight.shape[1]]
+    return scales if format.block is None else scales.repeat_interleave(format.block, 1)[:, : weight.shape[1]]
 
 
 def in_blocks(values: Tensor, block: int) -> Tensor:
     # Zero lies in every range, so padding a ragged last block with it changes no scale.
     spare = -values.shape[-1] % block
-    return (F.pad(values, (0, spare)) if spare else values).unflatten(
-        -1, (values.shape[-1] // block + bool(spare), block)
-    )
+    padded = F.pad(values, (0, spare)) if spare else values
+    return padded.unflatten(-1, (padded.shape[-1] // block, block))
