@@ -44,11 +44,13 @@ class Excerpt:
 def excerpt(graph: Graph, outputs: Sequence[Any], feed: Feed) -> Excerpt:
     views, samples = [], []
     for name, variable, values in counted_outputs(graph, outputs):
-        batch, chosen = feed.at(variable).to(values.device), chosen_rows(variable, values)
-        views.append(
-            _views(values, batch, classes(name, variable)[0]) if chosen is None else {-1: View(chosen, feed.weight)}
-        )
-        samples.append(_by_sample(values, batch) if chosen is None else None)
+        at_output, chosen = feed.at(variable).to(values.device), chosen_rows(variable, values)
+        if chosen is None:
+            views.append(_views(values, at_output, classes(name, variable)[0]))
+            samples.append(_by_sample(values, at_output))
+        else:
+            views.append({-1: View(chosen, feed.weight)})
+            samples.append(None)
     first = next((rows for tensor in feed.inputs if (rows := _by_sample(tensor, feed)) is not None), None)
     return Excerpt(views, samples, torch.ones(samples_in(feed)) if first is None else first.square().mean(1).sqrt())
 

@@ -1,4 +1,4 @@
-"""From batches to feeds, and cutting those to size."""
+"""Binding the user's batches to a graph's inputs, and cutting them to size."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -83,13 +83,13 @@ def _batch_axes(graph: Graph, feed: Feed) -> list[int | None] | None:
     """Of each input, or None if the samples cannot be parted."""
     described, count = graph._signature.inputs, samples_in(feed)
     if (
-        not (batch := described[0].axes.get(0))
+        not (first := described[0].axes.get(0))
         or reads_offsets(graph)
         or graph._derived(refers_to_rows, refers_to_rows)
     ):
         return None
     return [
-        next((axis for axis, name in d.axes.items() if name == batch or (axis == 0 and len(t) == count)), None)
+        next((axis for axis, name in d.axes.items() if name == first or (axis == 0 and len(t) == count)), None)
         for d, t in zip(described, feed.inputs, strict=True)
     ]
 
