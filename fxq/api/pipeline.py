@@ -34,12 +34,12 @@ from fxq.capture.skeleton import Skeleton
 from fxq.capture.tracing import Model, binder_for, capture, unwrapped
 from fxq.errors import FxqError, check_choice
 from fxq.execution.executor import Observers
-from fxq.execution.figures import OutputError
+from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.sample import pieces
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
-from fxq.passes.efforts import PASSES, TRAINABLE_PASSES, passes_of_effort, requested_passes, trainable_passes_of_effort
-from fxq.passes.protocol import Pass
+from fxq.passes.efforts import PASSES, TRAINABLE_PASSES, requested_passes, trainable_passes_of_effort
+from fxq.passes.protocol import Pass, is_narrow
 from fxq.passes.smoothquant import complete_smoothing
 from fxq.passes.trials import refine
 from fxq.planning.insertion import without_quantizers
@@ -192,7 +192,7 @@ def _run(
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
     planner, requested = recipe.planner, requested_passes(recipe.passes, PASSES)
-    passes = passes_of_effort(recipe.effort, recipe.ranges, recipe.steps, planner, recipe.overrides)
+    passes = recipe.effort_passes()
 
     def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
         graph = capture(model, arguments, recipe.dynamic_shapes, varying, may_switch_paths=True)
@@ -203,7 +203,13 @@ def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe
     graph, sample = _calibrated(placed, batches, bind, recipe, [*passes, *requested], keeps_unreached=False)
     skeleton = None if bind.pixels else Skeleton.of(model, graph, graph)
     of_capture = _checked(model, graph, sample)
-    errors = _refined(graph, sample, passes, requested, recipe)
+    errors = refine(graph, sample, passes, requested, headroom=recipe.widens_ranges)
+    # With fewer bits the user has asked for the error, and with passes of their own for just those.
+    if not (passes or requested or is_narrow(graph.modules())) and (worst := worst_of(errors)).is_far:
+        graph._notes.append(f"effort='fast' gave only {worst.worst_db:.1f} dB, so 'balanced' was used.")
+        recipe = dataclasses.replace(recipe, effort="balanced")
+        errors = refine(graph, sample, recipe.effort_passes(), (), headroom=recipe.widens_ranges)
+    errors = _finished(graph, sample, errors, recipe)
     warn_if_inaccurate(graph, sample, errors, recipe.effort)
     warn_if_no_faster(graph)
     quantized = QuantizedModel(graph)
@@ -232,7 +238,7 @@ def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe)
     graph, sample = _calibrated(placed, batches, bind, recipe, [*passes, *requested], keeps_unreached=True)
     teacher = without_quantizers(graph)
     _checked(preparation.model, graph, sample)
-    _refined(graph, sample, passes, requested, recipe)
+    _finished(graph, sample, refine(graph, sample, passes, requested, headroom=recipe.widens_ranges), recipe)
     if passes or requested:
         complete_smoothing(graph)
     return TrainableModel(preparation, graph, teacher, distributed=recipe.distributed)
@@ -276,15 +282,10 @@ def _checked(model: Model, graph: Graph, sample: Sample) -> list[OutputError]:
     return of_capture
 
 
-def _refined(
-    graph: Graph, sample: Sample, passes: Sequence[Pass], requested: Sequence[Pass], recipe: Recipe
-) -> list[OutputError]:
-    has_budget = recipe.min_sqnr is not None or recipe.metric is not None
-    # Headroom costs nothing when deployed, so a budget takes it before any layer is raised.
-    headroom = recipe.ranges is None and (recipe.effort != "fast" or has_budget)
-    errors = refine(graph, sample, passes, requested, headroom=headroom)
-    if has_budget:
-        budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop, headroom)
+def _finished(graph: Graph, sample: Sample, errors: list[OutputError], recipe: Recipe) -> list[OutputError]:
+    """Meet the budget, and keep a little input for the checks of export. Returns the errors as they then are."""
+    if recipe.has_budget:
+        budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop, recipe.widens_ranges)
         errors = meet_budget(graph, sample, budget, recipe.planner, recipe.overrides)
     graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample.typical[0], 2)).inputs]
     graph._extremes = [feed.to(torch.device("cpu")).inputs for feed in sample.extremes]

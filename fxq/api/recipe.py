@@ -16,7 +16,7 @@ from fxq.capture.batches import Select
 from fxq.capture.ends import BOTH_ENDS, Ends
 from fxq.capture.pixels import Pixels
 from fxq.errors import FxqError, check_choice, first_line
-from fxq.passes.efforts import EFFORTS, PASSES, requested_passes
+from fxq.passes.efforts import EFFORTS, PASSES, passes_of_effort, requested_passes
 from fxq.passes.protocol import Pass
 from fxq.planning.overrides import Overrides, parse_overrides
 from fxq.planning.planner import Planner
@@ -58,6 +58,18 @@ class Recipe:
     def planner(self) -> Planner:
         backend = backend_for(self.target)
         return Planner(backend, backend._scheme(self.scheme), self.ends, self.integer_outputs)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.min_sqnr is not None or self.metric is not None
+
+    @property
+    def widens_ranges(self) -> bool:
+        """Headroom costs nothing when deployed, so a budget takes it before any layer is raised."""
+        return self.ranges is None and (self.effort != "fast" or self.has_budget)
+
+    def effort_passes(self) -> list[Pass]:
+        return passes_of_effort(self.effort, self.ranges, self.steps, self.planner, self.overrides)
 
     def __post_init__(self) -> None:
         parse_overrides(self.overrides, self.planner.backend)

@@ -58,7 +58,7 @@ def coverable_range(site: Operation) -> tuple[float, float]:
     """A quantizer's range ends within these."""
     low, high = useful_range(site.output)
     # The kernel absorbs an equalized ReLU6 only if the range ends below the bound of every channel.
-    if (clamp := site.inputs[0].producer) and clamp.type == "clamp" and clamp._origin.get("smooths"):
+    if (clamp := site.inputs[0].producer) and clamp.type == "clamp" and clamp.name in site.graph._transforms:
         high = min(float(high), float(clamp["max"].value.amin()))
     return float(low.amin()) if isinstance(low, Tensor) else low, float(high)
 

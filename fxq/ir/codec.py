@@ -36,7 +36,7 @@ from fxq.numerics.quantizers import (
 # Their names and fields are part of the file format.
 _RECORDS = {cls.__name__: cls for cls in (Signature, Parameters, Input, Tree, TensorType, ScalarType, Format)}
 _SYMBOLS = {str(v): v for v in vars(torch).values() if type(v) in (torch.dtype, torch.layout, torch.memory_format)}
-_META_KEYS = ("type", "module", "source", "fused", "smooths", "is_helper")
+_META_KEYS = ("type", "module", "source", "fused", "is_helper")
 
 
 def encode(graph: Owner) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -69,11 +69,13 @@ def decode(
     graph._has_integer_outputs = bool(description.get("has_integer_outputs"))
     if len(graph.outputs) != len(signature.result.leaf_paths()) or len(graph.inputs) != len(signature.inputs):
         raise FxqError("its inputs and outputs do not match its signature")
-    graph._compiled()
     if "plan" in description:
         nodes = zip(description["nodes"], graph.module.graph.nodes, strict=True)
         names = {entry["name"]: node.name for entry, node in nodes}
-        graph._adopt(Plan.from_data(description["plan"], backend, names.__getitem__))
+        plan = Plan.from_data(description["plan"], backend, names.__getitem__)
+        graph._transforms = plan.transforms
+        graph._adopt(plan)
+    graph._compiled()
     return graph
 
 

@@ -17,7 +17,7 @@ from fxq._support.files import PathLike
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError
 from fxq.ir import archive, codec, factory, inspection, storage, sums, wiring
-from fxq.ir.plan import Plan
+from fxq.ir.plan import Plan, Transform
 from fxq.ir.signature import Input, Parameters, Signature
 from fxq.ir.trees import Tree
 from fxq.ir.types import type_of
@@ -50,6 +50,7 @@ class Graph(nn.Module):
         self._module_types: dict[str, list[str]] = {}  # for each of the user's modules, its class and bases
         self._notes: list[str] = []  # what the user should know of how the graph was made
         self._plan: Plan[Any] | None = None
+        self._transforms: dict[str, Transform] = {}  # by operation. They are in the weights, so every plan gets them
         self._counted_outputs: tuple[str, ...] = ()  # those that the user wants error measured on; by default, all
         self._has_integer_outputs = False  # whether a file gives the codes of the float ones
         self._sample: Any = None  # a little real input to check exports on. It is the user's data, and is never saved
@@ -218,11 +219,11 @@ class Graph(nn.Module):
             raise FxqError(f"{self.name} is on the meta device, so it has no values. Load or trace it again.")
 
     def _become(self, fork: Self) -> None:
-        self.module, self._notes, self._plan = fork.module, fork._notes, fork._plan
+        self.module, self._notes, self._plan, self._transforms = fork.module, fork._notes, fork._plan, fork._transforms
         self._changed()
 
     def _adopt(self, plan: Plan[Any] | None) -> None:
-        self._plan, self._is_plan_current = plan, True
+        self._plan, self._is_plan_current = plan and plan.with_transforms(self._transforms), True
 
     def _precision(self) -> AbstractContextManager[None]:
         """A simulation is true only in float32. Any other graph follows the caller's settings, as its model does."""

@@ -52,8 +52,8 @@ class Layer:
     @property
     def tied(self) -> list[Layer]:
         """The quantized layers that read its float weight, this one among them."""
-        readers = (own for site in self.weight.consumers for op in site.children for own in layers_of(op))
-        return [own for own in readers if own.weight == self.weight]
+        readers = (layer for site in self.weight.consumers for op in site.children for layer in layers_of(op))
+        return [layer for layer in readers if layer.weight == self.weight]
 
     @property
     def takes_bias(self) -> bool:
@@ -98,7 +98,7 @@ class Layer:
         """For each axis that a convolution slides along: its taps, stride, padding and dilation."""
         kernel = self.weight.shape[2:]
         settings = (self.op[name] for name in ("stride", "padding", "dilation"))
-        return list(zip(kernel, *(own * (len(kernel) // len(own)) for own in settings), strict=True))
+        return list(zip(kernel, *(sizes * (len(kernel) // len(sizes)) for sizes in settings), strict=True))
 
     @property
     def channel_axis(self) -> int:
@@ -126,7 +126,7 @@ def layers_of(op: Operation) -> list[Layer]:
         candidates = [Layer(op, "linear", 1)]
     elif op.type == "embedding":
         candidates = [Layer(op, "embedding", 0)]
-    elif op.type == "matmul" and not op._origin.get("smooths"):
+    elif op.type == "matmul" and not op._inserted:
         left, right = (len(variable.shape) for variable in op.inputs)
         candidates = [Layer(op, "matmul", 0, left - 2), Layer(op, "matmul", 1, right - 1)]
     elif op.type in operators.RECURRENT:
@@ -144,6 +144,22 @@ def layer_of(op: Operation | None) -> Layer | None:
 
 def all_layers(graph: Graph) -> list[Layer]:
     return [layer for op in graph.operations.values() for layer in layers_of(op)]
+
+
+def inserted_before(site: Operation | None) -> dict[str, Operation]:
+    """What transforms of channels put before a quantizer, in order and by type: "matmul", "sub" or "mul"."""
+    steps: dict[str, Operation] = {}
+    op = site.inputs[0].producer if site and site.quantizer else None
+    while op and op._inserted == "before":
+        steps, op = {op.type: op, **steps}, op.inputs[0].producer
+    return steps
+
+
+def inserted_after(layer: Layer) -> Operation | None:
+    """The multiplication that undoes the scaling of its output channels, or of a table's columns."""
+    op = layer.op.output.sole_consumer
+    op = op.output.sole_consumer if op and op.quantizer else op
+    return op if op and op._inserted == "after" else None
 
 
 def is_weight(variable: Variable) -> bool:

@@ -39,6 +39,22 @@ class Quantization:
         return None
 
 
+TransformKind = Literal["scale", "shift", "rotation", "copies"]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """An operation's part in the transforms of channels.
+
+    Attributes:
+        kinds: those that were folded into its constants, or the one that it was inserted for.
+        inserted: whether fxq put it before a layer's input, or after a layer's output. None for the model's own.
+    """
+
+    kinds: tuple[TransformKind, ...]
+    inserted: Literal["before", "after"] | None = None
+
+
 @dataclass(frozen=True)
 class Choice:
     """How an operation runs: on a kernel, or in float.
@@ -55,6 +71,7 @@ class Choice:
         saturates: whether pairs of weights may overflow, as `fxq.numerics.pairs` describes.
         writes_nodes: whether the kernel writes this operation's result with nodes of its own.
         pinned: whether it is float by decision, and so stays float whatever kernels there are.
+        transform: what the transforms of channels have done to it, or None.
     """
 
     operations: tuple[str, ...] = ()
@@ -68,6 +85,7 @@ class Choice:
     saturates: bool = False
     writes_nodes: bool = False
     pinned: bool = False
+    transform: Transform | None = None
 
     def __repr__(self) -> str:
         return self.kernel or f"float: {self.reason}"
@@ -99,6 +117,16 @@ class Plan(Mapping[str, Choice], Generic[B]):
         """The reason for each operation that is float by decision."""
         return {name: str(choice.reason) for name, choice in self.items() if choice.pinned}
 
+    @property
+    def transforms(self) -> dict[str, Transform]:
+        return {name: choice.transform for name, choice in self.items() if choice.transform}
+
+    def with_transforms(self, transforms: Mapping[str, Transform]) -> Plan[B]:
+        if self.transforms == transforms:
+            return self
+        choices = {name: dataclasses.replace(choice, transform=transforms.get(name)) for name, choice in self.items()}
+        return dataclasses.replace(self, choices=choices)
+
     def as_data(self) -> dict[str, Any]:
         """For JSON, without the back end. Each quantization stands once, and the choices hold its index."""
         table: dict[tuple[Any, ...], int] = {}
@@ -109,6 +137,7 @@ class Plan(Mapping[str, Choice], Generic[B]):
         choices = {
             name: {key: value for key, value in vars(choice).items() if value}
             | {"inputs": list(map(index, choice.inputs)), "output": index(choice.output)}
+            | ({"transform": dataclasses.astuple(choice.transform)} if choice.transform else {})
             for name, choice in self.items()
         }
         outputs = {name: index(used) for name, used in self.outputs.items()}
@@ -126,6 +155,7 @@ class Plan(Mapping[str, Choice], Generic[B]):
                 operations=tuple(map(renamed, fields["operations"])),
                 inputs=tuple(table[index] for index in fields["inputs"]),
                 output=table[fields["output"]],
+                transform=(saved := fields.get("transform")) and Transform(tuple(saved[0]), saved[1]),
             )
             for name, fields in data["choices"].items()
         }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypedDict, cast
+from typing import Any, Literal, Protocol, TypedDict, cast
 
 import torch
 from torch import fx
@@ -15,7 +15,7 @@ from fxq._support.internals import OpOverload
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError
 from fxq.ir import operators, schema, storage, wiring
-from fxq.ir.plan import Choice
+from fxq.ir.plan import Choice, Transform, TransformKind
 from fxq.ir.types import TensorType
 from fxq.numerics.quantizers import Quantizer
 
@@ -38,7 +38,6 @@ class Origin(TypedDict, total=False):
     fused: tuple[str, ...]  # what was folded into it, for reports
     decomposed: bool  # whether a rule made this layer of an operator that hid its weight
     is_helper: bool  # whether a decomposition added it, to scale each channel
-    smooths: bool  # whether smoothing or equalization put it there
     parted_from: str  # for a table, the layer that it was tied to
     call: int  # which of the user's torch calls made it, if those were recorded
 
@@ -298,6 +297,16 @@ class Operation(_View):
     def _choice(self) -> Choice:
         """Its entry in the plan as last drawn up. A pass reads this, so that its own edits cost no new plan."""
         return (self.graph._plan or {}).get(self.name, Choice())
+
+    @property
+    def _inserted(self) -> str | None:
+        """On which side of a layer a transform of channels has put it, if one did."""
+        return transform.inserted if (transform := self.graph._transforms.get(self.name)) else None
+
+    def _record(self, kind: TransformKind, inserted: Literal["before", "after"] | None = None) -> None:
+        earlier = self.graph._transforms.get(self.name, Transform(())).kinds
+        self.graph._transforms[self.name] = Transform(tuple(dict.fromkeys([*earlier, kind])), inserted)
+        self.graph._changed()
 
     @property
     def _is_helper(self) -> bool:

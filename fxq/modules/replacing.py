@@ -13,11 +13,9 @@ from fxq.capture.copying import copy_of
 from fxq.capture.skeleton import Skeleton, is_plain_layer
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers
+from fxq.ir.layers import Layer, all_layers, inserted_after, inserted_before
 from fxq.modules.fixed_types import FixedTypes
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.passes.output_scaling import shrinking_after
-from fxq.passes.smoothquant import smoothing_steps
 
 _STEP_NAMES = {"matmul": "turn", "sub": "centre", "mul": "factors"}
 
@@ -135,9 +133,9 @@ def _layer_for(layers: list[Layer], skeleton: Skeleton, make: LayerFactory) -> n
     has_one_scale = len(layers) == 1 or not isinstance(layer.input.quantizer, ActivationQuantizer)
     if not has_one_scale or (module := make.layer(layer)) is None:
         raise MisfitError(f"{layer.name} runs in several ways")
-    steps = smoothing_steps(layer.input.producer)
+    steps = inserted_before(layer.input.producer)
     vectors = {_STEP_NAMES[type]: step["other"].value for type, step in steps.items()}
-    if shrinking := shrinking_after(layer):
+    if shrinking := inserted_after(layer):
         vectors["gains"] = shrinking["other"].value
     if (gain := skeleton.tensors.get(f"gain/{layer.op.name}")) is not None:  # the model's own code applies it again
         if len(gain) != layer.channels:
@@ -159,7 +157,7 @@ class _Stored(nn.Module):
         super().__init__()
         self.source, self.shape = source, shape
         self.like = nn.Parameter(torch.empty(0, device=layer.op.graph.device), requires_grad=False)
-        shrinking = shrinking_after(layer)
+        shrinking = inserted_after(layer)
         self.register_buffer("gains", shrinking["other"].value.clone() if shrinking else None)
 
     def forward(self, indices: Tensor | None = None) -> Tensor:

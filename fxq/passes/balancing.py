@@ -25,8 +25,8 @@ class Balancing(Pass):
         """The variables to profile, each with its channel axis."""
 
     @abstractmethod
-    def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
-        """Returns whether anything changed. `channels` may be read by another pass after."""
+    def balance(self, graph: Graph, profiles: dict[Variable, Channels], samples: Samples) -> bool:
+        """Returns whether anything changed. `profiles` is kept up to date, for the next pass."""
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
         return self.balance(graph, self._profiler.profile(graph, samples._with_extremes), samples)
@@ -52,10 +52,10 @@ class Together(Balancing):
     def axes(self, graph: Graph) -> dict[Variable, int]:
         return {variable: axis for part in reversed(self._parts) for variable, axis in part.axes(graph).items()}
 
-    def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
+    def balance(self, graph: Graph, profiles: dict[Variable, Channels], samples: Samples) -> bool:
         for part in self._parts:
             graph._adopt(graph.plan)  # as the part before has left it
-            if part.balance(graph, channels, samples):
+            if part.balance(graph, profiles, samples):
                 self._active.append(part.name)
         if self._active and self._ranges not in (None, "minmax"):
             recalibrate(graph, samples._with_extremes, str(self._ranges))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fxq.calibration.calibrator import fit_weight
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation
 from fxq.numerics.formats import fit_grid
@@ -63,25 +62,25 @@ class Channels:
 
     def above(self, floor: Tensor | float) -> "Channels":
         floor = floor.flatten() if isinstance(floor, Tensor) else floor
-        lows, highs, mean = (own.clamp(min=floor) for own in (self.lows, self.highs, self.mean))
+        lows, highs, mean = (figure.clamp(min=floor) for figure in (self.lows, self.highs, self.mean))
         return Channels(lows, highs, mean, self.variance, self.activity, self.rows)
 
     def picked(self, indices: Tensor) -> "Channels":
         figures = self.lows, self.highs, self.mean, self.variance, self.activity
-        return Channels(*(own[..., indices] for own in figures), self.rows)  # type: ignore[call-arg,arg-type]
+        return Channels(*(figure[..., indices] for figure in figures), self.rows)  # type: ignore[call-arg,arg-type]
 
     def half(self, which: int) -> "Channels":
         """Of every other group."""
         groups = slice(which % len(self.lows), None, 2)
         return Channels(self.lows[groups], self.highs[groups], self.mean, self.variance, self.activity, self.rows)
 
-    def reach(self) -> Tensor:
+    def reach(self, least: float = _SMALLEST_REACH) -> Tensor:
         """How much of the tensor's range each channel needs, up to 1."""
         low, high = self.lows.amin(0), self.highs.amax(0)
         span = (high.amax() - low.amin()).clamp(min=torch.finfo(torch.float32).tiny)
         # A side that is short anyway, such as the negative one of a GELU, may grow a little.
         above, below = (end.amax().clamp(min=span / 4) for end in (high, -low))
-        return torch.maximum(high / above, -low / below).clamp(_SMALLEST_REACH, 1)
+        return torch.maximum(high / above, -low / below).clamp(least, 1)
 
 
 class Reader:
@@ -131,25 +130,3 @@ def is_private(layer: Layer | None) -> bool:
         for variable, read in ((layer.weight, layer.op["weight"]), (layer.bias, layer.op["bias"]))
         if variable
     )
-
-
-def scale_inputs(layer: Layer, factors: Tensor) -> None:
-    weight = layer.weight.value
-    by_output = factors.view(layer.groups, 1, -1).expand(-1, len(weight) // layer.groups, -1).flatten(0, 1)
-    layer.weight.value = weight * by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2))
-    fit_weight(layer, clip=False)
-
-
-def scale_outputs(layer: Layer, factors: Tensor) -> None:
-    layer.weight.value = layer.weight.value * factors.view(-1, *[1] * (len(layer.weight.shape) - 1))
-    if layer.bias:
-        layer.bias.value = layer.bias.value * factors
-    if quantizer := layer.bias_quantizer:
-        quantizer.correction = quantizer.correction * factors
-    fit_weight(layer, clip=False)
-
-
-def cover(site: Operation, channels: Channels) -> None:
-    """Set a quantizer's range to the extremes of `channels`."""
-    assert isinstance(site.quantizer, ActivationQuantizer)
-    site.quantizer.set_range(channels.lows.amin(), channels.highs.amax())

@@ -1,13 +1,8 @@
 """Cross-layer equalization (Nagel et al., "Data-Free Quantization", ICCV 2019), driven by activation ranges.
 
-The layers that write a channel stretch it to fill its quantizer's range, and the layers that read it shrink it back, at
+The layers that write a channel scale it to fill its quantizer's range, and the layers that read it scale it back, at
 no cost when run.
 """
-
-from collections.abc import Mapping
-
-import torch
-from torch import Tensor
 
 from fxq.calibration.calibrator import activation_sites, free_sites, make_room_for_biases
 from fxq.calibration.discarded import coverable_range, useful_range
@@ -16,10 +11,11 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.ir.views import Operation, Variable
 from fxq.passes.balancing import Balancing
-from fxq.passes.channels import Channels, is_uniform, scale_inputs, scale_outputs
+from fxq.passes.channels import Channels, is_uniform
 from fxq.passes.equalization_groups import Gate, Group, closed_groups, gates_of
 from fxq.passes.equalization_solver import solve
 from fxq.passes.protocol import Samples
+from fxq.passes.transforms import ChannelTransform, apply_transform
 
 
 class Equalization(Balancing):
@@ -34,26 +30,25 @@ class Equalization(Balancing):
     def axes(self, graph: Graph) -> dict[Variable, int]:
         return {site.output: axis for site, axis in _sites(_usable_groups(graph), gates_of(graph)).items()}
 
-    def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
-        """`channels` is kept up to date."""
+    def balance(self, graph: Graph, profiles: dict[Variable, Channels], samples: Samples) -> bool:
         if not (groups := _usable_groups(graph)):
             return False
         sites = _sites(groups, gates := gates_of(graph))
         for site in sites:
-            channels[site.output] = channels[site.output].above(useful_range(site.output)[0])
-        divisors, ranges = solve(groups, gates, channels, noise_gains(graph, samples, sites))
+            profiles[site.output] = profiles[site.output].above(useful_range(site.output)[0])
+        divisors, ranges = solve(groups, gates, profiles, noise_gains(graph, samples, sites))
+        writers = [*(layer.op for group in groups for layer in group.writers), *(gate.factor for gate in gates)]
         for group in groups:
-            _apply(group, divisors)
-        for gate in gates:
-            vector = gate.factor["other"]
-            vector.value = vector.value / divisors[gate.factor.output].view(vector.shape)
+            # No bound of a ReLU6 comes to lie below the old one, so the quantizer still absorbs it.
+            for clamp in (op for op in group.producers() if op.type == "clamp" and op["max"] is not None):
+                divisors[clamp.output] = divisors[clamp.output].view(-1, *[1] * (-1 - group.axes[clamp.output]))
+                writers.append(clamp)
+        readers = [layer for group in groups for layer in group.readers]
+        apply_transform(ChannelTransform(writers, readers, list(sites), divisors=divisors), profiles)
         for site, (low, high) in ranges.items():
-            channels[site.output] = seen = channels[site.output].mapped(divisors[site.output])
             if not self._clips:
-                low, high = (
-                    low.minimum(seen.lows.amin()),
-                    high.maximum(seen.highs.amax().clamp(max=coverable_range(site)[1])),
-                )
+                low = low.minimum((seen := profiles[site.output]).lows.amin())
+                high = high.maximum(seen.highs.amax().clamp(max=coverable_range(site)[1]))
             site._operator.set_range(low, high)
         make_room_for_biases(all_layers(graph))
         return True
@@ -69,19 +64,3 @@ def _usable_groups(graph: Graph) -> list[Group]:
     free = {site.output for site in free_sites(graph) if is_uniform(site)}
     bound = {site.output for site in activation_sites(graph)} - free
     return [group for group in closed_groups(graph) if bound.isdisjoint(group.axes) and not free.isdisjoint(group.axes)]
-
-
-def _apply(group: Group, of: Mapping[Variable, Tensor]) -> None:
-    for layer in group.writers:
-        scale_outputs(layer, 1 / of[layer.op.output])
-    for layer in group.readers:
-        scale_inputs(layer, of[layer.input])
-    for clamp in group.producers():
-        if clamp.type == "clamp" and clamp["max"] is not None:
-            # ReLU6 gets a bound for each channel. None lies below the old one, so the quantizer still absorbs it.
-            bounds = (clamp["max"] / of[clamp.output]).view(-1, *[1] * (-1 - group.axes[clamp.output]))
-            graph = clamp.graph
-            stretched = graph.add_operation("clamp", [clamp["self"], torch.zeros_like(bounds), bounds], name=clamp.name)
-            stretched._origin.update({"module": clamp.module, "source": clamp.source, "smooths": True})
-            graph.replace(clamp.output, stretched.output)
-            graph.remove(clamp)

@@ -11,14 +11,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fxq._support.deferred import transformed
-from fxq.calibration.calibrator import fit_weight
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import DynamicQuantizer
 from fxq.passes.channels import is_private
 from fxq.passes.protocol import Pass, Samples
+from fxq.passes.transforms import ChannelTransform, apply_transform
 
 
 @dataclass
@@ -38,24 +37,9 @@ class Rotation(Pass):
         table = next((layer for layer in all_layers(graph) if layer.kind == "embedding"), None)
         if table is None or (stream := _stream_from(table.op.output)) is None:
             return False
-        turn = _rotation(width := table.weight.shape[1], graph.device)
-        tables = {layer.weight for layer in stream.writers if layer.kind == "embedding"}
-        for weight in tables:
-            weight.value = transformed(weight.value, turn)
-        for layer in (own for own in stream.writers if own.weight not in tables):
-            layer.weight.value = transformed(layer.weight.value, lambda weight: turn(weight.T).T, axis=1)
-            if layer.bias:
-                layer.bias.value = turn(layer.bias.value[None])[0]
-        for layer, norm in stream.readers.items():
-            gains = torch.ones(width, device=graph.device) if norm is None else norm.value.detach()
-            if layer.weight in tables:  # a tied table stays one, so the norm's weight becomes a matrix before it
-                _multiply_input(layer, turn(turn(gains.diag()).T))
-            else:
-                layer.weight.value = transformed(layer.weight.value, lambda weight, own=gains: turn(weight * own))  # type: ignore[misc]
-        for norm in filter(None, set(stream.readers.values())):
-            norm.value = torch.ones_like(norm.value)
-        for layer in (*stream.writers, *stream.readers):
-            fit_weight(layer, clip=False)
+        turn, norms = _rotation(table.weight.shape[1], graph.device), {k: v for k, v in stream.readers.items() if v}
+        writers = [layer.op for layer in stream.writers]
+        apply_transform(ChannelTransform(writers, list(stream.readers), rotation=turn, norms=norms), {})
         return True
 
 
@@ -73,13 +57,6 @@ def _rotation(width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
     return turn
 
 
-def _multiply_input(layer: Layer, matrix: Tensor) -> None:
-    site = layer.input.producer
-    reader = site if site and site.quantizer else layer.op
-    op = layer.op.graph.insert_before(reader, 0, "matmul", [matrix], name="turn")
-    op._origin.update({"module": layer.op.module, "smooths": True})
-
-
 def _stream_from(start: Variable) -> _Stream | None:
     """None if anything else reads or writes these values, or a weight has other users."""
     stream, seen = _Stream(), dict[Variable, Variable | None]()
@@ -93,15 +70,15 @@ def _stream_from(start: Variable) -> _Stream | None:
         seen[variable], source = norm, variable.producer
         if variable.is_output or source is None:
             return None
-        if (own := layers_of(source)) and own[0].kind in ("embedding", "linear") and norm is None:
-            stream.writers += own
+        if (layers := layers_of(source)) and layers[0].kind in ("embedding", "linear") and norm is None:
+            stream.writers += layers
         elif carried := _carried(source):
             waiting += [(one, norm) for one in carried]
         elif source.type != "zeros_like" and _norm_weight(source) != (norm or source):
             return None
         for op in variable.consumers:
-            if (own := layers_of(op)) and own[0].kind == "linear" and op.inputs.count(variable) == 1:
-                stream.readers[own[0]] = norm
+            if (layers := layers_of(op)) and layers[0].kind == "linear" and op.inputs.count(variable) == 1:
+                stream.readers[layers[0]] = norm
             elif variable in _carried(op):
                 waiting.append((op.output, norm))
             elif (weight := _norm_weight(op)) and norm is None:
@@ -117,15 +94,15 @@ def _carried(op: Operation) -> list[Variable]:
         return []
     rank, wide = (
         len(op.inputs[0].shape),
-        [own for own in op.inputs if own.is_tensor and own.shape[-1:] == op.output.shape[-1:]],
+        [source for source in op.inputs if source.is_tensor and source.shape[-1:] == op.output.shape[-1:]],
     )
-    if any(own.is_constant for own in wide):
+    if any(source.is_constant for source in wide):
         return []
     moves_rows = op.type in ("slice", "select", "index_select") and op["dim"] % rank != rank - 1
     if moves_rows or op.type in ("reshape", "to") or isinstance(op.quantizer, DynamicQuantizer):
         return wide[:1]
     if op.type == "add" or (op.type == "index_put" and len(op["indices"]) < rank):
-        floats = [own for own in op.inputs if own.is_tensor and own.dtype.is_floating_point]
+        floats = [source for source in op.inputs if source.is_tensor and source.dtype.is_floating_point]
         return wide if len(wide) == 2 and floats == wide else []
     return wide if op.type in ("mul", "div") and len(wide) == 1 and (op.type == "mul" or wide == op.inputs[:1]) else []
 
@@ -134,7 +111,7 @@ def _norm_weight(op: Operation) -> Variable | None:
     if op.type == "rms_norm":
         weight = op["weight"]
     else:
-        weight = next((own for own in op.inputs if own.is_parameter), None) if op.type == "mul" else None
+        weight = next((source for source in op.inputs if source.is_parameter), None) if op.type == "mul" else None
     return (
         weight
         if weight and weight.is_parameter and weight.shape == op.output.shape[-1:] and weight.sole_consumer
@@ -149,12 +126,12 @@ def _is_mean_square(op: Operation) -> bool:
 
 def _are_free(stream: _Stream) -> bool:
     layers = [*stream.writers, *stream.readers]
-    tables = {own.weight for own in stream.writers if own.kind == "embedding"}
+    tables = {layer.weight for layer in stream.writers if layer.kind == "embedding"}
     users = {user for table in tables for op in table.consumers for user in (op.children if op.quantizer else [op])}
-    tied_inputs = [own.input for own in stream.readers if own.weight in tables]
+    tied_inputs = [layer.input for layer in stream.readers if layer.weight in tables]
     return (
-        all(own.weight.is_parameter if own.weight in tables else is_private(own) for own in layers)
-        and users <= {own.op for own in layers}
-        and all(own.sole_consumer for own in tied_inputs)
-        and not any(own.kind == "linear" and own.weight in tables for own in stream.writers)
+        all(layer.weight.is_parameter if layer.weight in tables else is_private(layer) for layer in layers)
+        and users <= {layer.op for layer in layers}
+        and all(source.sole_consumer for source in tied_inputs)
+        and not any(layer.kind == "linear" and layer.weight in tables for layer in stream.writers)
     )

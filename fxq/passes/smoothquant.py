@@ -1,51 +1,38 @@
 """Smoothing (Xiao et al., "SmoothQuant", ICML 2023) and centring (Wei et al., "Outlier Suppression+", EMNLP 2023).
 
-A few channels of a transformer's activations are far larger than the rest, or far off zero. The input of a linear layer
-becomes `(x - shift) / divisor` for each channel, and its weight and bias undo that. A convolution whose input comes
-from a float operation takes the divisor alone, since its padding would not be shifted.
+A few channels of a transformer's activations are far larger than the rest, or far off zero, and so are the columns of a
+table in their own units. The input of a layer becomes `(x - shift) / divisor` for each channel, and its weight and bias
+undo that.
 """
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from fxq.calibration.calibrator import free_sites, make_room_for_biases
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Kind, Layer, all_layers, layer_of
+from fxq.ir.layers import Kind, Layer, all_layers, inserted_before, layer_of, layers_of
 from fxq.ir.views import Operation, Variable
 from fxq.passes.balancing import Balancing
-from fxq.passes.channels import (
-    Channels,
-    Reader,
-    activation_noise,
-    cover,
-    is_private,
-    is_uniform,
-    scale_inputs,
-    scale_outputs,
-)
-from fxq.passes.output_scaling import stretch, stretchable
+from fxq.passes.channels import Channels, Reader, activation_noise, is_private, is_uniform
+from fxq.passes.folding import scaling_writers, shifting_writers
+from fxq.passes.output_scaling import output_scaling, scalable_outputs
 from fxq.passes.protocol import Samples
-from fxq.passes.splitting import split_outliers
-from fxq.passes.weight_tying import untie
-from fxq.planning.insertion import quantize_bias
+from fxq.passes.splitting import outlier_copies
+from fxq.passes.transforms import ChannelTransform, apply_transform, insert
 
-_STRENGTHS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
+Divisors = Callable[[Channels], Tensor]
+
+_STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8)
+_MARGINS = (1.0, 1.5, 3.0)  # by which a channel of an input may exceed what was seen
 # The factor by which a layer's noise must fall to pay for one more operator, or for a copy of a tied weight.
 _PRICE_OF_OPERATOR = 1.25
 _PRICE_BEFORE_CONVOLUTION = 2.0  # which may do little more work than the operator
+_PRICE_OF_SHIFTING_PIXELS = 8.0  # above the 4 that any picture gains in a symmetric format
 _PRICE_OF_COPY = 2.0
-
-
-@dataclass(frozen=True)
-class _Producer:
-    """How the operations upstream can absorb a factor, or an offset, on each channel of a tensor."""
-
-    scale: Callable[[Tensor], None] | None = None
-    offset: Callable[[Tensor], None] | None = None
 
 
 class SmoothQuant(Balancing):
@@ -58,50 +45,91 @@ class SmoothQuant(Balancing):
         self._centre, self._fold = centre, fold
 
     def axes(self, graph: Graph) -> dict[Variable, int]:
-        sites, outputs = _sites(graph, self._fold)
-        axes = {site.output: layers[0].channel_axis for site, layers in sites.items()}
+        inputs, outputs = self._sites(graph)
+        axes = {site.output: layers[0].channel_axis for site, layers in inputs.items()}
         return axes | {site.output: layer.channel_axis for site, layer in outputs.items()}
 
-    def balance(self, graph: Graph, channels: dict[Variable, Channels], samples: Samples) -> bool:
-        sites, outputs = _sites(graph, self._fold)
-        for site, layer in outputs.items():
-            stretch(site, layer, channels[site.output])
-        changed = [bool(outputs)]
-        for site, layers in sites.items():
-            own = channels[site.output]
-            if split := self._fold and split_outliers(site, layers, own):
-                widened, divisors = split
-                _divide(site, layers, _producer_of(site.inputs[0]), divisors)
-                cover(site, own := widened.mapped(divisors))
-            changed += [bool(split), _smooth_site(site, layers, own, self._centre, self._fold)]
+    def balance(self, graph: Graph, profiles: dict[Variable, Channels], samples: Samples) -> bool:
+        inputs, outputs = self._sites(graph)
+        proposals = itertools.chain(
+            *(output_scaling(site, layer, profiles) for site, layer in outputs.items()),
+            *(self._proposals(site, layers, profiles) for site, layers in inputs.items()),
+        )
+        changed = False
+        for transform in proposals:  # each is worked out once those before it are applied
+            apply_transform(transform, profiles)
+            changed = True
         make_room_for_biases(all_layers(graph))
-        return any(changed)
+        return changed
 
+    def _sites(self, graph: Graph) -> tuple[dict[Operation, list[Layer]], dict[Operation, Layer]]:
+        """Those before layers, and those after a convolution. An NPU has no room for the float operators."""
+        if not self._fold:
+            return _smoothable(graph, ("linear",)), {}
+        if (plan := graph.plan) and plan.backend._prefers_integers:
+            return {}, {}
+        return _smoothable(graph, ("linear", "conv")), scalable_outputs(graph)
 
-def smoothing_steps(site: Operation | None) -> dict[str, Operation]:
-    """What smoothing put before a quantizer, in order and by type: a "sub" or a "mul"; or rotation's "matmul"."""
-    steps: dict[str, Operation] = {}
-    op = site.inputs[0].producer if site and site.quantizer else None
-    while op and op._origin.get("smooths"):
-        steps, op = {op.type: op, **steps}, op.inputs[0].producer
-    return steps
+    def _proposals(
+        self, site: Operation, layers: list[Layer], profiles: dict[Variable, Channels]
+    ) -> Iterator[ChannelTransform]:
+        if self._fold:
+            yield from outlier_copies(site, layers, profiles[site.output])
+        source, channels, folds = site.inputs[0], profiles[site.output], self._fold and layers[0].kind == "linear"
+        scalers, shifters = (scaling_writers(source), shifting_writers(source)) if folds else ([], [])
+        centred, divisors = self._search(site, layers, channels, bool(scalers), bool(shifters))
+        if centred:
+            yield ChannelTransform(shifters, layers, [site], shifts=channels.middle)
+            scalers = shifters  # a factor can go upstream only if the shift went there too
+        if divisors:
+            yield ChannelTransform(scalers, layers, [site], divisors=divisors(profiles[site.output]))
+
+    def _search(
+        self, site: Operation, layers: list[Layer], channels: Channels, folds_scale: bool, folds_shift: bool
+    ) -> tuple[bool, Divisors | None]:
+        """Whether to centre, and how to scale. Each half of the samples judges what the other would choose."""
+        is_linear, is_raw, readers = layers[0].kind == "linear", _is_raw(site.inputs[0]), list(map(Reader, layers))
+        energy = torch.stack([reader.energy for reader in readers]).sum(0)
+        scale_price = 1.0 if folds_scale else _PRICE_OF_OPERATOR if is_linear else _PRICE_BEFORE_CONVOLUTION
+        scale_price *= 1 if all(map(is_private, layers)) else _PRICE_OF_COPY
+        shift_price = _PRICE_OF_OPERATOR if is_linear else _PRICE_OF_SHIFTING_PIXELS
+        shift_price = 1.01 if folds_shift and _have_biases(layers) else shift_price
+
+        def cost(centred: bool, scaling: Divisors | None, half: int) -> Tensor:
+            shifted = channels.mapped(shifts=channels.half(half).middle) if centred else channels
+            seen, unseen = shifted.half(half), shifted.half(1 - half)
+            divisors = scaling(seen) if scaling else torch.ones_like(energy)
+            noise = activation_noise(site, seen, unseen, energy, divisors)
+            noise = noise + sum(reader.weight_noise(seen, divisors) for reader in readers)
+            return noise * (scale_price if scaling else 1) * (shift_price if centred else 1)
+
+        takes_shift = is_linear or (is_raw and all(map(_is_dense_and_unpadded, layers)))
+        may_centre = self._centre and takes_shift and (self._fold or _have_biases(layers))
+        scalings: list[Divisors | None] = [None, *(functools.partial(_smoothing, value) for value in _STRENGTHS)]
+        scalings += [functools.partial(_units, margin) for margin in _MARGINS if is_raw]
+        candidates = list(itertools.product((False, True) if may_centre else (False,), scalings))
+        costs = torch.stack([cost(*candidate, 0) + cost(*candidate, 1) for candidate in candidates])
+        return candidates[int(costs.argmin())]
 
 
 def complete_smoothing(graph: Graph) -> None:
     """Add each step that a site could have had, as a neutral one, so that a checkpoint fits whatever the batches."""
     graph._adopt(graph.plan)
     for site, layers in _smoothable(graph, ("linear",)).items():
-        steps, width = smoothing_steps(site), site.output.shape[-1]
-        scaling = steps.get("mul") or _insert(site, "mul", torch.ones(width))
+        steps, width = inserted_before(site), site.output.shape[-1]
+        scaling = steps.get("mul") or insert("scale", torch.ones(width), "before", site, layers[0])
         if "sub" not in steps and _have_biases(layers):
-            _insert(scaling, "sub", torch.zeros(width))
+            insert("shift", torch.zeros(width), "before", scaling, layers[0])
 
 
-def _sites(graph: Graph, fold: bool) -> tuple[dict[Operation, list[Layer]], dict[Operation, Layer]]:
-    """Those before layers, and those after a convolution. An NPU has no room for the float operators that they take."""
-    if fold and (plan := graph.plan) and plan.backend._prefers_integers:
-        return {}, {}
-    return _smoothable(graph, ("linear", "conv") if fold else ("linear",)), stretchable(graph) if fold else {}
+def _smoothing(strength: float, channels: Channels) -> Tensor:
+    return channels.reach() ** strength
+
+
+def _units(margin: float, channels: Channels) -> Tensor:
+    """Each channel fills the range but for the margin, however small it is. One of zeros goes with the smallest."""
+    reach = channels.reach(least=0.0)
+    return (margin * reach).clamp(min=reach.where(reach > 0, 1).amin()).clamp(max=1)
 
 
 def _smoothable(graph: Graph, kinds: tuple[Kind, ...]) -> dict[Operation, list[Layer]]:
@@ -117,140 +145,23 @@ def _readers(site: Operation, kind: Kind) -> list[Layer]:
         for layer in layers
         if layer and layer.kind == kind and layer.weight_quantizer and layer.op["weight"].sole_consumer
         and (layer.bias is None or (layer.bias_quantizer and layer.bias.sole_consumer))
-        and (kind == "linear" or site.inputs[0].producer)  # pixels are alike, and not worth a pass
     ]  # fmt: skip
     ends_kernel = (writer := site.inputs[0].producer) is not None and writer._choice.requantizes
     return usable if len(usable) == len(layers) and not site.output.is_output and not ends_kernel else []
 
 
-def _smooth_site(site: Operation, layers: list[Layer], channels: Channels, centre: bool, fold: bool) -> bool:
-    is_linear, readers = layers[0].kind == "linear", [Reader(layer) for layer in layers]
-    producer = _producer_of(site.inputs[0]) if fold and is_linear else _Producer()
-    centre = centre and is_linear and (fold or _have_biases(layers))
-    energy = torch.stack([reader.energy for reader in readers]).sum(0)
-    scale_price = 1.0 if producer.scale else _PRICE_OF_OPERATOR if is_linear else _PRICE_BEFORE_CONVOLUTION
-    scale_price *= 1 if all(map(is_private, layers)) else _PRICE_OF_COPY
-    shift_price = 1.01 if producer.offset and _have_biases(layers) else _PRICE_OF_OPERATOR
+def _is_raw(variable: Variable) -> bool:
+    """Whether it holds channels of the model's inputs that no layer has mixed. They may come in any units."""
+    if (op := variable.producer) is None:
+        return not variable.is_constant
+    sources = [source for source in op.inputs if source.is_tensor and not source.is_constant]
+    return not layers_of(op) and (len(sources) == 1 or op.type in ("cat", "stack")) and any(map(_is_raw, sources))
 
-    def cost(centred: bool, strength: float, half: int) -> Tensor:
-        shifted = channels.mapped(shifts=channels.half(half).middle) if centred else channels
-        seen, unseen = shifted.half(half), shifted.half(1 - half)
-        divisors = seen.reach() ** strength
-        noise = activation_noise(site, seen, unseen, energy, divisors) + sum(
-            r.weight_noise(seen, divisors) for r in readers
-        )
-        return noise * (scale_price if strength else 1) * (shift_price if centred else 1)
 
-    candidates = [(centred, strength) for centred in ((False, True) if centre else (False,)) for strength in _STRENGTHS]
-    costs = torch.stack([cost(*candidate, 0) + cost(*candidate, 1) for candidate in candidates])
-    centred, strength = candidates[int(costs.argmin())]
-    if centred:
-        _shift(site, layers, producer, channels.middle)
-        channels = channels.mapped(shifts=channels.middle)
-    if strength:
-        divisors = channels.reach() ** strength
-        # A factor can go upstream only if the shift went there too.
-        _divide(site, layers, producer if producer.offset or not centred else _Producer(), divisors)
-        channels = channels.mapped(divisors)
-    if centred or strength:
-        cover(site, channels)
-    return centred or strength > 0
+def _is_dense_and_unpadded(convolution: Layer) -> bool:
+    """Padding would not be shifted."""
+    return convolution.groups == 1 and not any(convolution.op["padding"])
 
 
 def _have_biases(layers: list[Layer]) -> bool:
     return all(layer.bias for layer in layers)
-
-
-def _shift(site: Operation, layers: list[Layer], producer: _Producer, shifts: Tensor) -> None:
-    if producer.offset:
-        producer.offset(-shifts)
-    else:
-        _insert(site, "sub", shifts)
-    for layer in layers:
-        if layer.bias is None:
-            zeros = layer.op.graph.add_constant(f"{layer.name}.bias", shifts.new_zeros(layer.channels))
-            quantize_bias(layer, zeros, layer.op._choice.bias_bits)
-        layer.bias.value = layer.bias.value + layer.weight.value @ shifts  # type: ignore[union-attr]
-
-
-def _divide(site: Operation, layers: list[Layer], producer: _Producer, divisors: Tensor) -> None:
-    if producer.scale:
-        producer.scale(1 / divisors)
-    else:
-        _insert(site, "mul", 1 / divisors.view(-1, *[1] * (-1 - layers[0].channel_axis)))
-    for layer in layers:
-        if not layer.weight.sole_consumer:  # tied to an embedding, which must stay as it is
-            untie(layer)
-        scale_inputs(layer, divisors)
-
-
-def _insert(before: Operation, type: str, vector: Tensor) -> Operation:
-    op = before.graph.add_operation(type, [before.inputs[0], vector], name=f"smooth_{type}")
-    op._origin.update({"module": before.output.consumers[0].module, "smooths": True})
-    before.set_input(0, op.output)
-    return op
-
-
-def _producer_of(variable: Variable) -> _Producer:
-    op = variable.producer
-    if op is None or not variable.sole_consumer:
-        return _Producer()
-    if op.type == "layer_norm" and len(op["normalized_shape"]) == 1 and _is_own_vector(op["weight"], variable):
-        bias = op["bias"] if _is_own_vector(op["bias"], variable) else None
-        if bias or op["bias"] is None:
-            return _Producer(lambda factors: _multiply(factors, op["weight"], bias), _adder(bias))
-    if op.type == "rms_norm" and _is_own_vector(op["weight"], variable):
-        return _Producer(lambda factors: _multiply(factors, op["weight"]))
-    if (layer := layer_of(op)) and layer.kind == "linear" and is_private(layer):
-        return _Producer(lambda factors: scale_outputs(layer, factors), _adder(layer.bias))
-    if op.type in ("relu", "leaky_relu"):
-        return _Producer(_producer_of(op.inputs[0]).scale)
-    if op.type == "mul" and len(set(op.inputs)) == 2:  # the weight of an RMSNorm, or one branch of a gated unit
-        for factor in op.inputs:
-            if _is_own_vector(factor, variable):
-                return _Producer(lambda factors, own=factor: _multiply(factors, own))  # type: ignore[misc]
-            if factor.shape == variable.shape and (scale := _producer_of(factor).scale):
-                return _Producer(scale)
-    if op.type == "reshape" and op.inputs[0].shape[-1:] == variable.shape[-1:]:
-        return _producer_of(op.inputs[0])
-    values = _attention_values(variable)
-    return _Producer(_producer_of(values).scale) if values else _Producer()
-
-
-def _attention_values(merged: Variable) -> Variable | None:
-    """The values of the attention whose heads are joined in `merged`. Attention mixes positions, never channels."""
-    path = [merged]
-    for type in ("reshape", "transpose", "scaled_dot_product_attention", "transpose", "reshape"):
-        op = path[-1].producer
-        while op and op.type == "reshape" and op.output.sole_consumer and op.inputs[0].shape == op.output.shape:
-            op = op.inputs[0].producer
-        if not (op and op.type == type and op.output.sole_consumer):
-            return None
-        if type == "transpose" and (len(op.output.shape), {op["dim0"] % 4, op["dim1"] % 4}) != (4, {1, 2}):
-            return None
-        path.append(op["value"] if type == "scaled_dot_product_attention" else op.inputs[0])
-        if op.inputs.count(path[-1]) > 1:
-            return None
-    _, joined, _, _, split, values = path
-    same_heads = (
-        joined.shape[2:] == split.shape[2:] and math.prod(split.shape[2:]) == merged.shape[-1] == values.shape[-1]
-    )
-    return values if same_heads else None
-
-
-def _is_own_vector(parameter: Variable | None, scaled: Variable) -> bool:
-    return (
-        parameter is not None
-        and parameter.is_parameter
-        and parameter.shape == scaled.shape[-1:]
-        and bool(parameter.sole_consumer)
-    )
-
-
-def _multiply(factors: Tensor, *parameters: Variable | None) -> None:
-    for parameter in filter(None, parameters):
-        parameter.value = parameter.value * factors
-
-
-def _adder(parameter: Variable | None) -> Callable[[Tensor], None] | None:
-    return (lambda offsets: parameter.graph._assign({parameter: parameter.value + offsets})) if parameter else None

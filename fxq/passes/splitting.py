@@ -4,30 +4,29 @@ A handful of units peak ten times higher than the rest. Smoothing alone would mo
 Copies of such a unit can each carry a part of its value instead, while the weights stay as large as they were.
 """
 
-import torch
-from torch import Tensor
+from collections.abc import Iterator
 
-from fxq.calibration.calibrator import fit_weight
+import torch
+
 from fxq.ir.layers import Layer, layer_of
 from fxq.ir.views import Operation, Variable
 from fxq.passes.channels import Channels, is_private
+from fxq.passes.folding import scaling_writers
+from fxq.passes.transforms import ChannelTransform
 
 _MOST_GROWTH = 0.025  # a budget of the block's time and size when deployed
 _TILE = 16  # kernels work on so many units at once
 _LEAST_GAIN = 2.0  # by which the range must shrink, to pay for the wider layers
-_HEADROOM = 1.5  # over the loudest of the ordinary channels: on other data, other channels will be the loudest
+_HEADROOM = 1.5  # over the largest of the ordinary channels: on other data, other channels will be the largest
 _ACTIVATIONS = ("gelu", "hardswish", "leaky_relu", "mish", "relu", "silu")
 
 
-def split_outliers(site: Operation, readers: list[Layer], channels: Channels) -> tuple[Channels, Tensor] | None:
-    """Copy the loudest channels at a quantizer, if that pays. The float result stays the same.
-
-    Returns the channels as they now are and, for each, a divisor that its copies have made room for.
-    """
+def outlier_copies(site: Operation, readers: list[Layer], channels: Channels) -> Iterator[ChannelTransform]:
+    """Copies of the largest channels at a quantizer, and the divisors that they make room for, if that pays."""
     writers, width = _writers(site.inputs[0]), len(channels.variance)
     spare = int(width * _MOST_GROWTH) // _TILE * _TILE
     if not (spare and writers and all(map(_may_widen, (*writers, *readers)))):
-        return None
+        return
     # Each copy in turn goes to the channel whose parts are then the largest.
     reach = channels.reach()
     parts = (
@@ -35,11 +34,11 @@ def split_outliers(site: Operation, readers: list[Layer], channels: Channels) ->
     )
     level = parts.values[spare].maximum(_HEADROOM * reach.topk(spare).values[-1])
     if level * _LEAST_GAIN > reach.amax():
-        return None
+        return
     sources = torch.cat([torch.arange(width, device=reach.device), parts.indices[:spare] // (spare + 1)])
-    _widen(writers, readers, sources, copies=sources.bincount()[sources])
-    widened = channels.picked(sources)
-    return widened, (reach[sources] / level).clamp(min=1)
+    yield ChannelTransform([layer.op for layer in writers], readers, [site], copies=sources)
+    divisors = (reach[sources] / level).clamp(min=1)
+    yield ChannelTransform(scaling_writers(site.inputs[0]), readers, [site], divisors=divisors)
 
 
 def _writers(variable: Variable) -> list[Layer]:
@@ -51,7 +50,7 @@ def _writers(variable: Variable) -> list[Layer]:
         return [layer]
     if op.type in _ACTIVATIONS:
         return _writers(op.inputs[0])
-    if op.type == "mul" and len(set(op.inputs)) == 2 and all(own.shape == variable.shape for own in op.inputs):
+    if op.type == "mul" and len(set(op.inputs)) == 2 and all(factor.shape == variable.shape for factor in op.inputs):
         first, second = map(_writers, op.inputs)
         return first + second if first and second else []
     return []
@@ -60,15 +59,3 @@ def _writers(variable: Variable) -> list[Layer]:
 def _may_widen(layer: Layer) -> bool:
     weights = layer.weight_quantizer
     return layer.kind == "linear" and weights is not None and weights.format.block is None and is_private(layer)
-
-
-def _widen(writers: list[Layer], readers: list[Layer], sources: Tensor, copies: Tensor) -> None:
-    values = {own: own.value[sources] for layer in writers for own in (layer.weight, layer.bias) if own}
-    values |= {layer.weight: layer.weight.value[:, sources] / copies for layer in readers}
-    readers[0].op.graph._assign(values)
-    for layer in (*writers, *readers):
-        assert layer.weight_quantizer is not None
-        layer.weight_quantizer.resize(layer.weight.value)
-        fit_weight(layer, clip=False)
-        if layer in writers and (biases := layer.bias_quantizer):
-            biases.correction = biases.correction[sources]

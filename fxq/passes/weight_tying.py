@@ -1,18 +1,9 @@
 """Letting a table use the codes of the layer that it was tied to, after smoothing has parted the two."""
 
-from fxq.calibration.calibrator import fit_weight
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.passes.protocol import Pass, Progress, Samples
-
-
-def untie(layer: Layer) -> None:
-    """Give `layer` a copy of its weight. A table that it leaves need no longer keep to its kernel's limits."""
-    tables = [own for own in layer.tied if own.kind == "embedding" and own.weight_quantizer]
-    layer.op["weight"].producer.set_input(0, layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value))
-    for table in tables:
-        table.op._origin["parted_from"], table.weight_quantizer.paired = layer.op.name, False  # type: ignore[union-attr]
-        fit_weight(table, clip=False)
+from fxq.passes.transforms import insert
 
 
 def parted(graph: Graph) -> dict[Layer, Layer]:
@@ -37,12 +28,12 @@ class WeightTying(Pass):
     def apply(self, graph: Graph, samples: Samples) -> bool:
         pairs = [(table, layer, table.weight.value) for table, layer in parted(graph).items()]
         for table, layer, old in pairs:
-            new, own, theirs = layer.weight.value, table.weight_quantizer, layer.weight_quantizer
-            assert own is not None and theirs is not None
+            new, mine, theirs = layer.weight.value, table.weight_quantizer, layer.weight_quantizer
+            assert mine is not None and theirs is not None
             factors = (old.abs().sum(0) / new.abs().sum(0)).nan_to_num(1.0)
             table.op["weight"].producer.set_input(0, layer.weight)
-            own.paired, own.scale, own.zero_point = theirs.paired, theirs.scale.clone(), theirs.zero_point.clone()
-            own.code_offsets = theirs.code_offsets.clone()
-            graph.insert_after(table.op.output, "mul", [factors], name="shrink")._origin["module"] = table.op.module
+            mine.paired, mine.scale, mine.zero_point = theirs.paired, theirs.scale.clone(), theirs.zero_point.clone()
+            mine.code_offsets = theirs.code_offsets.clone()
+            insert("scale", factors, "after", table.op, table)
             del table.op._origin["parted_from"]
         return bool(pairs)

@@ -56,7 +56,7 @@ def float_regions(graph: Graph, plan: Plan[Backend]) -> list[tuple[list[Operatio
 
 def _is_free_in_float(op: Operation) -> bool:
     """What fxq added, and the product that SiLU or hard-swish was split into."""
-    if op._is_helper or op._origin.get("smooths"):
+    if op._is_helper or op._inserted:
         return True
     gates = (unquantized(own).producer for own in op.inputs if op.type == "mul")
     return any(own and own.type in ("sigmoid", "clamp") for own in gates)

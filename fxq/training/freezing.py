@@ -14,10 +14,9 @@ from fxq.capture.adapters import tensor_at
 from fxq.errors import FxqError, some
 from fxq.ir import storage
 from fxq.ir.graph import Graph
-from fxq.ir.layers import all_layers, layer_of, unquantized
+from fxq.ir.layers import all_layers, inserted_before, layer_of, unquantized
 from fxq.ir.queries import locate
 from fxq.ir.views import Variable
-from fxq.passes.smoothquant import smoothing_steps
 from fxq.planning.insertion import prefer_channels_last
 from fxq.planning.ownership import input_sites
 from fxq.rewrite.engine import normalize
@@ -112,9 +111,7 @@ def _moved(graph: Graph, device: torch.device) -> Graph:
 
 def _take_constants(graph: Graph, current: Graph) -> None:
     for op in graph.operations.values():
-        if not (op.quantizer or op._origin.get("smooths")) and any(
-            unquantized(variable).is_parameter for variable in op.inputs
-        ):
+        if not (op.quantizer or op._inserted) and any(unquantized(variable).is_parameter for variable in op.inputs):
             other = current.operations.get(op.name)
             if other is None or [variable.shape for variable in other.inputs] != [
                 variable.shape for variable in op.inputs
@@ -127,7 +124,7 @@ def _take_constants(graph: Graph, current: Graph) -> None:
 
 def _smooth(graph: Graph, trainables: Mapping[str, TrainableQuantizer]) -> None:
     for site in input_sites(graph):
-        steps = smoothing_steps(site)
+        steps = inserted_before(site)
         for type, step in steps.items():
             step["other"].value = vector = getattr(trainables[site.name], VECTOR_NAMES[type])
             for layer in filter(None, map(layer_of, site.children)):

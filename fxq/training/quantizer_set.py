@@ -6,9 +6,8 @@ from torch import nn
 
 from fxq.ir import storage
 from fxq.ir.graph import Graph
-from fxq.ir.layers import all_layers
+from fxq.ir.layers import all_layers, inserted_before
 from fxq.numerics.quantizers import ActivationQuantizer
-from fxq.passes.smoothquant import smoothing_steps
 from fxq.planning.ownership import input_sites
 from fxq.training.quantizers import (
     TrainableActivation,
@@ -44,7 +43,7 @@ class QuantizerSet:
             quantizer, producer = site._operator, site.inputs[0].producer
             make = TrainableActivation if isinstance(quantizer, ActivationQuantizer) else TrainableDynamic
             self._adopt(quantizer, make(quantizer), readers.get(quantizer) or ([producer.module] if producer else []))
-            for type, step in smoothing_steps(site).items():
+            for type, step in inserted_before(site).items():
                 self.of[quantizer].register_buffer(VECTOR_NAMES[type], step["other"].value.clone())
         for layer in all_layers(graph):
             if weight := layer.weight_quantizer:

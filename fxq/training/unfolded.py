@@ -12,10 +12,9 @@ import torch
 
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, layers_of
+from fxq.ir.layers import Layer, all_layers, inserted_before, layers_of
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation, Variable
-from fxq.passes.smoothquant import smoothing_steps
 from fxq.planning.ownership import input_sites
 from fxq.rewrite.batch_norm import gain_and_shift
 from fxq.rewrite.folding import scaled_weight
@@ -98,8 +97,8 @@ class Unfolded:
 
     def _edges(self, site: Operation) -> tuple[Variable | None, list[tuple[Operation, int]]]:
         """The value that is quantized for all its readers or, where some read it as it is, the others' ports."""
-        steps, source = smoothing_steps(site), site.inputs[0]
-        while (op := source.producer) and (op.quantizer or op._origin.get("smooths")):
+        steps, source = inserted_before(site), site.inputs[0]
+        while (op := source.producer) and (op.quantizer or op._inserted):
             source = op.inputs[0]
         alike = {self._variables[name] for name in source._names if name in self._variables}
         values = [value for value in alike if not (value.producer and value.producer.type in (*DROPOUTS, "to"))]
@@ -134,14 +133,14 @@ class Unfolded:
                 first, first_port = before, 0
             quantized = self.graph._quantize(self._smoothed(first.inputs[first_port], site), trainable)
             if first != op:  # what is dropped must become the model's own zero, not the centre
-                for type in reversed(smoothing_steps(site)):
+                for type in reversed(inserted_before(site)):
                     quantized = call(_INVERSES[type], quantized, self._vector(site, type))
                 self._set(op, port, self._smoothed(op.inputs[port], site))
             self._set(first, first_port, quantized)
 
     def _quantize_layer(self, layer: Layer, captured: Layer, folded: list[tuple[Operation, Variable]]) -> None:
         site, weight, bias = layer.input.producer, captured.weight, captured.bias
-        steps, stored, corrected = smoothing_steps(site), [weight, *filter(None, [bias])], None
+        steps, stored, corrected = inserted_before(site), [weight, *filter(None, [bias])], None
         if site and "sub" in steps:
             lost = call("matmul", weight, self._vector(site, "sub"))
             bias = call("add", bias, lost) if bias else lost
@@ -204,7 +203,7 @@ class Unfolded:
             op.set_input(port, new)
 
     def _smoothed(self, variable: Variable, site: Operation) -> Variable:
-        for type in smoothing_steps(site):
+        for type in inserted_before(site):
             variable = call(type, variable, self._vector(site, type))
         return variable
 
@@ -223,7 +222,7 @@ def out_of_reach(op: Operation) -> FxqError:
 
 def _readers(site: Operation) -> Iterator[Operation]:
     for op in site.children:
-        yield from _readers(op) if op.quantizer or op._origin.get("smooths") else [op]
+        yield from _readers(op) if op.quantizer or op._inserted else [op]
 
 
 def _operations_behind(variable: Variable) -> list[str]:

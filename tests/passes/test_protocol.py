@@ -57,3 +57,14 @@ def test_built_in_passes_go_by_name_and_stages_take_a_passs_samples():
 def test_what_is_not_a_list_of_passes_is_refused(passes):
     with pytest.raises(fxq.FxqError, match="pass"):
         fxq.quantize(nn.Linear(4, 4), noise(8, 4), passes=passes)
+
+
+@pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
+def test_fast_goes_on_with_a_ruined_model_unless_the_user_chose_the_passes():
+    model, [unseen, *seen], sizes = mlp(8, 16, 8), noise(32, 8, count=9), torch.logspace(-2, 2, 16)
+    model[0].weight.data *= sizes[:, None]
+    model[0].bias.data *= sizes
+    model[2].weight.data /= sizes
+    mended, chosen = (fxq.quantize(model, seen, effort="fast", passes=passes) for passes in ([], ["mse"]))
+    assert sqnr(model(unseen), mended(unseen)) > 25 > 15 > sqnr(model(unseen), chosen(unseen))
+    assert "so 'balanced' was used" in mended.summary()
