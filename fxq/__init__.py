@@ -8,13 +8,14 @@ from fxq.errors import AccuracyWarning, FxqError
 if TYPE_CHECKING:
     from fxq import stages
     from fxq.analysis.report import Report
+    from fxq.analysis.verification import Verification
     from fxq.api.analyzing import analyze
     from fxq.api.pipeline import prepare_qat, quantize
     from fxq.api.quantized import PartlyQuantizedModel, QuantizedModel
     from fxq.api.saving import load
     from fxq.api.targets import Target
     from fxq.api.trainable import TrainableModel
-    from fxq.api.verifying import Verification, verify
+    from fxq.api.verifying import verify
     from fxq.capture.recording import record
     from fxq.capture.tracing import trace
     from fxq.ir.graph import Graph
@@ -76,7 +77,7 @@ _HOMES = {
     "Target": "api.targets",
     "TrainableModel": "api.trainable",
     "Variable": "ir.views",
-    "Verification": "api.verifying",
+    "Verification": "analysis.verification",
     "analyze": "api.analyzing",
     "load": "api.saving",
     "normalize": "rewrite.engine",

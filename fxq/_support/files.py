@@ -28,13 +28,14 @@ def writable(path: PathLike) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike, side_files: Callable[[Path], Iterable[Path]] = lambda _: ()) -> Iterator[Path]:
+def replacing(path: PathLike, side_files: Callable[[Path], Iterable[Path]] | None = None) -> Iterator[Path]:
     """Yield a scratch path of the same name. On success it replaces `path`, and files written beside it go beside that.
 
     Links are followed, and a file that is replaced passes on its mode and owner.
 
     Args:
-        side_files: finds those that belong to the file now at a path. They go with it.
+        side_files: finds those that belong to the file now at a path. They go with it, and no other file is replaced.
+            Without it, whatever stands in a side file's place is taken for the old file's, if there is an old file.
     """
     destination = writable(path)
     with _reporting_failure(destination), ExitStack() as cleanup:
@@ -46,14 +47,17 @@ def replacing(path: PathLike, side_files: Callable[[Path], Iterable[Path]] = lam
 
         main = _followed(destination)
         yield (scratch := spare_path(main))
-        staged = {}
+        listed = (file for name in {destination, main} for file in side_files(name)) if side_files else ()
+        stale, staged = {_followed(file.parent) / file.name for file in listed}, {}
         for file in sorted(set(scratch.parent.iterdir()) - {scratch}):
             target = _followed(writable(destination.with_name(file.name)))
+            is_ours = target in map(_followed, stale) if side_files else main.exists()
+            if target.exists() and not (is_ours or filecmp.cmp(target, file, shallow=False)):
+                raise _in_the_way(destination, file.name)
             staged[target] = Path(shutil.move(file, spare_path(target)))
         staged[main] = scratch
         for target, file in staged.items():
             _copy_access(target if target.exists() else main, file)
-        stale = {_followed(file.parent) / file.name for name in {destination, main} for file in side_files(name)}
         if len(staged) == 1 and not stale:
             scratch.replace(main)
         else:
@@ -115,11 +119,15 @@ def _without_users_files(new: Manifest, old: Manifest) -> Manifest:
         if (old.folder / name).is_file() and filecmp.cmp(old.folder / name, new.folder / name, shallow=False):
             del checksums[name]
         elif name not in old.checksums or old.checksums[name] != checksums[name] or checksums[name] is None:
-            raise FxqError(
-                f"Cannot write {old.folder}: that would replace {name}, which you have added or changed. Move it "
-                "away, or name another folder."
-            )
+            raise _in_the_way(old.folder, name)
     return Manifest(new.folder, checksums)
+
+
+def _in_the_way(destination: Path, name: str) -> FxqError:
+    return FxqError(
+        f"Cannot write {destination}: that would replace {name}, which you have added or changed. Move it away, or "
+        "choose another name."
+    )
 
 
 def _is_graph(name: str) -> bool:

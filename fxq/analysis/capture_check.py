@@ -1,6 +1,7 @@
 """Comparing a captured graph with the user's own module. Every other figure takes the graph's word for the model."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,10 @@ from torch import nn
 from fxq.capture.tracing import capture, unwrapped
 from fxq.capture.trial import Trial, device_of
 from fxq.errors import FxqError, warn
+from fxq.execution.comparing import compare
 from fxq.execution.executor import Executor, watching_randomness
 from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError
-from fxq.execution.meter import sqnr_between
 from fxq.execution.sample import pieces
 from fxq.ir.graph import Graph
 
@@ -35,21 +36,17 @@ def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[O
         first, again, *rest = _results(model, graph, [pair, *feeds])
         if was_random() or first is None:
             return []
-    if again is None or sqnr_between(graph, first, again, pair) < _REPEATED_DB:
+    if again is None or compare(graph, lambda _: again, [pair], [first]).agreement < _REPEATED_DB:
         raise FxqError(
             f"{graph.name} gives another result when it is called again on the same input. It keeps state between "
             "calls, which a graph would forget. Pass such state in and out as tensors."
         )
-    is_short = any(own.dtype in (torch.float16, torch.bfloat16) for own in model.parameters())
+    is_short = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
     least, executor = _SAME_IN_16_BITS_DB if is_short else _SAME_DB, Executor(graph)
-
-    def agreement(result: list[Any] | None, feed: Feed) -> float:
-        return _REPEATED_DB if result is None else sqnr_between(graph, result, executor(feed), feed)
-
-    found = [agreement(*own) for own in zip([first, *rest], feeds, strict=True)]
+    found = [_agreement(graph, executor, *each) for each in zip(feeds, [first, *rest], strict=True)]
     if found[0] >= least > found[-1] and samples_in(other) < samples_in(pair):
         twice = next(pieces(graph, sample[-1], 2))
-        if (both := agreement(_results(model, graph, [twice])[0], twice)) >= least:
+        if (both := _agreement(graph, executor, twice, _results(model, graph, [twice])[0])) >= least:
             _refuse_single_samples(graph)
             return []
         found.append(both)
@@ -66,12 +63,19 @@ def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[O
     return [OutputError(AGAINST_THE_MODEL, worst)]
 
 
+def _agreement(graph: Graph, executor: Executor, feed: Feed, result: list[Any] | None) -> float:
+    """With the model's `result`, if it has one."""
+    if result is None:
+        return math.inf
+    return compare(graph, lambda inputs: executor(Feed(tuple(inputs))), [feed], [result]).agreement
+
+
 def _differs_when_traced(model: nn.Module, graph: Graph, feeds: Sequence[Feed]) -> bool:
     """A fresh capture runs the model's very operators, with nothing folded, so rounding cannot tell the two apart."""
     for feed, result in zip(feeds, _results(model, graph, feeds), strict=True):
         arguments = graph._signature.arguments.build(iter(feed.inputs))
         fresh = capture(model, arguments, {described.name: [] for described in graph._signature.inputs}, {})
-        if result and sqnr_between(graph, result, Executor(fresh.to(graph.device))(Feed(feed.inputs)), feed) < _SAME_DB:
+        if _agreement(graph, Executor(fresh.to(graph.device)), feed, result) < _SAME_DB:
             return True
     return False
 

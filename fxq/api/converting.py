@@ -9,9 +9,9 @@ from fxq.capture.skeleton import Skeleton
 from fxq.errors import SpeedWarning, first_line, some, warn
 from fxq.execution.executor import Executor, release_weights
 from fxq.execution.meter import sqnr_between
+from fxq.execution.probes import first_probes
 from fxq.ir.graph import Graph
 from fxq.modules.replacing import MisfitError
-from fxq.onnx.probes import first_probes
 
 _MARGIN_DB, _SAME_DB = 3.0, 35.0
 

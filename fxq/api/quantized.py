@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxq._support.files import PathLike, names_folder
+from fxq._support.files import PathLike
 from fxq._support.internals import is_called_by_export
 from fxq.analysis.summary import summarize
 from fxq.api.converting import convert
+from fxq.api.exporting import export
 from fxq.api.mirroring import Mirror
 from fxq.api.targets import DEFAULT_TARGET, TargetLike, backend_for
 from fxq.capture.skeleton import Skeleton
@@ -21,6 +22,7 @@ from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.modules.replacing import refuse_save_pretrained, with_replaced
 from fxq.numerics.quantizers import GridQuantizer
+from fxq.planning.backend import Backend
 
 
 class QuantizedModel(nn.Module):
@@ -67,18 +69,11 @@ class QuantizedModel(nn.Module):
         """What was quantized, what stayed float and why, and the measured error."""
         return summarize(self.graph, self.sqnr, self.output_errors)
 
-    def export(
-        self,
-        path: PathLike,
-        *,
-        format: str | None = None,
-        opset: int = 21,
-        sizes: Mapping[str, int] | None = None,
-        float_type: torch.dtype | None = None,
-        tokenizer: Any = None,
-        check: bool = True,
-    ) -> None:
-        """Write ONNX. Past 2 GiB, the tensors go beside it, into a file whose name has `.data` added.
+    def export(self, path: PathLike, *, check: bool = True, **options: Any) -> None:
+        """Write the target's file. A back end of your own takes the `options` of its `write`; None is no option.
+
+        The other targets write ONNX, and take those below. Past 2 GiB, the tensors go beside the file, into one whose
+        name has `.data` added.
 
         Args:
             path: a file or, for a transformers model, a folder: one that exists, or a name that ends in a slash. That
@@ -86,52 +81,21 @@ class QuantizedModel(nn.Module):
             format: "qdq" has QuantizeLinear and DequantizeLinear nodes. "encodings" and "ncnn" write a float graph,
                 and beside it `.encodings`, or ncnn's `.param`, `.bin` and `.table`. By default, what the target reads.
                 For a folder, "standard" keeps to the operators of ONNX itself.
-            opset: 13 to 21.
+            opset: 13 to 21, the default.
             sizes: fixes dynamic axes by name, such as `{"batch": 1}`. A target that needs static shapes has the
                 others fixed at the first batch's.
             float_type: that of the float inputs and outputs, such as `torch.float32`. By default, the model's own.
                 For TensorRT, `torch.float32` also keeps the inside of the file from becoming float16.
             tokenizer: for a folder, the tokenizer or processor to write. By default, the one that the model was
                 loaded with. Pass yours if you have changed it, as by adding tokens.
-            check: whether to run the file in ONNX Runtime, beside the simulation, before it is kept.
+            check: whether to run the file beside the simulation before it is kept.
 
         Raises:
             FxqError: if the model cannot be written so, the tokenizer does not fit it, or the file fails its check.
                 An old file then stays.
         """
-        from fxq.generative.folders import write_folder
-        from fxq.onnx.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
-
-        if names_folder(path):
-            graph, skeleton = self._snapshot()
-            if skeleton is None:
-                raise FxqError(
-                    f"Cannot write {path}: it is a folder, which takes a whole transformers model. Name a file."
-                )
-            if sizes or float_type not in (None, torch.float32):
-                raise FxqError("A folder's model has dynamic axes and float32 ends. Leave out sizes and float_type.")
-            write_folder(
-                graph,
-                skeleton,
-                self._backend,
-                path,
-                tokenizer=tokenizer,
-                format=format or "qdq",
-                opset=opset,
-                check=check,
-            )
-            return
-        if tokenizer is not None:
-            raise FxqError(f"{path} is a file, and only a folder holds a tokenizer. End the name in a slash.")
-        write_onnx(
-            self.graph,
-            self._backend,
-            path,
-            file_format=format or self._backend.target.file_format,
-            opset=opset,
-            sizes=sizes,
-            float_type=float_type,
-            check=check,
+        export(
+            self._backend, lambda whole: self._snapshot() if whole else (self.graph, None), path, options, check=check
         )
 
     def save(self, path: PathLike) -> None:
@@ -170,7 +134,7 @@ class QuantizedModel(nn.Module):
         return self.graph
 
     @property
-    def _backend(self) -> Any:
+    def _backend(self) -> Backend:
         assert self._planned.plan is not None
         return self._planned.plan.backend
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fxq.backends import ncnn, onnxruntime, openvino, power_of_two, qnn, tensorrt
+from fxq._support.files import PathLike, names_folder
+from fxq.backends import ncnn, onnxruntime, openvino, qnn, standard, tensorrt
 from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.numerics.formats import Format
@@ -15,10 +16,10 @@ from fxq.planning.backend import Backend, check_backend
 from fxq.planning.kernels import Kernel
 
 DEFAULT_TARGET = "onnxruntime"
-_BUILT_IN = [
-    backend for runtime in (onnxruntime, openvino, tensorrt, qnn, ncnn, power_of_two) for backend in runtime.BACKENDS
+_BUILT_IN: list[Backend] = [
+    backend for runtime in (onnxruntime, openvino, tensorrt, qnn, ncnn, standard) for backend in runtime.BACKENDS
 ]
-_RUNTIMES = {"other": OnnxBackend} | {backend.target.runtime: type(backend) for backend in _BUILT_IN}
+_RUNTIMES = {backend.target.runtime: type(backend) for backend in _BUILT_IN if isinstance(backend, OnnxBackend)}
 
 
 class Target(Chip):
@@ -38,8 +39,10 @@ class Target(Chip):
         Raises:
             FxqError: if there is none of that name.
         """
-        check_choice("target", name, BACKENDS)
-        return BACKENDS[name].target  # type: ignore[return-value]
+        check_choice(
+            "target", name, targets := {key: b.target for key, b in BACKENDS.items() if isinstance(b, OnnxBackend)}
+        )
+        return targets[name]  # type: ignore[return-value]
 
 
 TargetLike = str | Target | Backend
@@ -51,7 +54,21 @@ def backend_for(target: TargetLike) -> Backend:
         return target
     if isinstance(target, type) and issubclass(target, Backend):
         raise FxqError(f"target takes an instance of a back end. Pass {target.__name__}().")
-    return _built(target if isinstance(target, Target) else Target.named(target))
+    if isinstance(target, Target):
+        return _built(target)
+    check_choice("target", target, BACKENDS)
+    return BACKENDS[target]
+
+
+def writer_for(backend: Backend, path: PathLike, format: object = None) -> Backend:
+    """The back end itself, unless a `Target` is to go into a folder, or into ncnn's files."""
+    if isinstance(backend, OnnxBackend) and names_folder(path):
+        from fxq.generative.folders import FolderWriter  # importing the ONNX libraries takes seconds
+
+        return FolderWriter(backend, Path(path))
+    if isinstance(backend, OnnxBackend) and (format or backend.target.file_format) == "ncnn":
+        return ncnn.Ncnn(backend.target)
+    return backend
 
 
 def saved_backend(data: str | Mapping[str, Any]) -> Backend:
@@ -59,7 +76,8 @@ def saved_backend(data: str | Mapping[str, Any]) -> Backend:
     if isinstance(data, str):
         return backend_for(data)
     if "backend" in data:
-        return _Absent(str(data["backend"]))
+        built_in = BACKENDS.get(name := str(data["backend"]))
+        return _Absent(name) if built_in is None or isinstance(built_in, OnnxBackend) else built_in
     fields: dict[str, Any] = {**data, **{name: Format(**data[name]) for name in FORMAT_FIELDS}}
     return backend_for(Target(**fields))
 
@@ -82,4 +100,7 @@ class _Absent(Backend):
         raise FxqError(f"A saved model holds no code. Set `quantized.target` to your back end {self.name!r} again.")
 
 
-BACKENDS = {backend.name: _built(Target(**vars(backend.target))) for backend in _BUILT_IN}
+BACKENDS = {
+    backend.name: _built(Target(**vars(backend.target))) if isinstance(backend, OnnxBackend) else backend
+    for backend in _BUILT_IN
+}

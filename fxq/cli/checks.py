@@ -13,7 +13,7 @@ from fxq.api.saving import load
 from fxq.api.verifying import verify
 from fxq.capture.tracing import binder_for
 from fxq.cli.data import DataOptions, read_data
-from fxq.cli.models import Source, is_published, load_callable, load_model
+from fxq.cli.models import Source, is_published, load_callable, load_model, load_target
 from fxq.cli.overwriting import check_outputs, input_files
 from fxq.errors import FxqError
 from fxq.execution.figures import OutputError
@@ -38,6 +38,8 @@ def run_analyze(arguments: argparse.Namespace) -> int:
 
 def run_verify(arguments: argparse.Namespace) -> int:
     quantized, model = _saved(arguments)
+    if arguments.target:
+        quantized.target = load_target(arguments.target)
     batches, options = _data(arguments, quantized, model)
     found = verify(quantized, arguments.file, batches, **options)
     print(found.to_json() if arguments.json else found)

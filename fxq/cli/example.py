@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from fxq._support.extras import require
 from fxq._support.files import writable
-from fxq.analysis.timing import export_float, latencies, megabytes
+from fxq.analysis.timing import float_graph, latencies, megabytes
 from fxq.api.pipeline import quantize
-from fxq.api.targets import BACKENDS, DEFAULT_TARGET
 
 _WIDTH, _EPOCHS, _BATCH_SIZE = 64, 5, 32
 
@@ -59,12 +58,13 @@ def run_example(arguments: argparse.Namespace) -> None:
     model = trained(digits_network(), images[train], labels[train])
     quantized = quantize(model, images[train][:256].split(_BATCH_SIZE))
     print(quantized.summary())
+    backend = quantized._backend
 
     with tempfile.TemporaryDirectory() as folder:
         paths = {"float": Path(folder, "float.onnx"), "int8": output or Path(folder, "int8.onnx")}
-        export_float(quantized.graph, quantized._backend, paths["float"])
+        backend.write(float_graph(quantized.graph, backend), paths["float"])
         quantized.export(paths["int8"])
-        sessions = [BACKENDS[DEFAULT_TARGET].open(path) for path in paths.values()]
+        sessions = [backend.open(path) for path in paths.values()]
         print(f"\nIn ONNX Runtime, on {len(labels[test])} other digits; latency for a batch of 64:")
         print(f"{'':6}{'accuracy':>10}{'size':>11}{'latency':>11}")
         for (name, path), run, latency in zip(paths.items(), sessions, latencies(sessions, [images[:64]]), strict=True):

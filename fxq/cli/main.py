@@ -59,6 +59,7 @@ def parser() -> argparse.ArgumentParser:
     )
     _check_arguments(add, samples=32)
     add("file", type=Path, metavar="FILE.onnx", help="the exported file or folder")
+    add("--target", metavar="FILE.py:TARGET", help="your own target or back end, whose code no saved model holds")
     add("--allow-slower", action="store_true", help="pass a file that is slower than float")
 
     command("targets", "targets", "list the built-in targets")
@@ -163,7 +164,7 @@ def _quantize_arguments(add: Add) -> None:
     )
     add("--integer-outputs", action="store_true", help="give codes, whose scales stand in the file's metadata")
     add("--format", help="qdq, encodings or ncnn (default: what the target reads); for a folder, standard")
-    add("--opset", type=int, choices=range(13, 22), default=21, metavar="N", help="13 to 21 (default: %(default)s)")
+    add("--opset", type=int, choices=range(13, 22), metavar="N", help="13 to 21 (default: 21)")
     add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="fix an axis in the file, as batch=1")
     add("--float-type", choices=["float32", "float16", "bfloat16", "float64"], help="of the file's inputs and outputs")
     add("--no-check", dest="check", action="store_false", help="keep the file without running it")

@@ -1,12 +1,11 @@
 """`fxq quantize`."""
 
 import argparse
-import importlib.util
 import itertools
 import sys
-import tempfile
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,11 @@ from torch import nn
 
 from fxq._support.files import PathLike, names_folder, writable_folder
 from fxq._support.manifest import Manifest
-from fxq.analysis.timing import export_float, latencies, megabytes
+from fxq.analysis.timing import beside_float, megabytes, weight_megabytes
+from fxq.api.exporting import artifact_of, output_files
 from fxq.api.pipeline import quantize
 from fxq.api.quantized import QuantizedModel
-from fxq.api.targets import backend_for
+from fxq.api.targets import backend_for, writer_for
 from fxq.cli.data import DataOptions, read_data
 from fxq.cli.models import is_published, load_callable, load_model, load_pass, load_target
 from fxq.cli.overwriting import check_outputs, input_files
@@ -28,17 +28,14 @@ from fxq.errors import (
     FxqError,
     NotRunWarning,
     SpeedWarning,
-    check_choice,
     first_line,
     suggest,
 )
 from fxq.execution.feeds import Feed
-from fxq.execution.sample import feeds_from, pieces, resized
+from fxq.execution.sample import feeds_from
 from fxq.generative.caches import cache_shapes
-from fxq.generative.checking import step_through
-from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF, generates
-from fxq.ir.float32 import with_float_interface
-from fxq.onnx.chip import FILE_FORMATS
+from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
+from fxq.planning.backend import Backend
 
 _SUFFIXES_IN_A_FOLDER = (".onnx", ".data", ".json", ".txt", ".jinja", ".model")
 
@@ -47,39 +44,46 @@ def run_quantize(arguments: argparse.Namespace) -> None:
     folder, arguments.output = names_folder(arguments.output) and arguments.output, Path(arguments.output)
     if folder:
         _check_folder(arguments)
-    else:
-        check_choice("format", arguments.format or "qdq", FILE_FORMATS)
     specs = (arguments.model, arguments.inputs, arguments.metric, arguments.target, *arguments.passes)
     inputs = input_files(arguments.data, *specs)
     # Such a folder is made only when there is something to put in it, and until then holds nothing to spare.
     saves_in_new_folder = folder and not arguments.output.exists() and _saves_in_output(arguments)
-    if not saves_in_new_folder:
-        check_outputs([path for path in (not folder and arguments.output, arguments.save) if path], inputs)
-    source, options = load_model(arguments.model, arguments.device), _options(arguments)
+    options, exporting = _options(arguments), _export_options(arguments)
+    backend = backend_for(options["target"])
+
+    def check_files(parts: Collection[str]) -> None:
+        """Every one that the command may write."""
+        outputs = [_for_part(arguments.output, part) for part in parts] or [folder or arguments.output]
+        files = [file for output in outputs for file in output_files(backend, output, exporting) if not folder]
+        if arguments.save and not saves_in_new_folder:
+            files += [_for_part(arguments.save, part) for part in parts] or [arguments.save]
+        check_outputs(files, inputs, suffix=arguments.output.suffix.lower() if _reads(backend, outputs) else None)
+
+    check_files(arguments.submodule)
+    source = load_model(arguments.model, arguments.device)
     if folder:
         _check_fits_folder(source.model, arguments.output)
     data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))
     first = next(data.batches)
-    file_format = arguments.format or getattr(backend_for(options["target"]), "target").file_format  # noqa: B009
-    check_outputs([] if folder else _outputs(arguments, file_format, arguments.submodule), inputs)
     print(data, flush=True)
-    exporting = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
-    exporting |= {"float_type": arguments.float_type and getattr(torch, arguments.float_type), "check": arguments.check}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
         quantized = quantize(source.model, itertools.chain([first], data.batches), **options)
         parts = quantized.parts if arguments.submodule else {}
-        check_outputs([] if folder else _outputs(arguments, file_format, parts), inputs)
+        check_files(parts)
         for path, part in parts.items():
             _write(
-                part, _for_part(arguments.output, path), arguments.save and _for_part(arguments.save, path), exporting
+                part,
+                _for_part(arguments.output, path),
+                arguments.save and _for_part(arguments.save, path),
+                exporting | {"check": arguments.check},
             )
         if not parts:
             if is_published(arguments.model):
                 quantized.graph.extensions["fxq.preprocessing"] = arguments.model
             if saves_in_new_folder:
                 _make_folder(arguments.output)
-            _write(quantized, folder or arguments.output, arguments.save, exporting)
+            _write(quantized, folder or arguments.output, arguments.save, exporting | {"check": arguments.check})
             feed = next(feeds_from(quantized.graph, [first], options["inputs"]))
             print(_measured(quantized, arguments.output, feed, exporting))
     for warning in caught:
@@ -88,11 +92,8 @@ def run_quantize(arguments: argparse.Namespace) -> None:
 
 
 def _check_folder(arguments: argparse.Namespace) -> None:
-    from fxq.generative.folders import FOLDER_FORMATS  # importing the ONNX libraries takes seconds
-
     if not arguments.model.startswith("hf:") or arguments.submodule or arguments.pixels:
         raise FxqError(f"Cannot write {arguments.output}: it is a folder, which takes a whole hf: model. Name a file.")
-    check_choice("format for a folder", arguments.format or "qdq", FOLDER_FORMATS)
     writable_folder(arguments.output)
     if _saves_in_output(arguments) and arguments.save.suffix.lower() in _SUFFIXES_IN_A_FOLDER:
         raise FxqError(f"One of the folder's own files might overwrite {arguments.save}. End its name in .fxq.")
@@ -139,16 +140,18 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _outputs(arguments: argparse.Namespace, file_format: str, parts: Collection[str]) -> list[Path]:
-    """Every file that the command may write."""
-    from fxq.onnx.side_files import SUFFIXES  # importing the ONNX libraries takes seconds
+def _reads(backend: Backend, outputs: Iterable[PathLike]) -> bool:
+    """Whether a user's back end, whose suffix is unknown, opens those of these files that exist."""
+    with suppress(Exception):
+        return not backend._file_format and all(callable(backend.open(f)) for f in map(Path, outputs) if f.is_file())
+    return False
 
-    def each(path: Path) -> list[Path]:
-        return [_for_part(path, part) for part in parts] or [path]
 
-    graphs, saved = each(arguments.output), each(arguments.save) if arguments.save else []
-    described = [graph.with_suffix(suffix) for graph in graphs for suffix in SUFFIXES.get(file_format, ())]
-    return [*graphs, *saved, *described, *(graph.with_name(f"{graph.name}.data") for graph in graphs)]
+def _export_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Only those that were given, since a back end need not take them."""
+    options = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
+    options["float_type"] = arguments.float_type and getattr(torch, arguments.float_type)
+    return {name: value for name, value in options.items() if value}
 
 
 def _override_key(text: str) -> str | type:
@@ -168,32 +171,31 @@ def _write(quantized: QuantizedModel, output: PathLike, save: Path | None, expor
     if save:
         quantized.save(save)
     quantized.export(output, **exporting)
-    float_size = sum(variable.value.nbytes for variable in quantized.graph.variables.values() if variable.is_parameter)
     print(quantized.summary())
-    print(f"Wrote {output}: {megabytes(Path(output)):.1f} MB, from {float_size / 1e6:.1f} MB of float weights")
+    in_float = weight_megabytes(quantized.graph)
+    print(f"Wrote {output}: {megabytes(Path(output)):.1f} MB, from {in_float:.1f} MB of float weights")
 
 
 def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: dict[str, Any]) -> str:
-    target = (backend := quantized._backend).target
-    if output.is_dir() and generates(output) and importlib.util.find_spec("onnxruntime"):
-        return str(step_through(output, quantized.graph, [next(pieces(quantized.graph, feed, 1))]))
-    if output.is_dir():
-        output, exporting = output / DECODER, exporting | {"format": None, "float_type": torch.float32}
-    if not backend.runs_here or (exporting["format"] or target.file_format) != "qdq":
+    backend = quantized._backend
+    if not output.is_dir() and exporting.get("format", backend._file_format) in ("encodings", "ncnn"):
         return "Latency was not measured: the file is for another toolchain."
-    if not importlib.util.find_spec(target.runtime):
-        return f"Latency was not measured: install the {target.runtime!r} extra for that."
-    graph = (
-        with_float_interface(quantized.graph, exporting["float_type"]) if exporting["float_type"] else quantized.graph
-    )
-    feed = resized(graph, feed.inputs, exporting["sizes"])
-    with tempfile.TemporaryDirectory() as folder:
-        export_float(graph, backend, Path(folder, "float.onnx"), exporting["sizes"])
-        try:
-            sessions = [backend.open(path) for path in (Path(folder, "float.onnx"), output)]
-            before, after = latencies(sessions, feed.inputs)
-        except Exception as error:  # a runtime's errors share no base class
-            raise FxqError(f"{output} was written, but {target.runtime} cannot run it: {first_line(error)}.") from error
-    verdict = f"{before / after:.1f} times as fast" if after < before else "no faster"
-    shape = list(feed.inputs[0].shape)
-    return f"Latency in {target.runtime} for {shape}: {after:.1f} ms, float {before:.1f} ms ({verdict})"
+    artifact = artifact_of(writer_for(backend, output, exporting.get("format")), quantized.graph, output, exporting)
+    try:
+        session, feed = artifact.session, artifact.fitted([feed])[0]
+        if artifact.most_samples:
+            logits, rate = artifact.compare([feed]).errors[0], artifact.tokens_per_second
+            return f"Stepped through its cache in ONNX Runtime: {logits}" + (
+                f"; {rate:.0f} tokens a second" if rate else ""
+            )
+        after, before, _ = beside_float(artifact, feed)
+    except Exception as error:  # a runtime's errors share no base class
+        if isinstance(error.__cause__, ModuleNotFoundError):
+            return f"Latency was not measured. {error}"
+        raise FxqError(f"{output} was written, but does not run: {first_line(error)}.") from error
+    if after is None:
+        return "Latency was not measured: the target's runtime does not run here."
+    text = f"Latency in {session.title} for {list(feed.inputs[0].shape)}: {after:.1f} ms"
+    if before is None:
+        return text
+    return f"{text}, float {before:.1f} ms ({f'{before / after:.1f} times as fast' if after < before else 'no faster'})"

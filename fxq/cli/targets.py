@@ -8,7 +8,7 @@ from fxq.api.targets import BACKENDS
 def run_targets(_: argparse.Namespace) -> None:
     rows = [("Target", "Schemes", "File", "Status")]
     rows += [
-        (name, ", ".join(backend.target.schemes or ["any"]), backend.target.file_format, backend.status)
+        (name, ", ".join(backend._scheme_names() or ["any"]), backend._file_format, backend._status)
         for name, backend in BACKENDS.items()
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

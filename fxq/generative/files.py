@@ -13,7 +13,7 @@ from fxq.generative.caches import PAST
 from fxq.generative.operators import SPELLINGS, STANDARD_DOMAIN, marked
 from fxq.ir.graph import Graph
 from fxq.ir.plan import Plan
-from fxq.onnx.backend import OnnxBackend
+from fxq.onnx.dialect import Dialect
 from fxq.onnx.lowering import Lowering
 from fxq.onnx.markers import DOMAIN, Marker
 from fxq.onnx.onnx_model import finish_model, simplified
@@ -43,7 +43,7 @@ def _marker(values: Tensor | None, index: int, shape: Sequence[Any]) -> Tensor:
     )
 
 
-def build(graph: Graph, markers: Sequence[Marker], plan: Plan[OnnxBackend], opset: int) -> ir.Model:
+def build(graph: Graph, markers: Sequence[Marker], plan: Plan[Dialect], opset: int) -> ir.Model:
     """`markers` and `plan` are those of the quantized graph."""
     model = simplified(_Traced(graph), graph._signature, opset)
     Lowering(model.graph, plan, opset).run(markers)
@@ -52,7 +52,7 @@ def build(graph: Graph, markers: Sequence[Marker], plan: Plan[OnnxBackend], opse
     model.opset_imports.pop(STANDARD_DOMAIN, None)
     plan.backend.steer_clear(model.graph)
     finish_model(model, graph, opset)
-    for value in [own for own in model.graph.inputs if own.name == "position_ids" and not own.uses()]:
+    for value in [value for value in model.graph.inputs if value.name == "position_ids" and not value.uses()]:
         model.graph.inputs.remove(value)
     for value in model.graph.outputs:  # the sizes that tracing gives are sums, which no reader understands
         if value.shape is not None and str(value.name).startswith("present"):

@@ -1,81 +1,92 @@
 """Writing a transformers model as a folder that other libraries load."""
 
-import importlib.util
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fxq._support.files import PathLike, replacing_folder
-from fxq._support.precision import without_autocast
-from fxq._support.threads import exclusively
 from fxq.calibration.calibrator import activation_sites
 from fxq.capture.skeleton import Skeleton
-from fxq.errors import FolderWarning, FxqError, NotRunWarning, check_choice, warn
+from fxq.errors import FolderWarning, FxqError, check_choice, warn
+from fxq.execution.artifacts import Session
+from fxq.execution.probes import first_probes
 from fxq.generative import norms
+from fxq.generative.artifact import SteppedFolder
 from fxq.generative.attention import with_fused_attention
 from fxq.generative.caches import context_length, decoder_graph, encoder_graph
-from fxq.generative.checking import step_through
 from fxq.generative.compacting import compact
 from fxq.generative.configs import prepare_for_genai, write_configs, write_json
 from fxq.generative.files import build
 from fxq.generative.stand_ins import StandIns
-from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
+from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF, Stepper, generates
 from fxq.generative.tokenizers import write_tokenizer
 from fxq.ir.graph import Graph
 from fxq.modules.replacing import MisfitError, with_quantized_layers
 from fxq.onnx import opsets
-from fxq.onnx.backend import OnnxBackend
-from fxq.onnx.onnx_file import in_standard_operators, write_onnx
+from fxq.onnx.backend import DEFAULT_OPSET, OnnxBackend
 from fxq.onnx.onnx_model import save_model
-from fxq.onnx.probes import first_probes
+from fxq.planning.backend import Backend
 from fxq.rewrite.engine import normalize
 
-FOLDER_FORMATS = ("qdq", "standard")
+_FORMATS = ("qdq", "standard")
 _MOST_EMBEDDED_BYTES = 256 << 20  # writing protobuf takes two more copies of what it holds
-_CHECKED_TOKENS = 24
 
 
-@exclusively()
-@without_autocast()
-def write_folder(
-    graph: Graph,
-    skeleton: Skeleton,
-    backend: OnnxBackend,
-    path: PathLike,
-    *,
-    tokenizer: Any,
-    format: str,
-    opset: int,
-    check: bool,
-) -> None:
-    check_choice("format for a folder", format, FOLDER_FORMATS)
-    opsets.check_opset(graph, opset, has_qdq=True)
-    if backend.target.static_graph or backend.target.file_format != "qdq":
-        raise FxqError(f"The libraries that load a folder do not run the target {backend.name!r}. Name a file instead.")
-    is_standard = format == "standard" or backend.target.runtime != "onnxruntime"
-    backend = in_standard_operators(graph, backend) if is_standard else backend
-    has_tokens = skeleton.generation is not None or "input_ids" in graph.inputs
-    with replacing_folder(path) as scratch, torch.no_grad():
-        write_configs(scratch, skeleton)
-        write_tokenizer(scratch, Path(path), skeleton, tokenizer, has_tokens=has_tokens)
-        if skeleton.generation is None:
-            write_onnx(graph, backend, scratch / DECODER, opset=opset, float_type=torch.float32, check=check)
-            return
-        _write_with_cache(scratch, graph._on_cpu(), skeleton, backend, opset, is_standard=is_standard)
-        can_run = importlib.util.find_spec("onnxruntime") is not None
-        if (
-            check
-            and can_run
-            and (found := step_through(scratch, graph, [next(first_probes(graph))], _CHECKED_TOKENS)).is_wrong
-        ):
+class FolderWriter(Backend):
+    """The way out of an ONNX back end into the folder `destination`."""
+
+    def __init__(self, backend: OnnxBackend, destination: Path) -> None:
+        self.name, self.kernels, self._backend, self._destination = backend.name, backend.kernels, backend, destination
+
+    @torch.no_grad()
+    def write(  # type: ignore[override]
+        self,
+        graph: Graph,
+        path: Path,
+        *,
+        _skeleton: Skeleton | None,
+        format: str | None = None,
+        opset: int = DEFAULT_OPSET,
+        sizes: Mapping[str, int] | None = None,
+        float_type: torch.dtype | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        if (skeleton := _skeleton) is None:
             raise FxqError(
-                f"Stepped through its cache, the model would be {found.error.sqnr:.1f} dB from float, where "
-                f"{found.simulated_sqnr:.1f} are simulated. Nothing was written. Try format='standard', or a scheme "
-                "for weights alone. To keep the folder anyway, pass check=False."
+                f"Cannot write {self._destination}: it is a folder, which takes a whole transformers model. "
+                "Name a file."
             )
-    if check and not can_run:
-        warn(f"{path} was written, but not run: install the 'onnxruntime' extra for that.", NotRunWarning)
+        if sizes or float_type not in (None, torch.float32):
+            raise FxqError("A folder's model has dynamic axes and float32 ends. Leave out sizes and float_type.")
+        opsets.check_opset(graph, opset, has_qdq=True)
+        is_standard = format == "standard" or not self._backend.runs_in_onnxruntime
+        backend = self._backend.in_standard_operators(graph) if is_standard else self._backend
+        has_tokens = skeleton.generation is not None or "input_ids" in graph.inputs
+        write_configs(path, skeleton)
+        write_tokenizer(path, self._destination, skeleton, tokenizer, has_tokens=has_tokens)
+        if skeleton.generation is None:
+            backend.write(graph, path / DECODER, opset=opset, float_type=torch.float32)
+        else:
+            _write_with_cache(path, graph._on_cpu(), skeleton, backend, opset, is_standard=is_standard)
+
+    def open(self, path: Path) -> Session:
+        return Stepper(path) if generates(path) else self._backend.open(path / DECODER)
+
+    def _output_files(self, path: Path, options: Mapping[str, Any]) -> list[Path]:
+        check_choice("format for a folder", options.get("format") or "qdq", _FORMATS)
+        if self._backend.target.static_graph or self._backend.target.file_format != "qdq":
+            raise FxqError(
+                f"The libraries that load a folder do not run the target {self.name!r}. Name a file instead."
+            )
+        return []
+
+    def _artifact(self, graph: Graph, path: Path, options: Mapping[str, Any] | None) -> Any:
+        return (
+            SteppedFolder(self, graph, path)
+            if generates(path)
+            else self._backend._artifact(graph, path / DECODER, options)
+        )
 
 
 def _write_with_cache(

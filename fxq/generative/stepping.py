@@ -1,11 +1,15 @@
 """Running a folder in ONNX Runtime a token at a time, as a program that generates does."""
 
+import itertools
+import statistics
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from fxq.execution.artifacts import Session
 from fxq.generative.caches import PAST
 from fxq.onnx.sessions import OptimizingSession
 
@@ -16,17 +20,35 @@ def generates(folder: Path) -> bool:
     return (folder / "generation_config.json").exists()
 
 
-class Stepper:
+def prompt_length(tokens: int) -> int:
+    return max(1, tokens // 2)
+
+
+class Stepper(Session):
+    title, exact_db, has_real_speed = "ONNX Runtime, a token at a time", 48.0, False
+
     def __init__(self, folder: Path) -> None:
         has_encoder = (folder / ENCODER).exists()
         self._encoder = OptimizingSession(folder / ENCODER) if has_encoder else None
         self._decoder = OptimizingSession(folder / (SECOND_HALF if has_encoder else DECODER))
+        self._seconds: list[float] = []
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return 1 / statistics.median(self._seconds) if self._seconds else None
+
+    def stepped(self, arguments: Mapping[str, Tensor]) -> Tensor:
+        """The logits of one sample, from the end of its prompt."""
+        prompt = prompt_length(arguments["decoder_input_ids" if self._encoder else "input_ids"].shape[1])
+        rows, stamps = zip(*((row, time.perf_counter()) for row in self.logits(arguments, prompt)), strict=True)
+        self._seconds += [later - earlier for earlier, later in itertools.pairwise(stamps)]
+        return torch.stack(rows)[None]
 
     def logits(self, arguments: Mapping[str, Tensor], prompt: int) -> Iterator[Tensor]:
         """For one sample of the whole model's `arguments`: after so many tokens, and then after each further one."""
         ids, given = arguments["decoder_input_ids" if self._encoder else "input_ids"].long(), dict[str, Tensor]()
         if self._encoder:
-            source = {name: own.float() if own.is_floating_point() else own.long() for name, own in arguments.items()}
+            source = {name: x.float() if x.is_floating_point() else x.long() for name, x in arguments.items()}
             source.setdefault("attention_mask", torch.ones_like(source.get("input_ids", ids)))
             [states] = self._encoder([source[name] for name in self._encoder.inputs])
             given = {"encoder_hidden_states": states, "encoder_attention_mask": source["attention_mask"]}

@@ -2,24 +2,34 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from fxq.errors import FxqError, check_choice
+from fxq.execution.artifacts import Session
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation
 from fxq.numerics.formats import Format
-from fxq.onnx.chip import Chip
+from fxq.numerics.quantizers import DynamicQuantizer
+from fxq.onnx.chip import FILE_FORMATS, Chip
 from fxq.onnx.dialect import Dialect
 from fxq.onnx.kernels import described_kernels
-from fxq.planning.backend import Backend
+from fxq.onnx.sessions import PlainSession
 from fxq.planning.kernels import Kernel
 from fxq.planning.schemes import Scheme, name_of, named_scheme
 
+DEFAULT_OPSET = 21
 
-class OnnxBackend(Dialect, Backend):
+
+class OnnxBackend(Dialect):
     """Follows ONNX to the letter. A runtime's subclass adds its kernels, its limits and its workarounds."""
+
+    _status = "checked against its specification only"
+    _side_suffixes: Mapping[str, Sequence[str]] = {"encodings": [".encodings"]}  # by format
 
     def __init__(self, target: Chip) -> None:
         self.target, self.name = target, target.name
@@ -42,10 +52,52 @@ class OnnxBackend(Dialect, Backend):
     def built_in_kernels(self) -> list[Kernel]:
         return described_kernels(self.target)
 
-    def write(self, graph: Graph, path: Path, **options: Any) -> None:
-        from fxq.onnx.onnx_file import write_onnx  # importing the ONNX libraries takes seconds
+    @property
+    def _file_format(self) -> str:  # type: ignore[override]
+        return self.target.file_format
 
-        write_onnx(graph, self, path, **options)
+    def write(  # type: ignore[override]
+        self,
+        graph: Graph,
+        path: Path,
+        *,
+        format: str | None = None,
+        opset: int = DEFAULT_OPSET,
+        sizes: Mapping[str, int] | None = None,
+        float_type: torch.dtype | None = None,
+    ) -> None:
+        from fxq.onnx.onnx_file import with_interface, write_onnx  # importing the ONNX libraries takes seconds
+
+        graph = with_interface(graph, self, sizes or {}, float_type)
+        if (format or self._file_format) == "qdq":
+            self.adapt(graph, write_onnx(graph, self, path, opset), path, float_type)
+        else:
+            write_onnx(graph, self, path, opset, lambda _, scales: {".encodings": scales.encodings().encode()})
+
+    def open(self, path: Path) -> Session:
+        return PlainSession(path)
+
+    def in_standard_operators(self, graph: Graph) -> "OnnxBackend":
+        is_packed = any(isinstance(module, DynamicQuantizer) and module.format.block for module in graph.modules())
+        return OnnxBackend(self.target) if is_packed else self
+
+    def _output_files(self, path: Path, options: Mapping[str, Any]) -> list[Path]:
+        check_choice("format", format := options.get("format") or self._file_format, FILE_FORMATS)
+        if "tokenizer" in options:
+            raise FxqError(f"{path} is a file, and only a folder holds a tokenizer. End the name in a slash.")
+        if path.suffix in (suffixes := self._side_suffixes.get(format, ())):
+            raise FxqError(f"{path} is the name of a side file. Name the graph, such as {path.with_suffix('.onnx')}.")
+        return [path, *map(path.with_suffix, suffixes), path.with_name(f"{path.name}.data")]
+
+    def _side_files_of(self, path: Path) -> list[Path]:
+        from fxq.onnx.reading import side_files_of
+
+        return side_files_of(path)
+
+    def _artifact(self, graph: Graph, path: Path, options: Mapping[str, Any] | None) -> Any:
+        from fxq.onnx.artifact import OnnxArtifact
+
+        return OnnxArtifact(self, graph, path, None if options is None else options.get("sizes") or {})
 
     def widest_weights(self, layer: Layer) -> int:
         return self.target.widest_weights

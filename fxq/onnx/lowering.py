@@ -14,13 +14,13 @@ from fxq.ir.views import Variable
 from fxq.numerics.formats import Format
 from fxq.numerics.pairs import kernel_rows
 from fxq.numerics.quantizers import ActivationQuantizer, WeightQuantizer
-from fxq.onnx.backend import OnnxBackend
+from fxq.onnx.dialect import Dialect
 from fxq.onnx.markers import DOMAIN, Marker, kernel_of, storing_kernel
 from fxq.onnx.writing import NodeWriter
 
 
 class Lowering(NodeWriter):
-    def __init__(self, graph: ir.Graph, plan: Plan[OnnxBackend], opset: int) -> None:
+    def __init__(self, graph: ir.Graph, plan: Plan[Dialect], opset: int) -> None:
         super().__init__(graph, keeps_codes_apart=plan.backend.ties_grids_to_names)
         self.plan, self.runtime, self.opset = plan, plan.backend, opset
 
@@ -109,7 +109,7 @@ class Lowering(NodeWriter):
             return self._folded(codes, scale, zero_point, format, axis, 2 if transposed else len(layer.weight.shape))
         if is_folded and dtype.bitwidth == 4:  # its integer kernels take only bytes
             codes, zero_point = (self.node("Cast", t, to=_container(format, packed=False)) for t in (codes, zero_point))
-        attrs = {} if format.granularity == "tensor" else {"axis": axis}
+        attrs: dict[str, Any] = {} if format.granularity == "tensor" else {"axis": axis}
         attrs |= {"block_size": format.block} if format.block else {}
         weight = self.node("DequantizeLinear", codes, scale, zero_point, **attrs)
         return weight if choice.kernel or layer.kind == "recurrent" else self._barrier(None, weight)
@@ -207,8 +207,8 @@ class Lowering(NodeWriter):
         if format.block or not 8 <= format.element.integer_bits <= 16:
             return self.node("Gather", self._weight(marker), indices)
         # A table that is tied to a packed layer stands once in the file.
-        kernels = ((own, storing_kernel(own.op, self.plan)) for own in layer.tied if format.bits == 8)
-        packed = (kernel.write_codes(self, layer, own) for own, kernel in kernels if kernel)
+        kernels = ((reader, storing_kernel(reader.op, self.plan)) for reader in layer.tied if format.bits == 8)
+        packed = (kernel.write_codes(self, layer, reader) for reader, kernel in kernels if kernel)
         shared = next((codes for codes in packed if codes is not None), None)
         dtype = _container(format, packed=False) if shared is None else ir.DataType.UINT8
         codes, scale, zero_point = self._weight_tensors(layer, dtype, transposed=False)

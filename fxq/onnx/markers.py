@@ -19,7 +19,6 @@ from fxq.ir.plan import Plan
 from fxq.ir.queries import clamp_bounds
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, WeightQuantizer
-from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.dialect import Dialect
 from fxq.onnx.kernels import StoringKernel
 from fxq.onnx.translation import spell
@@ -40,7 +39,7 @@ class Marker:
 class MarkedGraph(nn.Module):
     """Tracing this fills `markers`. Each marker node holds its index there."""
 
-    def __init__(self, graph: Graph, plan: Plan[OnnxBackend], *, has_qdq: bool) -> None:
+    def __init__(self, graph: Graph, plan: Plan[Dialect], *, has_qdq: bool) -> None:
         super().__init__()
         self.stored = graph._compiled()
         marking = _Marking(graph, plan, has_qdq)
@@ -50,20 +49,19 @@ class MarkedGraph(nn.Module):
         return self.call(tensors)
 
 
-def kernel_of(op: Operation, plan: Plan[OnnxBackend]) -> Kernel | None:
+def kernel_of(op: Operation, plan: Plan[Dialect]) -> Kernel | None:
     """None for float, and for a user's kernel in a loaded model, which has only its name."""
     return next((kernel for kernel in plan.backend.kernels if kernel.name == plan[op].kernel), None)
 
 
-def storing_kernel(op: Operation, plan: Plan[OnnxBackend]) -> StoringKernel | None:
+def storing_kernel(op: Operation, plan: Plan[Dialect]) -> StoringKernel | None:
     return kernel if isinstance(kernel := kernel_of(op, plan), StoringKernel) else None
 
 
 class _Marking:
-    def __init__(self, graph: Graph, plan: Plan[OnnxBackend], has_qdq: bool) -> None:
+    def __init__(self, graph: Graph, plan: Plan[Dialect], has_qdq: bool) -> None:
         self.markers: list[Marker] = []
         self._graph, self._plan, self._has_qdq = graph, plan, has_qdq
-        self._runtime = plan.backend if has_qdq else Dialect()
         self._absorbed = {op for op in graph.operations.values() if has_qdq and _is_absorbed(op, plan)}
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -75,7 +73,7 @@ class _Marking:
                 if isinstance(moved.quantizer, ActivationQuantizer):
                     self._values[moved] = self._around(Marker("activation", moved), moved)
             if self._has_qdq and not op.quantizer and self._plan[op].writes_nodes:
-                self._values[op.output] = self._own_form(op)
+                self._values[op.output] = self._kernel_form(op)
         return tuple(self._values[output] for output in self._graph.outputs.values())
 
     def _operation(self, op: Operation) -> Any:
@@ -102,9 +100,11 @@ class _Marking:
             if _is_plain_convolution(layer):
                 return self._convolution(layer)
             marked |= self._stored_inputs(layer)
-        for guarded in (variable for variable in self._runtime.guarded_inputs(op) if variable.quantizer):
+        for guarded in (
+            variable for variable in self._plan.backend.guarded_inputs(op) if self._has_qdq and variable.quantizer
+        ):
             marked[guarded] = self._around(Marker("barrier", guarded), guarded)
-        if grid := self._runtime.grid_before(op):
+        if self._has_qdq and (grid := self._plan.backend.grid_before(op)):
             marked[op.inputs[0]] = self._around(Marker("activation", op.inputs[0], grid=grid), op.inputs[0])
         if _is_global_pool(op):  # the exporter would write ReduceMean, which has no integer kernel
             pooled = self._values[op.inputs[0]]
@@ -112,7 +112,7 @@ class _Marking:
         args, kwargs = op._call(lambda variable: marked[variable] if variable in marked else self._values[variable])
         return spell(op, args, kwargs)
 
-    def _own_form(self, root: Operation) -> Tensor:
+    def _kernel_form(self, root: Operation) -> Tensor:
         """The plain operators, traced already, give the shape. Nothing reads them after."""
         choice = self._plan[root]
         if kernel_of(root, self._plan) is None:
@@ -122,7 +122,7 @@ class _Marking:
             )
         inside = [op for op in map(self._graph.operations.__getitem__, choice.operations) if not root < op]
         read = dict.fromkeys(variable for op in inside for variable in op.inputs if variable.producer not in inside)
-        inputs = [self._values[own] for own in read if own.is_tensor and not unquantized(own).is_constant]
+        inputs = [self._values[value] for value in read if value.is_tensor and not unquantized(value).is_constant]
         return self._mark(Marker("kernel", root.output), inputs, self._values[root.output].shape)
 
     def _whole_layer(self, layer: Layer) -> Tensor:
@@ -162,7 +162,7 @@ class _Marking:
         return _node(f"{DOMAIN}::Marker", inputs, {"index": len(self.markers) - 1}, shape)
 
 
-def _is_absorbed(op: Operation, plan: Plan[OnnxBackend]) -> bool:
+def _is_absorbed(op: Operation, plan: Plan[Dialect]) -> bool:
     """Whether `op` is a clamp that changes no code of the quantizer after it."""
     site = op.output.sole_consumer if op.type in CLAMPS else None
     if not (site and isinstance(quantizer := site.quantizer, ActivationQuantizer)):

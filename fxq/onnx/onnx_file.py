@@ -1,92 +1,51 @@
-"""Writing an ONNX file, which takes the old one's place only once it has passed its check."""
+"""Writing an ONNX file with the sizes, types and opset that the user asks for."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from fxq._support.files import PathLike, replacing, writable
-from fxq._support.leftovers import side_files_of
-from fxq._support.precision import without_autocast
-from fxq._support.threads import exclusively
-from fxq.errors import FxqError, NotRunWarning, SpeedWarning, check_choice, suggest, warn
+from fxq.errors import FxqError, suggest
 from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
-from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.onnx import float16, ncnn_files, opsets, side_files
-from fxq.onnx.backend import OnnxBackend
-from fxq.onnx.checking import FileCheck
-from fxq.onnx.chip import FILE_FORMATS
+from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.onnx import opsets, side_files
+from fxq.onnx.dialect import Dialect
 from fxq.onnx.onnx_model import build_model, save_model
+from fxq.onnx.reading import write_side_file
+
+SideFiles = Callable[[ir.Model, side_files.FloatLowering], Mapping[str, bytes]]  # their content, by suffix
 
 
-@exclusively()
-@without_autocast()
-def write_onnx(
-    graph: Graph,
-    backend: OnnxBackend,
-    path: PathLike,
-    *,
-    file_format: str = "qdq",
-    opset: int = opsets.DEFAULT_OPSET,
-    sizes: Mapping[str, int] | None = None,
-    float_type: torch.dtype | None = None,
-    check: bool = False,
-) -> None:
-    writable(path)
-    _check_format(graph, file_format, Path(path))
-    opsets.check_opset(graph, opset, has_qdq=file_format == "qdq")
+def write_onnx(graph: Graph, backend: Dialect, path: Path, opset: int, describe: SideFiles | None = None) -> ir.Model:
+    """With Q and DQ nodes or, if side files `describe` the quantization, as a float graph."""
+    (side_files.check_describable if describe else _check_rounding)(graph)
+    opsets.check_opset(graph, opset, has_qdq=not describe)
+    model, lowering = build_model(graph, backend, opset, has_qdq=not describe)
+    for suffix, content in describe(model, lowering).items() if describe else ():
+        write_side_file(model, path.with_suffix(suffix), content)
+    save_model(model, path)
+    if opset < opsets.LOWEST_TRANSLATED:
+        opsets.check_downgraded(path, opset)
+    return model
+
+
+def with_interface(graph: Graph, backend: Dialect, sizes: Mapping[str, int], float_type: torch.dtype | None) -> Graph:
+    """The graph, or a fork of it, with the inputs and outputs that its file has."""
     if float_type is not None and graph._has_integer_outputs:
         raise FxqError("This model has integer outputs. Leave out float_type.")
     graph = graph if float_type is None else with_float_interface(graph, float_type)
-    is_ncnn = file_format == "ncnn"
-    sizes = {**(ncnn_files.one_sample(graph) if is_ncnn else {}), **(sizes or {})}
     signature = _with_sizes(graph._signature, sizes, fix_all=backend.target.static_graph)
     if signature != graph._signature:
         graph = graph._fork()
         graph._signature = signature
-    model, side_text = build_model(graph, backend, file_format, opset)
-    with replacing(path, side_files_of) as scratch:
-        if is_ncnn and ncnn_files.can_convert():
-            ncnn_files.write_ncnn(graph, model, side_text or "", scratch)
-        elif side_text is not None and not is_ncnn:
-            scratch.with_suffix(".encodings").write_text(side_text, encoding="utf-8")
-        save_model(model, scratch)
-        if opset < opsets.LOWEST_TRANSLATED:
-            opsets.check_downgraded(scratch, opset)
-        not_run = FileCheck(graph, backend, file_format, opset).run(model, scratch) if check else None
-        if check and is_ncnn and ncnn_files.can_convert():
-            not_run = ncnn_files.check_ncnn(graph, scratch)
-        if file_format == "qdq" and backend.compensate(model.graph):
-            RemoveUnusedNodesPass()(model)
-            scratch.with_name(f"{scratch.name}.data").unlink(missing_ok=True)
-            save_model(model, scratch)
-        wants_float16 = backend.is_strongly_typed and file_format == "qdq" and float_type != torch.float32
-        # After the check, which in float32 can tell a fault from rounding.
-        if wants_float16 and opset >= float16.LOWEST_OPSET and (why := float16.rewrite(graph, model, scratch)):
-            warn(f"{path} keeps float32, which is slower: {why}.", SpeedWarning)
-    if is_ncnn and not ncnn_files.can_convert():
-        warn(f"{path} is only a float graph. For ncnn's int8 files and table, install the 'ncnn' extra.", NotRunWarning)
-    elif not_run:
-        warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)
+    return graph
 
 
-def in_standard_operators(graph: Graph, backend: OnnxBackend) -> OnnxBackend:
-    """The target to write with, so that the file holds no runtime's own kernel for packed weights."""
-    is_packed = any(isinstance(module, DynamicQuantizer) and module.format.block for module in graph.modules())
-    return OnnxBackend(backend.target) if is_packed else backend
-
-
-def _check_format(graph: Graph, file_format: str, path: Path) -> None:
-    check_choice("format", file_format, FILE_FORMATS)
-    if file_format != "qdq":
-        side_files.check_describable(graph, file_format)
-        if path.suffix in side_files.SUFFIXES[file_format]:
-            raise FxqError(f"{path} is the name of a side file. Name the graph, such as {path.with_suffix('.onnx')}.")
-        return
+def _check_rounding(graph: Graph) -> None:
     for module in graph.modules():
         if isinstance(module, ActivationQuantizer) and module.format.rounding != "half_even":
             raise FxqError(

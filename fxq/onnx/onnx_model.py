@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -14,7 +15,7 @@ from fxq._version import VERSION
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
 from fxq.onnx import opsets
-from fxq.onnx.backend import OnnxBackend
+from fxq.onnx.dialect import Dialect
 from fxq.onnx.integer_outputs import give_codes
 from fxq.onnx.lowering import Lowering
 from fxq.onnx.markers import MarkedGraph
@@ -26,9 +27,9 @@ from fxq.onnx.translation import translate
 _MOST_EMBEDDED_BYTES = (2 << 30) - (64 << 20)
 
 
-def build_model(graph: Graph, backend: OnnxBackend, file_format: str, opset: int) -> tuple[ir.Model, str | None]:
-    """And the text of its side file, if the format has one."""
-    plan, has_qdq = backend._plan_for(graph), file_format == "qdq"
+def build_model(graph: Graph, backend: Dialect, opset: int, *, has_qdq: bool) -> tuple[ir.Model, Any]:
+    """And the lowering, which without Q and DQ holds the scales for a side file."""
+    plan = backend._plan_for(graph)
     marked = MarkedGraph(graph._on_cpu(), plan, has_qdq=has_qdq)
     model = simplified(marked, graph._signature, opset)
     lowering = (Lowering if has_qdq else FloatLowering)(model.graph, plan, opset)
@@ -37,13 +38,11 @@ def build_model(graph: Graph, backend: OnnxBackend, file_format: str, opset: int
         backend.steer_clear(model.graph)
     if has_qdq and graph._has_integer_outputs:
         give_codes(model, graph)
-    if file_format != "ncnn":  # it is converted at one size, and has no operators on shapes
-        insert_size_check(model.graph, graph._signature)
+    insert_size_check(model.graph, graph._signature)
     finish_model(model, graph, opset)
-    if not isinstance(lowering, FloatLowering):
-        return model, None
-    lowering.annotate()
-    return model, lowering.ncnn() if file_format == "ncnn" else lowering.encodings()
+    if isinstance(lowering, FloatLowering):
+        lowering.annotate()
+    return model, lowering
 
 
 def finish_model(model: ir.Model, graph: Graph, opset: int) -> None:
@@ -57,7 +56,8 @@ def finish_model(model: ir.Model, graph: Graph, opset: int) -> None:
 def save_model(model: ir.Model, path: Path, most_embedded: int | None = None) -> None:
     most_embedded = _MOST_EMBEDDED_BYTES if most_embedded is None else most_embedded
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > most_embedded else None)
+    (data := path.with_name(f"{path.name}.data")).unlink(missing_ok=True)  # of an earlier state of this model
+    ir.save(model, path, format="protobuf", external_data=data.name if size > most_embedded else None)
 
 
 def _describe(model: ir.Model, name: str, opset: int) -> None:

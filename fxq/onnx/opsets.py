@@ -11,7 +11,7 @@ from fxq.errors import FxqError, first_line
 from fxq.ir.graph import Graph
 from fxq.numerics.formats import Format
 
-DEFAULT_OPSET, LOWEST_TRANSLATED = 21, 18
+LOWEST_TRANSLATED = 18
 IR_VERSIONS = {13: 7, 14: 7, 15: 8, 16: 8, 17: 8, 18: 8, 19: 9, 20: 9, 21: 10}
 
 

@@ -5,33 +5,25 @@ import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fxq._support.extras import require
+from fxq.execution.artifacts import Session
 
 _INTEGER_NODES = ("QLinear", "QGemm", "QAttention", "MatMulInteger", "ConvInteger", "DynamicQuantizeM", "MatMulNBits")
 _BFLOAT16 = 16  # ONNX's number for it. NumPy has no such type, so it travels as bits
 
 
-class Session(Protocol):
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]: ...
-
-    def kernels(self) -> tuple[Counter[str], Counter[str]]:
-        """By type, the operators that run on integers, and the convolutions and matrix products that do not."""
-
-    def fallbacks(self) -> list[str]:
-        """The nodes that an accelerator leaves to the CPU."""
-
-
-class PlainSession:
+class PlainSession(Session):
     """Runs node by node, as ONNX defines each."""
 
+    title, exact_db, has_real_speed = "ONNX Runtime, standing in without optimizations", 80.0, False
     _OPTIMIZATIONS = "ORT_DISABLE_ALL"
 
     def __init__(self, path: Path) -> None:
@@ -42,12 +34,6 @@ class PlainSession:
         tensors = [tensor.cpu().contiguous() for tensor in inputs]  # the runtime reads their memory in place
         values = {name: _to_runtime(tensor) for name, tensor in zip(names, tensors, strict=True)}
         return [_from_runtime(output) for output in self._session.run_with_ort_values(None, values)]
-
-    def kernels(self) -> tuple[Counter[str], Counter[str]]:
-        return Counter(), Counter()
-
-    def fallbacks(self) -> list[str]:
-        return []
 
     def _open(self, path: Path, optimized: Path | None = None) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -66,6 +52,7 @@ class PlainSession:
 
 
 class OptimizingSession(PlainSession):
+    title, has_real_speed = "ONNX Runtime", True
     _OPTIMIZATIONS = "ORT_ENABLE_ALL"
 
     @property
@@ -82,39 +69,6 @@ class OptimizingSession(PlainSession):
         integer = Counter(type for type in types if type.startswith(_INTEGER_NODES))
         products = (type for type in types if any(word in type for word in ("Conv", "Gemm", "MatMul")))
         return integer, Counter(type for type in products if type not in integer)
-
-
-class EditedSession(PlainSession):
-    """Runs a file as `edit` changes its graph. The file stays as it is."""
-
-    def __init__(self, path: Path, edit: Callable[[Any], None]) -> None:
-        self._edit = edit
-        super().__init__(path)
-
-    def _start(self, runtime: Any, path: Path, options: Any) -> Any:
-        import onnx_ir as ir  # importing the ONNX libraries takes seconds
-        from onnx_ir.passes.common import NameFixPass
-
-        self._edit((model := ir.load(path, format="protobuf")).graph)
-        NameFixPass()(model)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-        return super()._start(runtime, ir.to_proto(model).SerializeToString(), options)
-
-
-def round_to_float16(graph: Any) -> None:
-    """Make each float16 value round, and overflow. ONNX Runtime's CPU would pass float32 from node to node."""
-    import onnx_ir as ir
-
-    for node in [node for node in graph if node.op_type != "Cast"]:
-        halves = {port: value for port, value in enumerate(node.inputs) if value and value.dtype == ir.DataType.FLOAT16}
-        for port, value in halves.items():
-            graph.insert_before(node, cast := ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
-            node.replace_input_with(port, cast.outputs[0])
-        for result in (value for value in node.outputs if halves and value.dtype == ir.DataType.FLOAT16):
-            graph.insert_after(node, cast := ir.node("Cast", [result], {"to": ir.DataType.FLOAT16}))
-            result.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
-            cast.replace_input_with(0, result)
-            cast.outputs[0].type, result.type = result.type, ir.TensorType(ir.DataType.FLOAT)
 
 
 def _to_runtime(tensor: Tensor) -> Any:

@@ -13,15 +13,12 @@ from torch import Tensor
 
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, unquantized
+from fxq.ir.layers import Layer, unquantized
 from fxq.ir.plan import Plan
-from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, GridQuantizer, WeightQuantizer
-from fxq.onnx.backend import OnnxBackend
+from fxq.onnx.dialect import Dialect
 from fxq.onnx.lowering import Lowering
 from fxq.onnx.markers import Marker
-
-SUFFIXES = {"encodings": (".encodings",), "ncnn": (".param", ".bin", ".table")}
 
 
 @dataclass(frozen=True)
@@ -35,27 +32,24 @@ class _Grid:
 
     @staticmethod
     def of(quantizer: GridQuantizer) -> "_Grid":
-        own = quantizer.format
-        return _Grid(own.bits, own.symmetric, quantizer.scale, quantizer.zero_point, own.rounding, own.block)
+        format = quantizer.format
+        return _Grid(
+            format.bits, format.symmetric, quantizer.scale, quantizer.zero_point, format.rounding, format.block
+        )
 
 
-def check_describable(graph: Graph, file_format: str) -> None:
+def check_describable(graph: Graph) -> None:
     for module in graph.modules():
         is_dynamic = isinstance(module, DynamicQuantizer) and not module.format.block
         if is_dynamic or (isinstance(module, GridQuantizer) and not module.format.element.is_uniform):
             raise FxqError("A side file holds only calibrated integer grids. Export this scheme with format='qdq'.")
-    for layer in all_layers(graph) if file_format == "ncnn" else ():
-        formats = [getattr(own, "format", Format()) for own in (layer.weight_quantizer, layer.input.quantizer)]
-        is_int8 = all(format.symmetric and format.bits == 8 and not format.block for format in formats)
-        if layer.weight_quantizer and not (is_int8 and layer.kind in ("conv", "linear")):
-            raise FxqError(f"ncnn's table cannot describe {layer.name}. Quantize with target='ncnn'.")
 
 
 class FloatLowering(Lowering):
-    def __init__(self, graph: ir.Graph, plan: Plan[OnnxBackend], opset: int) -> None:
+    def __init__(self, graph: ir.Graph, plan: Plan[Dialect], opset: int) -> None:
         super().__init__(graph, plan, opset)
         self._grids: dict[ir.Value, _Grid] = {}
-        self._layers: dict[ir.Node, Layer] = {}
+        self.layers: dict[ir.Node, Layer] = {}
 
     def annotate(self) -> None:
         """Call this after unused initializers are removed: these are such."""
@@ -75,23 +69,12 @@ class FloatLowering(Lowering):
         }
         return json.dumps(document, indent=1) + "\n"
 
-    def ncnn(self) -> str:
-        """Reciprocal scales by node name: first of each weight, then of each input."""
-        weights, inputs = [], []
-        for node, layer in self._layers.items():
-            assert layer.weight_quantizer is not None and isinstance(layer.input.quantizer, ActivationQuantizer)
-            scales = layer.weight_quantizer.scale.flatten().expand(layer.channels)
-            scales = scales[:: layer.channels // layer.groups] if layer.groups > 1 else scales
-            weights.append(_table_row(f"{node.name}_param_0", scales))
-            inputs.append(_table_row(str(node.name), layer.input.quantizer.scale))
-        return "".join(weights + inputs)
-
     def _live_grids(self) -> dict[ir.Value, _Grid]:
         return {value: grid for value, grid in self._grids.items() if value.uses() or value.is_graph_output()}
 
     def _activation(self, marker: Marker, values: ir.Value) -> ir.Value:
         assert isinstance(marker.variable.quantizer, ActivationQuantizer)
-        # A grid belongs to a tensor, not to an edge, so readers that want the float need a tensor of their own.
+        # A grid belongs to a tensor, not to an edge, so readers that want the float need a tensor of their format.
         is_shared = len(values.uses()) > 1 or values.is_graph_output() or values in self._grids
         if is_shared or self._marked.is_graph_output():
             values = self.node("Identity", values)
@@ -116,7 +99,7 @@ class FloatLowering(Lowering):
         stored = self._store("float", weight.T if transposed else weight, name=layer.weight.name)
         self._grids[stored] = _Grid.of(layer.weight_quantizer)
         if marker.kind == "weight":
-            self._layers |= dict.fromkeys(self._marked.consumers(), layer)
+            self.layers |= dict.fromkeys(self._marked.consumers(), layer)
         return stored
 
     def _bias(self, marker: Marker, *, as_float: bool = False) -> ir.Value:
@@ -127,7 +110,7 @@ class FloatLowering(Lowering):
 
     def _conv(self, marker: Marker, values: ir.Value) -> ir.Value:
         result = super()._conv(marker, values)
-        self._layers[result.producer()] = marker.layer  # type: ignore[index,assignment]
+        self.layers[result.producer()] = marker.layer  # type: ignore[index,assignment]
         return result
 
     def _linear(self, marker: Marker, values: ir.Value) -> ir.Value:
@@ -139,7 +122,7 @@ class FloatLowering(Lowering):
         else:
             product = self.node("MatMul", values, self._weight(marker, transposed=True))
             result = self.node("Add", product, *bias) if bias else product
-        self._layers[product.producer()] = layer  # type: ignore[index]
+        self.layers[product.producer()] = layer  # type: ignore[index]
         return result
 
     def _embedding(self, marker: Marker, indices: ir.Value) -> ir.Value:
@@ -154,7 +137,3 @@ def _encoding(value: ir.Value, grid: _Grid) -> dict[str, Any]:
     entry |= {"is_sym": grid.symmetric, "scale": grid.scale.flatten().tolist(), "offset": offsets.tolist()}
     entry |= {"block_size": grid.block} if grid.block else {}
     return entry | ({} if grid.rounding == "half_even" else {"rounding": grid.rounding})
-
-
-def _table_row(name: str, scales: Tensor) -> str:
-    return " ".join([name, *(f"{1 / scale:.9g}" for scale in scales.flatten().tolist())]) + "\n"

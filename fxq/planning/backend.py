@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,11 +46,28 @@ class Backend(ABC):
 
     @abstractmethod
     def write(self, graph: Graph, path: Path, **options: Any) -> None:
-        """Write a quantized graph as its `plan` says. `options` are those that the user passed to `export`."""
+        """Write a quantized graph as its `plan` says, and leave the graph as it is.
+
+        `path` is a scratch file, or an empty folder if the user named one. Files that are written beside it are kept
+        too. The keyword parameters of a subclass's method are the options that `export` takes.
+        """
 
     @abstractmethod
     def open(self, path: Path) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
-        """Load a file into the runtime. The result takes the graph's inputs in order, and gives its outputs."""
+        """Load a file into the runtime. The result maps a list of the graph's inputs to one of its float outputs."""
+
+    # What only the built-in ones know of their files.
+
+    _file_format = _status = ""  # for `fxq targets`
+    _side_files_of: Callable[[Path], Iterable[Path]] | None = None  # those that the file at a path lists
+
+    def _output_files(self, path: Path, options: Mapping[str, Any]) -> list[Path]:
+        """All that `write` may create. It may refuse options, before work is spent."""
+        return [path]
+
+    def _artifact(self, graph: Graph, path: Path, options: Mapping[str, Any] | None) -> Any:
+        """An `Artifact` that can look into the file, or None. `options` are those of `write`, if they are known."""
+        return None
 
     # The formats that it offers. By default, they are those that its kernels list.
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import fxq
 from benchmarks.workloads import Workload
-from fxq.backends.openvino import import_openvino
+from fxq.backends.openvino.session import import_openvino
 
 Tool = Callable[[Workload, Path], object]
 

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import fxq
-from fxq.backends.openvino import import_openvino
+from fxq.backends.openvino.session import import_openvino
 from tests.support import Lambda, SmallResNet, images, mlp, noise, run, small_bert, sqnr, tokens
 
 

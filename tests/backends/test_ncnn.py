@@ -76,7 +76,7 @@ def test_verify_runs_ncnn_and_notices_another_file(path):
 
 
 def test_without_the_converter_there_is_no_table(path, monkeypatch):
-    monkeypatch.setattr("fxq.onnx.ncnn_files.can_convert", lambda: False)
+    monkeypatch.setattr("fxq.backends.ncnn.writer.can_convert", lambda: False)
     with pytest.warns(UserWarning, match="only a float graph"):
         fxq.quantize(mlp(4, 4), noise(8, 4), target="ncnn", effort="fast").export(path)
     assert list(path.parent.iterdir()) == [path]

@@ -13,7 +13,7 @@ from torch import nn
 
 import fxq
 from fxq import Format, Scheme, Target
-from fxq.backends.openvino import import_openvino
+from fxq.backends.openvino.session import import_openvino
 from tests.backends import rules, toolchain
 from tests.support import Lambda, SmallResNet, check_export, images, mlp, noise, run, small_bert, sqnr, tokens
 

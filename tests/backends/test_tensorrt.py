@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import fxq
-from fxq.onnx import float16
+from fxq.backends.tensorrt import float16
 from tests.backends.rules import File
 from tests.support import Lambda, SmallResNet, images, mlp, noise, sqnr
 
@@ -131,7 +131,7 @@ def test_verify_sees_an_overflow(path, monkeypatch):
     model, batches = between_layers(NORMS["rms"], 500), noise(8, 64)
     quantized = fxq.quantize(model, batches, target="tensorrt", effort="fast")
     monkeypatch.setattr(float16, "fit_to_float16", lambda *_, **__: set())
-    monkeypatch.setattr(float16, "EXACT_DB", -math.inf)
+    monkeypatch.setattr(float16, "FLOAT16_DB", -math.inf)
     quantized.export(path)
     monkeypatch.undo()
     found = fxq.verify(quantized, path, batches[:1])

@@ -13,7 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 from torch import nn
 
 import fxq
-from fxq.backends.openvino import import_openvino
+from fxq.backends.openvino.session import import_openvino
 from fxq.ir import conditions
 from fxq.ir.signature import Input, Signature
 from fxq.onnx.size_check import insert_size_check

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxq
-from fxq.backends.openvino import import_openvino
+from fxq.backends.openvino.session import import_openvino
 from tests.export.operator_cases import DYNAMIC_AXES, FAMILIES, inputs
 from tests.support import export_float, run
 

@@ -3,6 +3,7 @@
 import shutil
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -20,7 +21,8 @@ TEMPLATES = {"default": "{{ messages[0].content }}", "tool_use": "w1 {{ messages
 def without_graphs(tmp_path, monkeypatch):
     """They take most of the time, and other tests judge them."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fxq.generative.folders.write_onnx", lambda graph, target, path, **_: path.touch())
+    monkeypatch.setattr("fxq.onnx.backend.OnnxBackend.write", lambda self, graph, path, **_: path.touch())
+    monkeypatch.setattr("fxq.onnx.backend.OnnxBackend._artifact", lambda *_: SimpleNamespace(check=lambda: None))
     with warnings.catch_warnings():
         warnings.simplefilter("error", FolderWarning)
         yield

@@ -10,11 +10,23 @@ import numpy as np
 
 from fxq._support.extras import require
 from fxq.errors import FxqError, some
+from fxq.ir.layers import Layer
 
 _FLOAT32, _INT8 = bytes(4), (0x000D4B38).to_bytes(4, "little")  # the tag before a weight
 # For each type that has an int8 kernel: the keys of its weight's size and of its bias flag, and its kind of scales.
 _WEIGHTED = {"Convolution": ("6", "5", "2"), "ConvolutionDepthWise": ("6", "5", "1"), "InnerProduct": ("2", "1", "2")}
 _OUTPUTS, _SCALES = "0", "8"
+
+
+def declines(layer: Layer) -> str | None:
+    """Only these become layers that read a table. It has no batch axis, so a matrix is one row to it."""
+    if layer.groups > 1 and not layer.channels // layer.groups % 8:
+        return "on x86, ncnn's int8 kernel miscomputes groups of 8 outputs, or of a multiple of 8"
+    if layer.kind == "conv":
+        is_planar = len(layer.input.shape) == len(layer.weight.shape) == 4
+        return None if is_planar else "ncnn quantizes only convolutions of images"
+    samples = next(iter(layer.op.graph.inputs.values())).shape[:1]
+    return None if layer.input.shape[:-1] == samples else "ncnn quantizes a linear layer only on one row a sample"
 
 
 @dataclass
@@ -31,7 +43,7 @@ class Line:
         type, name, *rest = text.split()
         end = 2 + int(rest[0]) + int(rest[1])
         return Line(
-            type, name, rest[:end], {key: value for key, _, value in (own.partition("=") for own in rest[end:])}
+            type, name, rest[:end], {key: value for key, _, value in (pair.partition("=") for pair in rest[end:])}
         )
 
     @property
@@ -50,7 +62,6 @@ class Line:
 class Weight:
     """That of a node in the ONNX graph. If it is quantized, it has the reciprocals of its scales and its input's."""
 
-    node: str
     values: np.ndarray
     factors: Sequence[float] = ()
     input_factors: Sequence[float] = ()
@@ -72,7 +83,7 @@ class Network:
         """In float, by pnnx, from an ONNX file whose shapes are static."""
         with tempfile.TemporaryDirectory() as folder:
             kinds = ("pnnxparam", "pnnxbin", "pnnxpy", "pnnxonnx", "ncnnparam", "ncnnbin", "ncnnpy")
-            command = [require("pnnx", "ncnn").EXEC_PATH, graph, "fp16=0", *(f"{own}={own}" for own in kinds)]
+            command = [require("pnnx", "ncnn").EXEC_PATH, graph, "fp16=0", *(f"{kind}={kind}" for kind in kinds)]
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
             if result.returncode or not Path(folder, "ncnnparam").exists():
                 last = result.stderr.strip().rpartition("\n")[2]
@@ -94,12 +105,14 @@ class Network:
         waiting, done, pieces, copied, start = list(weights), dict[str, Weight](), list[bytes](), 0, 0
         for line in (line for line in self.lines if line.is_weighted):
             size_key, bias_key, scales_kind = _WEIGHTED[line.type]
-            alike = (own for own in waiting if own.values.size == int(line.settings[size_key]))
-            places = ((self.tensors.find(_FLOAT32 + own.values.tobytes(), start), own) for own in alike)
-            at, weight = min((own for own in places if own[0] >= 0), key=lambda own: own[0], default=(0, None))
+            alike = (weight for weight in waiting if weight.values.size == int(line.settings[size_key]))
+            places = ((self.tensors.find(_FLOAT32 + weight.values.tobytes(), start), weight) for weight in alike)
+            at, weight = min(
+                (place for place in places if place[0] >= 0), key=lambda place: place[0], default=(0, None)
+            )
             if weight is None:
                 continue
-            waiting = [own for own in waiting if own is not weight]
+            waiting = [other for other in waiting if other is not weight]
             bias_at = at + len(_FLOAT32) + weight.values.nbytes
             start = bias_at + 4 * int(line.settings[_OUTPUTS]) * int(line.settings.get(bias_key, 0))
             if weight.factors:

@@ -11,12 +11,16 @@ from torch import Tensor
 
 from fxq._support.extras import require
 from fxq.backends.ncnn.network import Network
+from fxq.execution.artifacts import Session
 
 _PRODUCTS = ("Convolution", "Deconvolution", "Gemm", "InnerProduct", "MatMul", "MultiHeadAttention")
 
 
-class NcnnSession:
+class NcnnSession(Session):
     """Of the files beside an ONNX graph. It takes a batch one sample at a time."""
+
+    title, keeps_shapes = "ncnn", False
+    exact_db = 30.0  # it may compute in 16 bits
 
     def __init__(self, path: Path) -> None:
         self._ncnn, files = require("ncnn", "ncnn"), (path.with_suffix(".param"), path.with_suffix(".bin"))
@@ -25,7 +29,7 @@ class NcnnSession:
         if self._net.load_param(str(files[0])) or self._net.load_model(str(files[1])):
             raise ValueError("it lacks a layer or one of its settings, and has printed which")
         blobs = {name for line in self._lines for name in line.blobs}
-        self._outputs = sorted((own for own in blobs if own.startswith("out")), key=lambda own: int(own[3:]))
+        self._outputs = sorted((name for name in blobs if name.startswith("out")), key=lambda name: int(name[3:]))
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         samples = map(self._run, zip(*(tensor.cpu().split(1) for tensor in inputs), strict=True))
@@ -35,9 +39,6 @@ class NcnnSession:
         products = [line for line in self._lines if line.type.startswith(_PRODUCTS)]
         integer = Counter(line.type for line in products if line.is_int8)
         return integer, Counter(line.type for line in products) - integer
-
-    def fallbacks(self) -> list[str]:
-        return []
 
     def _run(self, sample: Sequence[Tensor]) -> list[Tensor]:
         with self._net.create_extractor() as extractor:

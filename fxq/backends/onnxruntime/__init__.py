@@ -1,99 +1,10 @@
 """ONNX Runtime, on the CPU."""
 
-from collections.abc import Sequence, Set
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-from fxq.backends.onnxruntime.decompositions import RULES, images
-from fxq.backends.onnxruntime.kernels import MatMulNBits, PatchProduct
-from fxq.ir.graph import Graph
-from fxq.ir.layers import layers_of
+from fxq.backends.onnxruntime.backend import OnnxRuntime
 from fxq.ir.operators import AVERAGE_POOLS
-from fxq.ir.views import Operation, Variable
-from fxq.numerics.formats import Format
-from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.chip import Chip
-from fxq.onnx.kernels import described_kernels, layer_pattern
-from fxq.onnx.sessions import OptimizingSession, PlainSession, Session
-from fxq.planning.backend import Schemes
-from fxq.planning.kernels import Kernel
-from fxq.planning.regions import integer_region, is_int8
-from fxq.rewrite.pattern import Rule
-
-_KERNEL_NAMES = {
-    "conv": "QLinearConv",
-    "linear": "integer MatMul",  # QGemm, MatMulIntegerToFloat or DynamicQuantizeMatMul, by rank and scheme
-    "add": "QLinearAdd",
-    "mul": "QLinearMul",
-    "cat": "QLinearConcat",
-    "avg_pool2d": "QLinearAveragePool",
-    "adaptive_avg_pool2d": "QLinearGlobalAveragePool",
-    "sigmoid": "QLinearSigmoid",
-    "leaky_relu": "QLinearLeakyRelu",
-}
-_PARTS = {"add", "mul", "sigmoid", "leaky_relu", "adaptive_avg_pool2d"}  # what operators are decomposed into
-
-
-class OnnxRuntime(OnnxBackend):
-    title, runs_here, barrier = "ONNX Runtime", True, "Sum"
-    folds_casts = True
-
-    def built_in_kernels(self) -> list[Kernel]:
-        described = described_kernels(self.target, _KERNEL_NAMES, has_float8=False)
-        patches = [
-            PatchProduct("integer MatMul of patches", kernel.pattern, output="float", convolution=kernel)
-            for kernel in described
-            if (kernel.name, kernel.output) == ("QLinearConv", "quantized")
-            and "linear" not in self.target.requantizing_layers
-        ]
-        return [MatMulNBits("MatMulNBits", layer_pattern("linear"), bits=8, output="float"), *patches, *described]
-
-    def rewrites(self, graph: Graph, schemes: Schemes) -> Sequence[Rule]:
-        """Only where a decomposition spares a round trip to float. Anywhere else, the float operator is the faster."""
-        if not (set(self.target.integer_operators) >= _PARTS and "conv" in self.target.requantizing_layers):
-            return ()
-        eligible = {op for op in images(graph) if is_int8(schemes[op])}
-        rules = {found["op"]: rule for rule in RULES for found in rule.pattern.search(graph) if found["op"] in eligible}
-        inside = integer_region(graph, self, schemes, {*rules, *self._spared(graph)}) if rules else set()
-
-        def only_where_chosen(rule: Rule) -> Rule:
-            return replace(rule, check=lambda op, **_: None if op in inside and rules.get(op) is rule else "no gain")
-
-        return [only_where_chosen(rule) for rule in RULES if rule in rules.values()]
-
-    def stored_format(self, format: Format) -> Format:
-        """On x86, it leaves float whatever shares a signed activation."""
-        return Format(format.bits) if format.element.is_uniform else format
-
-    def guarded_inputs(self, op: Operation) -> list[Variable]:
-        """It would quantize a float weight on its own, and give these operators kernels that compute something else."""
-        fuses_wrongly = op.type == "softmax" or (op.type.startswith("avg_pool") and op["ceil_mode"])
-        float_layers = () if op._choice.kernel else layers_of(op)
-        return op.inputs[:1] if fuses_wrongly else [layer.input for layer in float_layers]
-
-    def takes_float_bias(self, shape: Any) -> bool:
-        """With static shapes it makes a Gemm of a product and its bias, whose kernel needs an integer bias."""
-        return shape is not None and shape.is_dynamic()
-
-    def steer_clear(self, graph: Any) -> None:
-        """It would fuse an Add into SkipLayerNormalization, which is several times slower than its two parts."""
-        for node in graph:
-            is_residual = node.op_type == "Add" and not any(value and value.is_initializer() for value in node.inputs)
-            if is_residual and [use.node.op_type for use in node.outputs[0].uses()] == ["LayerNormalization"]:
-                node.op_type = "Sum"
-
-    def checking_session(self, path: Path) -> Session:
-        """A file that counts on VNNI would saturate in the integer kernels of a CPU without it."""
-        is_portable = self.target.saturates_pairs or self.target.widest_weights < 8
-        return OptimizingSession(path) if is_portable else PlainSession(path)
-
-    def may_lack(self, error: Exception, domains: Set[str]) -> bool:
-        return not domains <= {"", "com.microsoft"}
-
-    def _session(self, path: Path) -> Session:
-        return OptimizingSession(path)
-
 
 _TARGET = Chip(
     "onnxruntime",

@@ -6,14 +6,18 @@ channel, the zero point overflows. Neither remedy moves an output by more than t
 """
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from fxq.onnx.onnx_model import save_model
+from fxq.onnx.writing import ANNOTATION
 
 _FACTOR_BITS = 11
 _SMALLEST_FACTOR = 2.0**-20
 _UNIT = 256
-_ANNOTATION = "quant_parameter_tensor_names"
 
 
 def fit_factors(graph: ir.Graph) -> None:
@@ -27,22 +31,24 @@ def fit_factors(graph: ir.Graph) -> None:
             _rescale(graph, dequantizer, fitted / factors, requantize=bool((factors < _SMALLEST_FACTOR).any()))
 
 
-def offset_biases(graph: ir.Graph) -> bool:
+def offset_biases(model: ir.Model, path: Path) -> None:
     """At 16 bits it counts a sum in units of 256, which shows in a channel whose input is quiet.
 
     The products are rounded down, the term of the input's zero point to the nearest, and the bias together with the
     output's zero point down again. Each bias is set so that the three come out nearest to the true sum.
     """
-    changed = False
+    graph, changed = model.graph, False
     for layer, source, stored, site in _integer_layers(graph):
         if len(stored) == 2 and _input(site, 2).dtype == ir.DataType.UINT16 and not is_strided_depthwise(layer):
             shift = -_array(source, 2) * _channel_sums(layer, _array(stored[0], 0)) / _UNIT
             offset = _array(site, 2) / _factors(source, stored[0], site)
             units = np.round((_array(stored[1], 0) + offset) / _UNIT + shift - np.floor(shift + 0.5) + 0.5)
-            annotation = _input(stored[1], 0).meta[_ANNOTATION]
+            annotation = _input(stored[1], 0).meta[ANNOTATION]
             _replace(graph, stored[1], 0, np.round((units + 0.5) * _UNIT - offset))
-            _input(stored[1], 0).meta[_ANNOTATION], changed = annotation, True
-    return changed
+            _input(stored[1], 0).meta[ANNOTATION], changed = annotation, True
+    if changed:
+        RemoveUnusedNodesPass()(model)
+        save_model(model, path)
 
 
 def _factors(source: ir.Node, weight: ir.Node, site: ir.Node) -> np.ndarray:
@@ -70,11 +76,17 @@ def _integer_layers(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Node, list[ir
         operands, last = list(layer.inputs), layer
         if layer.op_type == "MatMul" and (addition := _sole_reader(layer, "Add")):
             operands, last = [*operands, addition.inputs[1]], addition
-        site, sources = _sole_reader(last, "QuantizeLinear"), [own and own.producer() for own in operands]
-        grids = [own for own in sources if own and own.op_type == "DequantizeLinear"]
-        stored = [own for own in grids if _input(own, 0).is_initializer()]
-        if site and len(grids) == len(sources) and stored and stored == grids[1:] and not _array(stored[0], 2).any():
-            yield layer, grids[0], stored, site
+        site, sources = _sole_reader(last, "QuantizeLinear"), [value and value.producer() for value in operands]
+        dequantizers = [node for node in sources if node and node.op_type == "DequantizeLinear"]
+        stored = [node for node in dequantizers if _input(node, 0).is_initializer()]
+        if (
+            site
+            and len(dequantizers) == len(sources)
+            and stored
+            and stored == dequantizers[1:]
+            and not _array(stored[0], 2).any()
+        ):
+            yield layer, dequantizers[0], stored, site
 
 
 def _rescale(graph: ir.Graph, dequantizer: ir.Node, growth: np.ndarray, *, requantize: bool) -> None:
@@ -83,7 +95,7 @@ def _rescale(graph: ir.Graph, dequantizer: ir.Node, growth: np.ndarray, *, requa
         codes = np.moveaxis(_array(dequantizer, 0), axis := dequantizer.attributes.get_int("axis", 0), -1)
         _replace(graph, dequantizer, 0, np.moveaxis(np.round(codes / growth), -1, axis))
     codes_value, scale, zero_point = (_input(dequantizer, port) for port in range(3))
-    codes_value.meta[_ANNOTATION] = {"SCALE_TENSOR": scale.name, "ZERO_POINT_TENSOR": zero_point.name}
+    codes_value.meta[ANNOTATION] = {"SCALE_TENSOR": scale.name, "ZERO_POINT_TENSOR": zero_point.name}
 
 
 def _replace(graph: ir.Graph, node: ir.Node, port: int, values: np.ndarray) -> None:
@@ -98,7 +110,7 @@ def _replace(graph: ir.Graph, node: ir.Node, port: int, values: np.ndarray) -> N
 
 def _sole_reader(node: ir.Node, type: str) -> ir.Node | None:
     readers = node.outputs[0].consumers()
-    return readers[0] if [own.op_type for own in readers] == [type] else None
+    return readers[0] if [reader.op_type for reader in readers] == [type] else None
 
 
 def _input(node: ir.Node, port: int) -> ir.Value:

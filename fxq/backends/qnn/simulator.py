@@ -21,6 +21,8 @@ def is_installed() -> bool:
 class Simulator(PlainSession):
     """What the NPU does not take runs on the CPU, as it would on a device."""
 
+    title = "Qualcomm's simulator of the NPU"
+    exact_db = 45.0  # it rescales with about 11 bits, and interpolates curves from a table
     _OPTIMIZATIONS = "ORT_ENABLE_ALL"
 
     def __init__(self, path: Path, chip: int) -> None:

@@ -1,30 +1,22 @@
-"""Where a file and the simulation part.
+"""Where a runtime and the simulation part.
 
 A value that rounds the other way spreads through all later layers, so outputs alone cannot tell chance from a fault.
 Here the simulation is given the runtime's own values as it goes, and each stretch is judged by itself.
 """
 
 import functools
-import tempfile
-from collections.abc import Callable, Set
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Set
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from fxq.calibration.calibrator import activation_sites
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
 from fxq.ir.layers import layer_of, unquantized
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.onnx.integer_outputs import Dequantizing
-from fxq.onnx.onnx_model import save_model
-from fxq.onnx.sessions import Session
 
 # Sums in another order move a few values across a rounding boundary. A wrong kernel or scale moves many.
 _MOST_MOVED_SHARE = 0.1
@@ -37,71 +29,37 @@ _BREAKS_TIES = frozenset({
 _ROUNDS = frozenset({"ceil", "floor", "fmod", "remainder", "round", "sign", "trunc"})
 
 
-@dataclass(frozen=True)
-class Divergence:
-    """`tensor` is the file's name for the first wrong value, which `variable` is in the graph."""
+def first_divergence(
+    graph: Graph,
+    feed: Feed,
+    actual: Mapping[Variable, Tensor],
+    steps: Mapping[Variable, float],
+    acting: bool | Set[nn.Module],
+    unjudged: Set[Variable],
+) -> Variable | None:
+    """Among the runtime's `actual` values. `steps` are the scales of the quantized ones."""
+    parted = list[Variable]()
 
-    variable: Variable
-    tensor: str
+    def checked(op: Operation, *args: Any, **kwargs: Any) -> Any:
+        acts = not op.quantizer or acting is True
+        result, replaced = op._operator(*args, **kwargs) if acts else args[0], []
+        for variable, simulated in op._results(result).items():
+            if variable in actual and variable.is_tensor:
+                computed, step = actual[variable].to(simulated.device), steps.get(variable)
+                if step is not None and simulated.shape == computed.shape:
+                    # One grid may lie halfway between the points of the next, as after a hard sigmoid.
+                    simulated = computed.where((computed - args[0]).abs() <= _TIE * step, simulated)
+                if variable not in unjudged and _differs(variable, simulated, computed, feed.at(variable), step):
+                    parted.append(variable)
+                elif simulated.shape == computed.shape or op.type in _BREAKS_TIES:
+                    simulated = computed.to(simulated.dtype)
+            replaced.append(simulated)
+        return replaced if isinstance(result, tuple | list) else replaced[0]
 
-
-class Tapped:
-    """A file whose quantized activations are outputs too."""
-
-    def __init__(
-        self, graph: Graph, model: ir.Model, open: Callable[[Path], Session], acting: bool | Set[nn.Module]
-    ) -> None:
-        self._graph, self._acting, count = graph, acting, len(model.graph.outputs)
-        values = {value.name: value for node in model.graph for value in node.outputs}
-        named = {site: f"{site.name}/DequantizeLinear" for site in activation_sites(graph)}
-        self._names = {site.output: name for site, name in named.items() if name in values}
-        # The codes are tapped: a second reader of the dequantized value would change the kernels.
-        self._codes: dict[Variable, Any] = {own: values[name].producer().inputs for own, name in self._names.items()}  # type: ignore[union-attr]
-        for stored, *_ in self._codes.values():
-            model.graph.append(cast := ir.node("Cast", [stored], {"to": ir.DataType.FLOAT}))
-            cast.outputs[0].name, cast.outputs[0].dtype = f"{stored.name}/tap", ir.DataType.FLOAT
-            model.graph.outputs.append(cast.outputs[0])
-        self._folder = tempfile.TemporaryDirectory()
-        save_model(model, path := Path(self._folder.name, "tapped.onnx"))
-        while len(model.graph.outputs) > count:
-            model.graph.remove(model.graph.outputs.pop().producer(), safe=True)  # type: ignore[arg-type]
-        self._session = Dequantizing(open(path), model, list(graph.outputs))
-
-    def __enter__(self) -> "Tapped":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._folder.cleanup()
-
-    def first_divergence(self, feed: Feed, *, unjudged: Set[Variable] = frozenset()) -> Divergence | None:
-        graph, outputs, parted = self._graph, self._graph.outputs, list[Variable]()
-        results = self._session(feed.inputs)
-        actual, steps = dict(zip(outputs.values(), results, strict=False)), {}
-        for (variable, (_, *grid)), codes in zip(self._codes.items(), results[len(outputs) :], strict=True):
-            steps[variable], zero_point = (float(value.const_value.numpy()) for value in grid)
-            actual[variable] = (codes - zero_point) * steps[variable]
-
-        def checked(op: Operation, *args: Any, **kwargs: Any) -> Any:
-            acts = not op.quantizer or self._acting is True
-            result, replaced = op._operator(*args, **kwargs) if acts else args[0], []
-            for variable, simulated in op._results(result).items():
-                if variable in actual and variable.is_tensor:
-                    computed, step = actual[variable].to(simulated.device), steps.get(variable)
-                    if step is not None and simulated.shape == computed.shape:
-                        # One grid may lie halfway between the points of the next, as after a hard sigmoid.
-                        simulated = computed.where((computed - args[0]).abs() <= _TIE * step, simulated)
-                    if variable not in unjudged and _differs(variable, simulated, computed, feed.at(variable), step):
-                        parted.append(variable)
-                    elif simulated.shape == computed.shape or op.type in _BREAKS_TIES:
-                        simulated = computed.to(simulated.dtype)
-                replaced.append(simulated)
-            return replaced if isinstance(result, tuple | list) else replaced[0]
-
-        producers = (variable.producer for variable in actual)
-        stand_ins = {op: functools.partial(checked, op) for op in producers if op and not op.subgraphs}
-        Executor(graph, quantized=self._acting, stand_ins=stand_ins).observe([feed], {})
-        names = {variable: name for name, variable in outputs.items()} | self._names
-        return Divergence(parted[0], names[parted[0]]) if parted else None
+    producers = (variable.producer for variable in actual)
+    stand_ins = {op: functools.partial(checked, op) for op in producers if op and not op.subgraphs}
+    Executor(graph, quantized=acting, stand_ins=stand_ins).observe([feed], {})
+    return parted[0] if parted else None
 
 
 def after_jumps(graph: Graph) -> set[Variable]:

@@ -1,12 +1,14 @@
 """Small inputs to check a file on, at two sizes of each dynamic axis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxq.errors import FxqError
+from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
 from fxq.execution.sample import resized
 from fxq.ir.graph import Graph
@@ -19,7 +21,7 @@ def first_probes(graph: Graph) -> Iterator[Feed]:
         yield resized(graph, graph._sample, {})
     random, inputs = torch.Generator().manual_seed(0), graph._signature.inputs
     batch = inputs[0].axes.get(0, "")
-    for made_up in ([_made_up(own, random) for own in inputs], [torch.ones(own.shape) for own in inputs]):
+    for made_up in ([_made_up(spec, random) for spec in inputs], [torch.ones(spec.shape) for spec in inputs]):
         feeds = (resized(graph, made_up, sizes) for sizes in ({batch: 2}, {}))
         yield next(feed for feed in feeds if _fits(graph, feed))
 
@@ -32,12 +34,18 @@ def second_probes(graph: Graph, first: Feed) -> Iterator[Feed]:
         sizes: dict[str, int] = {}
         for name, size in present.items():
             others = (size - 1, size * 3 // 4, size // 2) * smaller + (size + 1, size * 2)
-            fitting = (
-                own for own in others if own > 0 and _fits(graph, resized(graph, first.inputs, sizes | {name: own}))
-            )
+            fitting = (n for n in others if n > 0 and _fits(graph, resized(graph, first.inputs, sizes | {name: n})))
             sizes[name] = next(fitting, size)
         if sizes != present:
             yield resized(graph, first.inputs, sizes)
+
+
+def first_that_runs(simulation: Executor, feeds: Iterable[Feed]) -> tuple[Feed, list[Any]] | None:
+    """With its outputs."""
+    for feed in feeds:
+        with suppress(FxqError):
+            return feed, simulation(feed)
+    return None
 
 
 def _made_up(described: Input, random: torch.Generator) -> Tensor:

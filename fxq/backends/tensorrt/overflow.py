@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from fxq.backends.tensorrt.session import EditedSession
 from fxq.execution.feeds import Feed
-from fxq.onnx.sessions import EditedSession
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 

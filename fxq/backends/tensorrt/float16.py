@@ -13,21 +13,20 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from fxq.backends.tensorrt.overflow import QUANTIZING, fit_to_float16
+from fxq.backends.tensorrt.session import Float16Session
 from fxq.errors import first_line
+from fxq.execution.artifacts import FLOAT16_DB
+from fxq.execution.comparing import compare
 from fxq.execution.executor import Executor, watching_randomness
+from fxq.execution.probes import first_probes, first_that_runs
 from fxq.execution.sample import resized
 from fxq.ir.graph import Graph
-from fxq.onnx.checking import first_that_runs
-from fxq.onnx.comparing import Comparison
-from fxq.onnx.integer_outputs import Dequantizing
+from fxq.onnx.integer_outputs import dequantizing
 from fxq.onnx.onnx_model import save_model
-from fxq.onnx.overflow import QUANTIZING, fit_to_float16
-from fxq.onnx.probes import first_probes
-from fxq.onnx.sessions import EditedSession, round_to_float16
 from fxq.onnx.writing import ANNOTATION
 
-LOWEST_OPSET = 19  # for scales of that type
-EXACT_DB = 45.0  # beyond this, its own rounding decides
+_LOWEST_OPSET = 19  # for scales of that type
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _FLOAT32_ONLY = ("DFT", "NonMaxSuppression", "Range", "STFT")
 
@@ -35,7 +34,11 @@ _FLOAT32_ONLY = ("DFT", "NonMaxSuppression", "Range", "STFT")
 def rewrite(graph: Graph, model: ir.Model, path: Path) -> str | None:
     """Replace the float32 file at `path`, which holds `model`. Returns why it stays instead, if so."""
     has_bodies = any(given.type == ir.AttributeType.GRAPH for node in model.graph for given in node.attributes.values())
-    if has_bodies or not any(node.op_type in QUANTIZING for node in model.graph):
+    if (
+        has_bodies
+        or model.opset_imports[""] < _LOWEST_OPSET
+        or not any(node.op_type in QUANTIZING for node in model.graph)
+    ):
         return None
     if importlib.util.find_spec("onnxruntime") is None:
         return "it takes the 'onnxruntime' extra to tell what would overflow"
@@ -47,26 +50,17 @@ def rewrite(graph: Graph, model: ir.Model, path: Path) -> str | None:
         try:
             _narrow(model, fit_to_float16(model.graph, path, feeds, are_made_up=not graph._sample))
             save_model(model, narrow := Path(folder, path.name))
-            session = Dequantizing(EditedSession(narrow, round_to_float16), model, list(graph.outputs))
-            actual = [session(feed.inputs) for feed in feeds]
+            comparison = compare(graph, dequantizing(Float16Session(narrow), model), feeds)
         except OSError:
             raise
         except Exception as error:  # a runtime's errors share no base class
             return f"ONNX Runtime could not try it in float16 ({first_line(error)})"
-        comparison = Comparison(graph, feeds)
-        if not was_random() and (output := comparison.wrong_output(actual, EXACT_DB)):
-            found = comparison.sqnr(comparison.reference, actual)
-            return f"float16 would spoil {output!r} ({found:.1f} dB in all, not {comparison.predicted:.1f})"
+        if not was_random() and (output := comparison.wrong_output(FLOAT16_DB)):
+            return f"float16 would spoil {output!r} ({comparison.sqnr:.1f} dB in all, not {comparison.predicted:.1f})"
         path.with_name(f"{path.name}.data").unlink(missing_ok=True)
         for file in Path(folder).iterdir():
             file.replace(path.with_name(file.name))
     return None
-
-
-def is_narrowed(model: ir.Model) -> bool:
-    """Whether it computes in float16, and does not merely take or give that type."""
-    computing = (node for node in model.graph if node.op_type not in ("Cast", "Identity"))
-    return any(result.dtype == _HALF for node in computing for result in node.outputs)
 
 
 def _narrow(model: ir.Model, kept: Set[ir.Node]) -> None:

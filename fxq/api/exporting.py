@@ -1,0 +1,64 @@
+"""The way out for any back end: write into a scratch place, open, compare, and only then rename."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fxq._support.files import PathLike, names_folder, replacing, replacing_folder
+from fxq._support.precision import without_autocast
+from fxq._support.threads import exclusively
+from fxq.api.targets import writer_for
+from fxq.capture.skeleton import Skeleton
+from fxq.errors import FxqError, NotRunWarning, suggest, warn
+from fxq.execution.artifacts import Artifact
+from fxq.ir.graph import Graph
+from fxq.planning.backend import Backend
+
+_SKELETON = "_skeleton"  # a `write` with this parameter is given the user's model, for a format that holds no graph
+
+
+@exclusively()
+@without_autocast()
+def export(
+    backend: Backend,
+    snapshot: Callable[[bool], tuple[Graph, Skeleton | None]],
+    path: PathLike,
+    options: Mapping[str, Any],
+    *,
+    check: bool,
+) -> None:
+    """`snapshot` gives the graph and, if asked for it, the skeleton."""
+    options = {name: value for name, value in options.items() if value is not None}
+    output_files(backend, path, options)
+    writer = writer_for(backend, path, options.get("format"))
+    needs_skeleton = _SKELETON in inspect.signature(writer.write).parameters
+    graph, skeleton = snapshot(needs_skeleton)
+    with replacing_folder(path) if names_folder(path) else replacing(path, writer._side_files_of) as scratch:
+        writer.write(graph, scratch, **options, **{_SKELETON: skeleton} if needs_skeleton else {})
+        if not (scratch.is_file() or any(scratch.glob("*"))):
+            raise FxqError(
+                f"The back end {writer.name!r} wrote nothing. Make `write` create the path that it is given."
+            )
+        not_run = artifact_of(writer, graph, scratch, options).check() if check else None
+    if not_run:
+        warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)
+
+
+def output_files(backend: Backend, path: PathLike, options: Mapping[str, Any]) -> list[Path]:
+    """Those that `export` may write, as far as they are known. Refuses options that do not fit."""
+    writer = writer_for(backend, path, options.get("format"))
+    files, signature = writer._output_files(Path(path), options), inspect.signature(writer.write)
+    try:
+        signature.bind(None, path, **options, **dict.fromkeys(signature.parameters.keys() & {_SKELETON}))
+    except TypeError as error:
+        valid = [name for name in list(signature.parameters)[2:] if name != _SKELETON]
+        unknown = next((name for name in options if name not in valid), None)
+        cause = f"takes no option {unknown!r}. {suggest(unknown, valid)}" if unknown else f"cannot export: {error}."
+        raise FxqError(f"The target {writer.name!r} {cause}") from None
+    return files
+
+
+def artifact_of(writer: Backend, graph: Graph, path: Path, options: Mapping[str, Any] | None = None) -> Artifact:
+    """`options` are those that it was written with, if they are known."""
+    return writer._artifact(graph, path, options) or Artifact(writer, graph, path)

@@ -1,0 +1,50 @@
+"""Which layers it quantizes, and the way to its files."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxq.backends.ncnn.network import declines
+from fxq.backends.ncnn.session import NcnnSession
+from fxq.execution.artifacts import Session
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer
+from fxq.onnx.backend import DEFAULT_OPSET, OnnxBackend
+from fxq.planning.schemes import Scheme
+
+
+class Ncnn(OnnxBackend):
+    _status = "run on ncnn"
+    _side_suffixes: Mapping[str, Sequence[str]] = {**OnnxBackend._side_suffixes, "ncnn": [".param", ".bin", ".table"]}
+
+    def _fit(self, layer: Layer, scheme: Scheme) -> Scheme | str:
+        fitted = super()._fit(layer, scheme)
+        return fitted if isinstance(fitted, str) else declines(layer) or fitted
+
+    def write(  # type: ignore[override]
+        self,
+        graph: Graph,
+        path: Path,
+        *,
+        format: str | None = None,
+        opset: int = DEFAULT_OPSET,
+        sizes: Mapping[str, int] | None = None,
+        float_type: torch.dtype | None = None,
+    ) -> None:
+        from fxq.backends.ncnn.writer import write_ncnn  # importing the ONNX libraries takes seconds
+
+        if (format or self._file_format) == "ncnn":
+            write_ncnn(graph, self, path, opset, sizes or {}, float_type)
+        else:
+            super().write(graph, path, format=format, opset=opset, sizes=sizes, float_type=float_type)
+
+    def open(self, path: Path) -> Session:
+        return NcnnSession(path)
+
+    def _artifact(self, graph: Graph, path: Path, options: Mapping[str, Any] | None) -> Any:
+        from fxq.backends.ncnn.artifact import NcnnArtifact
+
+        is_other_format = options is not None and (options.get("format") or self._file_format) != "ncnn"
+        return super()._artifact(graph, path, options) if is_other_format else NcnnArtifact(self, graph, path)
