@@ -26,7 +26,7 @@ def run_analyze(arguments: argparse.Namespace) -> int:
         raise FxqError(f"Cannot tell the format of {arguments.output}. End its name in .html or .json.")
     quantized, model = _saved(arguments)
     if arguments.output:
-        inputs = [arguments.saved, *input_files(arguments.data, model, arguments.inputs)]
+        inputs = [arguments.saved, *input_files(arguments.data, model)]
         check_outputs([arguments.output], inputs, suffix=".json")
     batches, options = _data(arguments, quantized, model)
     report = analyze(quantized, batches, **options)

@@ -64,12 +64,6 @@ def folder_of(spec: str) -> Path | None:
     return Path(found[1]) if found and Path(found[1]).is_dir() else None
 
 
-def files_named_by(*specs: str | None) -> list[Path]:
-    """The programs and source files among them."""
-    names = (name for spec in specs if spec for name in (spec, spec.rpartition(":")[0]))
-    return [Path(name).expanduser() for name in names if name.endswith((".py", ".pt2"))]
-
-
 def load_callable(spec: str) -> Callable[..., Any]:
     return _load(spec, "callable", callable)
 

@@ -1,34 +1,33 @@
 """Keeping a command's outputs off the user's files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fxq._support.files import writable
 from fxq.cli.data import data_files
-from fxq.cli.models import files_named_by, folder_of
+from fxq.cli.models import folder_of
 from fxq.errors import FxqError
 
 _OUTPUT_SUFFIXES = (".onnx", ".onnx.data", ".encodings", ".param", ".table", ".fxq", ".html", ".htm")
 
 
-def input_files(data: Path, *specs: str | None) -> list[Path]:
-    """Those of the data, of the code that `specs` name, and of a model's folder, less earlier outputs in there."""
-    in_folders = (file for spec in specs if spec and (folder := folder_of(spec)) for file in folder.rglob("*"))
-    return [*data_files(data), *files_named_by(*specs), *(file for file in in_folders if not _is_output(file))]
+def input_files(data: Path, model: str | None) -> list[Path]:
+    """Those of the data and of the model's folder, less earlier outputs in there."""
+    in_folder = folder.rglob("*") if model and (folder := folder_of(model)) else ()
+    return [*data_files(data), *(file for file in in_folder if not _is_output(file))]
 
 
-def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path], *, suffix: str | None = None) -> None:
+def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], *, suffix: str | None = None) -> None:
     """An output may replace only what is named like an output, or ends in `suffix`, and is no input.
 
-    So the files that the user's code opens are safe too, though the command does not know them.
+    So the user's code and the files that it opens are safe too, though the command does not know them.
     """
-    inputs = [file for file in inputs if file.is_file()]
     for index, output in enumerate(outputs):
         if (target := writable(output).resolve()) in map(Path.resolve, outputs[:index]):
             raise FxqError(f"One output would overwrite another, at {output}. Give each its own name.")
         if not output.exists():
             continue
-        if any(map(output.samefile, inputs)):
+        if any(file.exists() and file.samefile(output) for file in inputs):
             raise FxqError(f"Writing {output} would overwrite a file of the model or the data. Name another.")
         if not _is_output(target) and target.suffix.lower() != suffix:
             raise FxqError(

@@ -44,8 +44,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
     folder, arguments.output = names_folder(arguments.output) and arguments.output, Path(arguments.output)
     if folder:
         _check_folder(arguments)
-    specs = (arguments.model, arguments.inputs, arguments.metric, arguments.target, *arguments.passes)
-    inputs = input_files(arguments.data, *specs)
+    inputs = input_files(arguments.data, arguments.model)
     # Such a folder is made only when there is something to put in it, and until then holds nothing to spare.
     saves_in_new_folder = folder and not arguments.output.exists() and _saves_in_output(arguments)
     options, exporting = _options(arguments), _export_options(arguments)
