@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from fxq._support.files import PathLike
 from fxq._support.internals import is_called_by_export
 from fxq.analysis.summary import summarize
-from fxq.api.converting import convert
 from fxq.api.exporting import export
 from fxq.api.mirroring import Mirror
 from fxq.api.targets import DEFAULT_TARGET, TargetLike, backend_for
+from fxq.backends.pytorch.converting import convert
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, some
 from fxq.execution.figures import OutputError

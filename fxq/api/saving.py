@@ -11,7 +11,6 @@ from fxq._support.threads import exclusively
 from fxq.api.migrations import earlier_plan
 from fxq.api.quantized import QuantizedModel
 from fxq.api.targets import DEFAULT_TARGET, saved_backend
-from fxq.backends import pytorch
 from fxq.backends.pytorch import models
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, first_line
@@ -34,7 +33,7 @@ def load(path: PathLike) -> Any:
     try:
         document = json.loads(text)
         if "converted" in document:
-            return models.restored(document["converted"], tensors, pytorch.BACKEND.match)[0]
+            return models.restored(document["converted"], tensors, _graph)[0]
         return _decoded(document, tensors)
     except Exception as error:  # whatever a malformed description trips over
         cause = str(error).rstrip(".") if isinstance(error, FxqError) else first_line(error)
@@ -43,11 +42,8 @@ def load(path: PathLike) -> Any:
         ) from error
 
 
-def _decoded(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Graph | QuantizedModel:
-    description, quantized = document["graph"], document.get("quantized")
+def _graph(description: Mapping[str, Any], tensors: Mapping[str, Tensor], target: Any = None) -> Graph:
     plan = description.get("plan", {})
-    # Before version 5, a model's target stood beside the plan, and could be another.
-    target = (quantized or {}).get("target")
     backend = saved_backend(plan.get("target") or target or DEFAULT_TARGET)
     if "quantizations" in plan:
         graph = codec.decode(description, tensors, Graph, backend)
@@ -55,6 +51,13 @@ def _decoded(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Grap
         graph = codec.decode({key: value for key, value in description.items() if key != "plan"}, tensors, Graph)
         if plan or any(op.quantizer for op in graph.operations.values()):
             graph._adopt(earlier_plan(graph, description, backend))
+    return graph
+
+
+def _decoded(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Graph | QuantizedModel:
+    quantized = document.get("quantized")
+    target = (quantized or {}).get("target")  # before version 5, it stood beside the plan, and could be another
+    graph = _graph(document["graph"], tensors, target)
     if quantized is None:
         return graph
     model = QuantizedModel(graph, target=target and saved_backend(target))

@@ -5,36 +5,35 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from fxq.backends.pytorch import models
+from fxq.backends.pytorch.converting import convert
 from fxq.backends.pytorch.kernels import KERNELS
+from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError
-from fxq.ir import archive
+from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
-from fxq.ir.plan import Plan
 from fxq.planning.backend import Backend
+from fxq.planning.kernels import Kernel
 from fxq.planning.schemes import Scheme, named_scheme
 
 
 class PyTorch(Backend):
-    name, kernels = "pytorch", KERNELS
+    name, kernels = "pytorch", (*KERNELS, Kernel.FLOAT)
+    _file_format, _status = "fxq", "run in PyTorch"
 
-    def write(self, graph: Graph, path: Path) -> None:  # type: ignore[override]
-        models.save(models.converted(graph, self.match(graph)), path)
+    def write(self, graph: Graph, path: Path, _skeleton: Skeleton | None = None) -> None:  # type: ignore[override]
+        models.save(convert(graph, _skeleton), path)
 
     def open(self, path: Path) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
         text, tensors = archive.read(path)
         if "converted" not in (document := json.loads(text)):
             raise FxqError(f"{path} holds no converted model. Write one with `convert().save(path)`.")
-        return functools.partial(models.run, *models.restored(document["converted"], tensors, self.match))
-
-    def match(self, graph: Graph) -> Plan[Any]:
-        """From the formats alone, whatever target chose them, so that a saved model gets the same modules again."""
-        return self._revised(graph, Plan(None, {}))
+        decode = functools.partial(codec.decode, cls=Graph, backend=self)
+        return functools.partial(models.run, *models.restored(document["converted"], tensors, decode))
 
     def _offered(self) -> dict[str, Scheme]:
         return {name: named_scheme(name) for name in ("w8a8", "w8a8-dynamic", "w4a8", "w8", "w4")}
@@ -45,4 +44,4 @@ class PyTorch(Backend):
         return super()._fit(layer, scheme)
 
 
-BACKEND = PyTorch()
+BACKENDS = [PyTorch()]

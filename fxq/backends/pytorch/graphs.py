@@ -115,7 +115,7 @@ class _Rewriter:
             self._floats[op.output] = self._call(op, copy.deepcopy(quantizer), values)
 
     def _operation(self, op: Operation) -> None:
-        choice, first = self._layers.plan[op], next(iter(op.inputs), None)
+        choice, first = self._layers.plan[op.name], next(iter(op.inputs), None)
         if op.name != choice.operations[0]:  # a fused ReLU
             return
         last, layer = self._graph.operations[choice.operations[-1]], next(iter(layers_of(op)), None)

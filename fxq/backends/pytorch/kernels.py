@@ -1,11 +1,13 @@
 """Which operators and formats run on integers. Any other quantized weight is unpacked for a float operator."""
 
+from fxq.ir.graph import Graph
 from fxq.ir.layers import layers_of
 from fxq.ir.operators import CONVOLUTIONS, PASSING
+from fxq.ir.plan import Choice
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.formats import Format
 from fxq.planning.kernels import Kernel, Match, Operands, Situation
-from fxq.planning.matching import Tensors
+from fxq.planning.matching import Quantizers, Tensors, choose_kernels
 from fxq.rewrite.pattern import Pattern
 
 # The others have no kernel for bytes, or a slow one.
@@ -76,5 +78,9 @@ KERNELS = [
     _PackedKernel("packed convolution", _CONV, check=_check_layer, output="float"),
     _PackedKernel("packed product", _LINEAR, check=_check_layer, output="float"),
     _PackedKernel("packed lookup", _TABLE, output="float"),
-    Kernel.FLOAT,
 ]
+
+
+def match_kernels(graph: Graph) -> dict[str, Choice]:
+    """From the formats alone, whatever target chose them. A saved model must get the same modules again."""
+    return choose_kernels(graph, KERNELS, Quantizers(), pinned={}, kept={})

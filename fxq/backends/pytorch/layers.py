@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq.backends.pytorch import operators
-from fxq.backends.pytorch.kernels import KERNELS, Int8Kernel, fits_bytes
+from fxq.backends.pytorch.kernels import KERNELS, Int8Kernel, fits_bytes, match_kernels
 from fxq.backends.pytorch.onednn import HAS_ONEDNN
 from fxq.backends.pytorch.packing import PackedWeight
+from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
-from fxq.ir.plan import Plan
 from fxq.modules.fixed_types import FixedTypes
 from fxq.modules.replacing import input_quantizer
 from fxq.numerics.formats import fit_grid
@@ -199,19 +199,19 @@ class IntegerAdd(nn.Module):
 
 
 class IntegerLayers:
-    """Makes the modules that a plan calls for, and packs each weight once.
+    """Makes the modules for the kernels that match a graph, and packs each weight once.
 
     Attributes:
         ties: the operations whose codes are those of an earlier layer with the same float weight, as for a tied table.
     """
 
-    def __init__(self, plan: Plan[Any], ties: list[str] | None) -> None:
-        self.plan, self.ties, self._finds_ties = plan, list(ties or ()), ties is None
+    def __init__(self, graph: Graph, ties: list[str] | None) -> None:
+        self.plan, self.ties, self._finds_ties = match_kernels(graph), list(ties or ()), ties is None
         self._packed: dict[object, PackedWeight] = {}
         self._held: set[PackedWeight] = set()
 
     def layer(self, layer: Layer) -> Any:
-        if (kernel := _BY_NAME.get(self.plan[layer.op].kernel)) is None:
+        if (kernel := _BY_NAME.get(self.plan[layer.op.name].kernel)) is None:
             return None
         if layer.kind == "embedding":
             return self.weight(layer)

@@ -1,4 +1,4 @@
-"""A converted model: building it from a plan, saving it, and building it again from its file."""
+"""A converted model: building it, saving it, and building it again from its file."""
 
 import functools
 import json
@@ -16,28 +16,21 @@ from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, some
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
-from fxq.ir.plan import Plan
 from fxq.ir.signature import Signature
 from fxq.modules.replacing import refuse_save_pretrained, with_quantized_layers
 
 
 @torch.no_grad()
 def converted(
-    graph: Graph,
-    plan: Plan[Any],
-    skeleton: Skeleton | None = None,
-    *,
-    keeps_code: bool = False,
-    ties: list[str] | None = None,
+    graph: Graph, skeleton: Skeleton | None, *, keeps_code: bool = False, ties: list[str] | None = None
 ) -> nn.Module:
     """With a `skeleton` it has the model's class. It runs that class's code if it `keeps_code`, or else the graph."""
-    layers = IntegerLayers(plan, ties)
+    layers = IntegerLayers(graph, ties)
     if skeleton and keeps_code:
         model = with_quantized_layers(skeleton, graph, layers)
     else:
         model = _around_graph(skeleton, graph, layers) if skeleton else IntegerModel(graph, layers)
     description, tensors = codec.encode(graph)
-    description.pop("plan", None)
     tensors |= skeleton.tensors if skeleton else {}
     source = {  # all that `restored` needs to build the same modules
         "document": json.dumps({"graph": description, "quantized": {"skeleton": skeleton and skeleton.as_data()}}),
@@ -58,15 +51,14 @@ def save(model: nn.Module, path: PathLike) -> None:
 
 
 def restored(
-    source: Mapping[str, Any], tensors: Mapping[str, Tensor], plan_for: Callable[[Graph], Plan[Any]]
+    source: Mapping[str, Any], tensors: Mapping[str, Tensor], decode: Callable[[Any, Any], Graph]
 ) -> tuple[nn.Module, Signature]:
     """It is built from a graph whose tensors are all ones, and then given the saved ones."""
     types, document = source["types"].items(), json.loads(source["document"])
     ones = {name: torch.ones((), dtype=getattr(torch, dtype)).expand(shape) for name, (shape, dtype) in types}
-    document["graph"].pop("plan", None)
-    graph = codec.decode(document["graph"], ones, Graph)
+    graph = decode(document["graph"], ones)
     skeleton = Skeleton.from_data(document["quantized"]["skeleton"], ones)
-    model = converted(graph, plan_for(graph), skeleton, keeps_code=source["has_own_code"], ties=source["ties"])
+    model = converted(graph, skeleton, keeps_code=source["has_own_code"], ties=source["ties"])
     built = _tensors(model)
     if {name: one.shape for name, one in built.items()} != {name: one.shape for name, one in tensors.items()}:
         raise FxqError("its tensors are not those of the model, as this version of transformers builds it")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxq
-from fxq.backends.pytorch import BACKEND, onednn, operators
+from fxq.backends.pytorch import PyTorch, onednn, operators
 from fxq.backends.pytorch.layers import Quantize
 from fxq.errors import SpeedWarning
 from fxq.numerics.formats import Format, quantize
@@ -36,7 +36,7 @@ def test_it_computes_what_the_simulation_does_for_any_number_of_rows(scheme):
         x = torch.randn(rows, 64)
         assert sqnr(quantized(x), converted(x)) > (35 if scheme in ("w8", "w4", "w12") else 45)
     assert converted(torch.randn(0, 64)).shape == (0, 10)
-    assert not any(own.dtype == torch.float32 and own.numel() > 4096 for own in converted.buffers())
+    assert not any(held.dtype == torch.float32 and held.numel() > 4096 for held in converted.buffers())
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
@@ -151,7 +151,7 @@ def test_hard_models(name):
     if (case := CASES[name]()).expect == "works":
         quantized = fxq.quantize(case.model, case.batches)
         reference, simulated, actual = (
-            outputs(own, case.batches) for own in (case.model, quantized, quantized.convert())
+            outputs(model, case.batches) for model in (case.model, quantized, quantized.convert())
         )
         assert sqnr(simulated, actual) > min(sqnr(reference, simulated) + 3, 60)
 
@@ -165,13 +165,13 @@ def test_it_copies_compiles_exports_and_saves(build, shape, scheme, path):
     quantized.save(path)
     expected = (converted := fxq.load(path).convert())(x)
     converted.save(path)
-    for twin in (
+    for duplicate in (
         copy.deepcopy(converted).to("cpu").half(),
         torch.compile(converted, fullgraph=True, backend="aot_eager"),
         torch.export.export(converted, (x,)).module(),
         fxq.load(path),
     ):
-        assert torch.equal(twin(x), expected)
+        assert torch.equal(duplicate(x), expected)
     assert sqnr(quantized(x), torch.export.export(quantized, (x,)).module()(x)) > 100
 
 
@@ -182,14 +182,14 @@ def test_a_file_of_format_4_gives_the_outputs_that_it_gave():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_as_a_target_it_plans_its_kernels_and_writes_a_file_that_it_opens(path):
+def test_as_a_target_it_plans_its_kernels_and_exports_a_converted_model(path):
     layers = {"a": nn.Conv2d(3, 8, 1), "b": nn.Conv2d(8, 8, 1), "c": nn.Conv2d(8, 4, 1)}
     model = Lambda(lambda m, x: m.c((m.b(skip := m.a(x).relu()) + skip).relu()), **layers)
-    quantized = fxq.quantize(model, batches := images(), target=BACKEND, effort="fast")
+    quantized = fxq.quantize(model, batches := images(), target=PyTorch(), effort="fast")
     kernels = [choice.kernel for choice in quantized.graph.plan.values()]
     assert kernels == [*["int8 convolution"] * 3, *["int8 addition"] * 2, "int8 convolution to floats"]
-    BACKEND.write(quantized.graph, path)
-    [actual] = BACKEND.open(path)(batches[:1])
+    quantized.export(path)
+    actual = fxq.load(path)(batches[0])
     assert sqnr(quantized(batches[0]), actual) > 45 and sqnr(model(batches[0]), actual) > 25
 
 

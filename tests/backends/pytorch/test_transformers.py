@@ -39,15 +39,26 @@ def test_a_language_model_generates_with_its_cache_and_saves_at_its_size(family,
 
     assert type(converted) is type(model) and converted.config.vocab_size == 100
     ids, actual = logits_while_generating(converted, batches[0]["input_ids"][:1, :6])
-    wanted, simulated = (own(input_ids=ids).logits[:, -4:] for own in (model, quantized))
+    wanted, simulated = (variant(input_ids=ids).logits[:, -4:] for variant in (model, quantized))
     assert sqnr(wanted, actual) > sqnr(wanted, simulated) - 2
 
     converted.save(path)
-    assert path.stat().st_size < 0.5 * sum(own.nbytes for own in model.parameters()) + 100_000
-    for twin in (fxq.load(path), copy.deepcopy(converted)):
-        assert type(twin) is type(model) and torch.equal(twin(ids).logits, converted(ids).logits)
+    assert path.stat().st_size < 0.5 * sum(weight.nbytes for weight in model.parameters()) + 100_000
+    for duplicate in (fxq.load(path), copy.deepcopy(converted)):
+        assert type(duplicate) is type(model) and torch.equal(duplicate(ids).logits, converted(ids).logits)
     with pytest.raises(fxq.FxqError, match="random weights"):
         converted.save_pretrained(path.parent)
+
+
+def test_a_saved_model_keeps_the_factors_that_smoothing_put_before_its_layers(path):
+    model, batches = small_bert(), [tokens(8) for _ in range(4)]
+    for block in model.encoder.layer:  # after a GELU, no weight can absorb the factors
+        block.intermediate.dense.weight.data[::8] *= 100
+        block.output.dense.weight.data[:, ::8] /= 100
+    converted = fxq.quantize(model, batches, effort="fast", passes=["smoothquant"]).convert()
+    assert any(name.endswith(".factors") for name in converted.state_dict())
+    converted.save(path)
+    assert fxq.load(path)(**batches[0])[0].equal(converted(**batches[0])[0])
 
 
 def test_a_bfloat16_model_stays_one():
@@ -63,8 +74,8 @@ def test_a_pipeline_takes_it():
     tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
     converted = fxq.quantize(model, [tokens(8) for _ in range(4)], effort="fast", scheme="w8a8-dynamic").convert()
     wanted, actual = (
-        transformers.pipeline("text-classification", own, tokenizer=tokenizer, device="cpu")("a fine day")[0]
-        for own in (model, converted)
+        transformers.pipeline("text-classification", variant, tokenizer=tokenizer, device="cpu")("a fine day")[0]
+        for variant in (model, converted)
     )
     assert actual["label"] == wanted["label"] and actual["score"] == pytest.approx(wanted["score"], abs=0.03)
 
@@ -110,8 +121,8 @@ def test_a_peft_model_quantizes_as_the_merged_one():
 def test_a_partly_quantized_model_refuses_save_pretrained(tmp_path):
     model, batch = small_bert(), tokens(8)
     partly = fxq.quantize(model, [batch], submodules=["pooler"], effort="fast")
-    for own in (partly.model, partly.convert()):
-        assert sqnr(model(**batch).pooler_output, own(**batch).pooler_output) > 25
+    for variant in (partly.model, partly.convert()):
+        assert sqnr(model(**batch).pooler_output, variant(**batch).pooler_output) > 25
         with pytest.raises(fxq.FxqError, match="random weights"):
-            own.save_pretrained(tmp_path)
+            variant.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
