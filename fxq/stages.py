@@ -51,41 +51,27 @@ def place(
 
 
 def equalize(graph: Graph, batches: Iterable[Any]) -> bool:
-    """Cross-layer equalization: even out the channels of activations between layers. The float result stays the same.
-
-    The quantizers that it touches get new ranges.
-    """
+    """Run "equalization": even out the channels of activations between layers, and give those new ranges."""
     return _run(Equalization(), graph, batches)
 
 
 def smooth(graph: Graph, batches: Iterable[Any], *, centre: bool = True) -> bool:
-    """SmoothQuant: move outliers from the inputs of layers into their weights. The float result stays the same.
-
-    The strength is searched for each input. What the producer cannot absorb exactly becomes an operation of its own.
-    The outputs of convolutions are balanced too, where a norm or a curved activation reads them, and the loudest hidden
-    units of a feed-forward block are split into copies. The quantizers that it touches get new ranges.
-    """
+    """Run "smoothquant": move outliers from the inputs of layers into their weights, and give those new ranges."""
     return _run(SmoothQuant(centre=centre), graph, batches)
 
 
 def round_with_feedback(graph: Graph, batches: Iterable[Any], *, sequential: bool = False) -> bool:
-    """GPTQ: choose each weight's code so that the layer's output, not the weight, stays nearest to float.
-
-    The float weights are kept. With `sequential`, each layer also makes up for the errors of those before it.
-    """
+    """Run "gptq" or "sequential-gptq": round so that each layer's output, not its weight, stays nearest to float."""
     return _run(SequentialGptq() if sequential else Gptq(), graph, batches)
 
 
 def correct_biases(graph: Graph, batches: Iterable[Any]) -> bool:
-    """Layer by layer, shift each output channel so that its mean, after any ReLU, is the float model's again.
-
-    Below 8 bits, its scale first restores its variance (Banner et al., NeurIPS 2019). The float biases are kept.
-    """
+    """Run "bias-correction": restore the mean of each output channel and, below 8 bits, its variance."""
     return _run(BiasCorrection(), graph, batches)
 
 
 def learn_rounding(graph: Graph, batches: Iterable[Any], *, steps: int = DEFAULT_STEPS) -> bool:
-    """AdaRound: block by block, train the present codes and scales for `steps` steps. The float weights are kept."""
+    """Run "adaround": block by block, train the codes and scales for `steps` steps."""
     return _run(AdaRound(steps), graph, batches)
 
 

@@ -75,7 +75,7 @@ def without_masks(variable: Variable) -> Callable[[Tensor], Tensor]:
 
 def gate_factor(product: Operation) -> Operation | None:
     """The helper that rescales the gate of a `mul`."""
-    sources = (unquantized(own).producer for own in product.inputs if product.type == "mul")
+    sources = (unquantized(factor).producer for factor in product.inputs if product.type == "mul")
     return next((op for op in sources if op and op._is_helper and op.type == "mul"), None)
 
 

@@ -81,15 +81,17 @@ class FirstPass:
 
     def _free(self, axes: Mapping[str, Any]) -> bool:
         """Capture again with these axes dynamic. Returns whether the statistics so far still apply."""
-        for name, own in axes.items():
-            self.varying.setdefault(name, {}).update(dict.fromkeys(own, ""))
+        for name, indices in axes.items():
+            self.varying.setdefault(name, {}).update(dict.fromkeys(indices, ""))
         self._capture()
         return self._calibrator.move_to(self.graph)
 
     def _agree(self) -> None:
         """Give every rank the same graph."""
         seen = gathered(self.varying)
-        everywhere = {name: {axis for own in seen for axis in own.get(name, ())} for axes in seen for name in axes}
+        everywhere = {
+            name: {axis for varying in seen for axis in varying.get(name, ())} for axes in seen for name in axes
+        }
         with failing_together():
             if any(axes - self.varying.get(name, {}).keys() for name, axes in everywhere.items()) and not self._free(
                 everywhere

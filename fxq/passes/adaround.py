@@ -137,7 +137,7 @@ def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: lis
     random = torch.Generator(executor.graph.device).manual_seed(0)
     weights = [_SoftWeight(layer) for layer in layers]
     used = dict.fromkeys(op.quantizer for op in block.steps)
-    activations = [_SoftActivation(own, random) for own in used if isinstance(own, ActivationQuantizer)]
+    activations = [_SoftActivation(module, random) for module in used if isinstance(module, ActivationQuantizer)]
     learners: list[_SoftWeight | _SoftActivation] = [*weights, *activations]
     spared = min(int(len(wanted) * _CHECKED_SHARE), _MOST_CHECKED)
     feeds = itertools.cycle(range(spared, len(wanted)))
@@ -203,5 +203,5 @@ def _descend(loss: Callable[[], Tensor], rates: Mapping[Tensor, float], steps: i
 
 
 def _loss(outputs: Sequence[Variable], actual: Values, wanted: Values) -> Tensor:
-    errors = ((actual[own] - wanted[own]).nan_to_num(0.0, 0.0, 0.0) for own in outputs)  # masks hold infinity
+    errors = ((actual[output] - wanted[output]).nan_to_num(0.0, 0.0, 0.0) for output in outputs)  # masks hold infinity
     return torch.stack([error.square().mean() for error in errors]).sum()

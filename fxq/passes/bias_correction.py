@@ -123,7 +123,7 @@ def _bounds_after(layer: Layer) -> tuple[Tensor, Tensor]:
 def _passing_share(layer: Layer, outputs: list[Tensor], bounds: tuple[Tensor, Tensor]) -> Tensor:
     """Of each channel's values: those that a shift moves. It has a floor, as a rare channel's mean is mostly chance."""
     rows = (Feed(()).rows(values, layer.channel_axis) for values in outputs)
-    shares = torch.stack([own.clamp(*bounds).eq_(own).mean(0) for own in rows])
+    shares = torch.stack([values.clamp(*bounds).eq_(values).mean(0) for values in rows])
     return _measured(shares).mean(0).clamp(min=_LEAST_PASSING_SHARE)
 
 

@@ -26,7 +26,7 @@ EFFORTS = ("fast", "balanced", "best")
 
 Named = Mapping[str, Callable[[], Pass]]
 _FOR_BOTH: Named = {kind.name: kind for kind in (Mse, Gptq, SequentialGptq, BiasCorrection, AdaRound)}
-PASSES: Named = {**{kind.name: kind for kind in (Equalization, SmoothQuant, Rotation)}, **_FOR_BOTH}
+PASSES: Named = {**{kind.name: kind for kind in (Equalization, SmoothQuant, Rotation, WeightTying)}, **_FOR_BOTH}
 # Training runs the user's layers, so no pass may rescale one for another's sake, or change the quantizers.
 TRAINABLE_PASSES: Named = {SmoothQuant.name: functools.partial(SmoothQuant, fold=False), **_FOR_BOTH}
 

@@ -77,7 +77,7 @@ def closed_groups(graph: Graph) -> list[Group]:
     for group in groups.values():
         numbers: dict[object, int] = {}
         for variable in group.axes:
-            indices = [numbers.setdefault(flow.channels.find(own), len(numbers)) for own in flow.labels[variable]]
+            indices = [numbers.setdefault(flow.channels.find(label), len(numbers)) for label in flow.labels[variable]]
             group.channels[variable] = torch.tensor(indices, device=graph.device)
             group.writers += filter(None, [layer_of(variable.producer)])
             group.readers += filter(None, map(layer_of, variable.consumers))

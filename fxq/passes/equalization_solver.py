@@ -64,22 +64,22 @@ class _Problem:
             self._sizes.append(group.size)
         for gate in gates:
             unscaled = torch.zeros(gate.result.shape[1], dtype=torch.long)
-            result, source = (self._ratios.get(own, (unscaled,))[0] for own in (gate.result, gate.source))
-            self._ratios |= {own.output: (result, source) for own in (gate.factor, gate.site) if own}
+            result, source = (self._ratios.get(end, (unscaled,))[0] for end in (gate.result, gate.source))
+            self._ratios |= {end.output: (result, source) for end in (gate.factor, gate.site) if end}
         self.size, self._sites, of_gates = sum(self._sizes), list(gains), {gate.site for gate in gates}
         readers = [layer for group in groups for layer in group.readers if layer.weight_quantizer]
         entries, of_sites = [], []
         for index, site in enumerate(self._sites):
-            own, gain, format = profiles[site.output].cpu(), _usable(gains[site].cpu()), site._operator.format
+            channels, gain, format = profiles[site.output].cpu(), _usable(gains[site].cpu()), site._operator.format
             constants = (torch.full_like(gain, value) for value in (index, _ceiling(site), site not in of_gates))
             entries.append(
                 (
                     *self._ratios[site.output],
                     *constants,
-                    gain * (own.activity + _LEAST_ACTIVITY),
-                    gain * _share_near_peaks(own),
-                    own.variance,
-                    *_tails(own),
+                    gain * (channels.activity + _LEAST_ACTIVITY),
+                    gain * _share_near_peaks(channels),
+                    channels.variance,
+                    *_tails(channels),
                 )
             )
             noises = [_weight_noise(layer) for layer in readers if layer.input == site.output]
@@ -109,13 +109,13 @@ class _Problem:
         beyond = excess.clamp(min=0)
         clipped = 2 * self._spread.square() * excess.clamp(-60, 0).exp() * (1 + beyond + beyond.square() / 2)
         terms = self._gain * divisors.square(), self._variance / divisors.square()
-        gain, variance = (torch.zeros_like(steps).index_add(0, self._site, own) for own in terms)
+        gain, variance = (torch.zeros_like(steps).index_add(0, self._site, term) for term in terms)
         return (gain * (steps.square() / 12 + self._weight_noise * variance)).sum() + (self._per_peak * clipped).sum()
 
     def solution(self, ends: Tensor, margins: Tensor) -> tuple[dict[Variable, Tensor], Tensor]:
         found = self._divisors(ends, margins)
         # Within a group only ratios matter. With the largest divisor at 1, no value becomes smaller than it was.
-        tops = torch.cat([own.amax().expand(len(own)) for own in found.split(self._sizes)])
+        tops = torch.cat([part.amax().expand(len(part)) for part in found.split(self._sizes)])
         divisors = {
             v: ((found / tops)[one] / (found / tops)[other]).float() for v, (one, other) in self._ratios.items()
         }
@@ -146,22 +146,27 @@ def _usable(gains: Tensor) -> Tensor:
     return (gains + _LEAST_GAIN * gains.quantile(0.5) + 1e-6 * gains.mean()).where(gains.any(), 1.0)
 
 
-def _tails(own: Channels) -> tuple[Tensor, Tensor]:
+def _tails(channels: Channels) -> tuple[Tensor, Tensor]:
     """Those of `Channels.tails`, widened for what a few samples do not show."""
-    mode, spread = (tensor.double() for tensor in own.tails())
-    mean, count = own.peaks.mean(1), len(own.lows)
+    mode, spread = (tensor.double() for tensor in channels.tails())
+    mean, count = channels.peaks.mean(1), len(channels.lows)
     burst = (spread.sum(1, True) / mean.sum(1, True)).nan_to_num(0.0)
     # A flat channel stays flat, unless it is a ReLU that holds it so.
-    lively = (own.variance.sqrt() / own.variance.sqrt().mean()).nan_to_num(0.0).clamp(max=1).maximum(1 - own.activity)
+    lively = (
+        (channels.variance.sqrt() / channels.variance.sqrt().mean())
+        .nan_to_num(0.0)
+        .clamp(max=1)
+        .maximum(1 - channels.activity)
+    )
     waking = (_WAKING + _WAKING_IN_BURSTS * burst.square() * lively) * (mean + spread).mean(1, keepdim=True)
     return mode, spread + (_LEAST_SPREAD + 0.2 / count**2) * mean + waking
 
 
-def _share_near_peaks(own: Channels) -> Tensor:
+def _share_near_peaks(channels: Channels) -> Tensor:
     """Of the positions, for each side. Many values lie at a peak near the mean, as at the bottom of SiLU."""
-    distances = torch.stack([own.mean - own.lows.mean(0), own.highs.mean(0) - own.mean])
-    crowded = (-distances.square() / own.variance / 2).exp().nan_to_num(1.0)
-    return crowded.clamp(min=min(_WEIGHT_OF_PEAK, max(1, own.rows / 8)) / own.rows).double()
+    distances = torch.stack([channels.mean - channels.lows.mean(0), channels.highs.mean(0) - channels.mean])
+    crowded = (-distances.square() / channels.variance / 2).exp().nan_to_num(1.0)
+    return crowded.clamp(min=min(_WEIGHT_OF_PEAK, max(1, channels.rows / 8)) / channels.rows).double()
 
 
 def _ceiling(site: Operation) -> float:
@@ -172,7 +177,7 @@ def _ceiling(site: Operation) -> float:
 def _weight_noise(layer: Layer) -> float:
     """Of a layer's rounded weights, over the gain of its input times that input's variance."""
     weight, format = layer.weight.value, layer.weight_quantizer.format  # type: ignore[union-attr]
-    if layer.is_depthwise and format.granularity != "tensor":  # each channel's filter has a scale of its own
+    if layer.is_depthwise and format.granularity != "tensor":  # each channel's filter has a scale of its channels
         return 0.0
     peaks = weight.flatten(1).abs().amax(1)
     ranges = (peaks.amax().expand_as(peaks) if format.granularity == "tensor" else peaks).square().sum()

@@ -57,6 +57,7 @@ class Gptq(Pass):
 
     def applies(self, progress: Progress) -> bool:
         """Making up for earlier layers shrinks the signal. A transformer's norms restore it, but a CNN has none."""
+        # Asked now, since the later pass would not be asked until this one has run.
         self._is_run_shared = self._later is not None and self._later.applies(progress)
         layers = all_layers(progress.calibrated)
         return not progress.is_narrow or any(layer.kind == "conv" and layer.weight_quantizer for layer in layers)
@@ -102,7 +103,7 @@ def _users_of_weights(graph: Graph) -> list[list[Layer]]:
 
 def is_worth_rounding(layer: Layer) -> bool:
     """A weight that is tied to an embedding keeps the table's codes, so that the file holds them once."""
-    is_tied = any(own.kind == "embedding" for own in layer.tied)
+    is_tied = any(other.kind == "embedding" for other in layer.tied)
     format = layer.weight_quantizer.format  # type: ignore[union-attr]
     is_vast = format.bits == 8 and math.prod(layer.weight.shape) > _MOST_WEIGHTS_AT_8_BITS
     return not (is_tied or is_vast or layer.is_helper) and format.bits <= 8 and format.element.is_uniform
@@ -131,7 +132,7 @@ def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]], other
     """One for each weight, a block at a time. Linear layers with one input, such as query and key, share theirs."""
     frontier = Frontier(graph, samples, observers=others)
     for group in _by_block(graph, users):
-        keys = [(_is_narrow(own[0]), *(one.input if one.kind == "linear" else one.op for one in own)) for own in group]
+        keys = list(map(_source, group))
         distinct = dict(zip(keys, group, strict=True))
         shared = {key: _empty_covariance(layers[0], len(samples)) for key, layers in distinct.items()}
         observers = [
@@ -146,13 +147,18 @@ def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]], other
         pass
 
 
+def _source(layers: list[Layer]) -> tuple[object, ...]:
+    """Weights with the same one can share a covariance."""
+    return _is_narrow(layers[0]), *(layer.input if layer.kind == "linear" else layer.op for layer in layers)
+
+
 def _by_block(graph: Graph, users: list[list[Layer]]) -> Iterator[list[list[Layer]]]:
     """A weight that several blocks read holds them together."""
     waiting = {layers[0]: layers for layers in users}
     group: list[list[Layer]] = []
     for block in blocks_of(graph):
         group += [waiting.pop(layer) for layer in block.layers if layer in waiting]
-        size = sum(4 * own.groups * _inputs(own) * min(_inputs(own), _widest(own)) for own, *_ in group)
+        size = sum(4 * first.groups * _inputs(first) * min(_inputs(first), _widest(first)) for first, *_ in group)
         if size >= _BYTES_MEASURED_TOGETHER and not any(block.steps[-1] < layers[-1].op for layers in group):
             yield group
             group = []

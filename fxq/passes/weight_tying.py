@@ -28,12 +28,16 @@ class WeightTying(Pass):
     def apply(self, graph: Graph, samples: Samples) -> bool:
         pairs = [(table, layer, table.weight.value) for table, layer in parted(graph).items()]
         for table, layer, old in pairs:
-            new, mine, theirs = layer.weight.value, table.weight_quantizer, layer.weight_quantizer
-            assert mine is not None and theirs is not None
+            new, of_table, of_layer = layer.weight.value, table.weight_quantizer, layer.weight_quantizer
+            assert of_table is not None and of_layer is not None
             factors = (old.abs().sum(0) / new.abs().sum(0)).nan_to_num(1.0)
             table.op["weight"].producer.set_input(0, layer.weight)
-            mine.paired, mine.scale, mine.zero_point = theirs.paired, theirs.scale.clone(), theirs.zero_point.clone()
-            mine.code_offsets = theirs.code_offsets.clone()
+            of_table.paired, of_table.scale, of_table.zero_point = (
+                of_layer.paired,
+                of_layer.scale.clone(),
+                of_layer.zero_point.clone(),
+            )
+            of_table.code_offsets = of_layer.code_offsets.clone()
             insert("scale", factors, "after", table.op, table)
             del table.op._origin["parted_from"]
         return bool(pairs)
