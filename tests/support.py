@@ -13,6 +13,14 @@ from torch.utils._pytree import tree_leaves
 import fxq
 
 
+class NoChange(fxq.Pass):
+    def apply(self, graph, samples):
+        return False
+
+
+UNREFINED = {"effort": "fast", "passes": [NoChange()]}  # "fast" alone would go on to mend a ruined model
+
+
 def sqnr(reference, actual):
     """In dB, over all tensors of two results."""
     pairs = list(zip(tree_leaves(reference), tree_leaves(actual), strict=True))

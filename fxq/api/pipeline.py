@@ -44,7 +44,7 @@ from fxq.passes.smoothquant import complete_smoothing
 from fxq.passes.trials import refine
 from fxq.planning.insertion import without_quantizers
 from fxq.planning.overrides import Overrides, resolve_overrides
-from fxq.planning.schemes import Scheme
+from fxq.planning.schemes import Scheme, widths
 from fxq.rewrite.engine import normalize
 from fxq.training.norms import NORM_MODES
 from fxq.training.preparing import Preparation
@@ -205,7 +205,8 @@ def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe
     of_capture = _checked(model, graph, sample)
     errors = refine(graph, sample, passes, requested, headroom=recipe.widens_ranges)
     # With fewer bits the user has asked for the error, and with passes of their own for just those.
-    if not (passes or requested or is_narrow(graph.modules())) and (worst := worst_of(errors)).is_far:
+    has_few_bits = min(widths(planner.scheme)) < 8 or is_narrow(graph.modules())
+    if not (passes or requested or has_few_bits) and (worst := worst_of(errors)).is_far:
         graph._notes.append(f"effort='fast' gave only {worst.worst_db:.1f} dB, so 'balanced' was used.")
         recipe = dataclasses.replace(recipe, effort="balanced")
         errors = refine(graph, sample, recipe.effort_passes(), (), headroom=recipe.widens_ranges)

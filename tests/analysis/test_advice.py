@@ -10,7 +10,7 @@ import fxq
 from fxq.errors import SpeedWarning
 from fxq.execution.gains import predicted_noise
 from fxq.execution.sample import feeds_from
-from tests.support import images, mlp, noise, sqnr
+from tests.support import UNREFINED, images, mlp, noise, sqnr
 
 
 def ruined():
@@ -37,8 +37,8 @@ def test_it_leaves_alone_what_the_user_overrode():
 def test_the_advice_in_a_warning_gains_what_it_says():
     model, [unseen, *seen] = ruined()
     with pytest.warns(fxq.AccuracyWarning, match=r"overrides=\{'0': 'float'\} gains") as caught:
-        plain = fxq.quantize(model, seen, effort="fast")
-    advised = fxq.quantize(model, seen, effort="fast", overrides={"0": "float"})
+        plain = fxq.quantize(model, seen, **UNREFINED)
+    advised = fxq.quantize(model, seen, overrides={"0": "float"}, **UNREFINED)
     promised = float(re.search(r"gains ([\d.]+) dB", str(caught[0].message))[1])
     assert sqnr(model(unseen), advised(unseen)) - sqnr(model(unseen), plain(unseen)) == pytest.approx(promised, abs=4)
 
@@ -83,6 +83,6 @@ def test_a_model_of_round_trips_warns_that_it_will_be_no_faster():
         return nn.Sequential(nn.Conv2d(3, 8, 1), *layers).eval()
 
     with pytest.warns(SpeedWarning, match="no faster"):
-        slow = fxq.quantize(network(nn.Softplus), images(1, size=128), effort="fast")
+        slow = fxq.quantize(network(nn.Softplus), images(1, size=128), **UNREFINED)
     assert "Round trip to float for softplus, 2 x" in slow.summary()
-    assert "no faster" not in fxq.quantize(network(nn.ReLU), images(1, size=128), effort="fast").summary()
+    assert "no faster" not in fxq.quantize(network(nn.ReLU), images(1, size=128), **UNREFINED).summary()

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fxq
-from tests.support import Lambda, SmallResNet, check_export, images, mlp, noise, small_bert, sqnr, tokens
+from tests.support import UNREFINED, Lambda, SmallResNet, check_export, images, mlp, noise, small_bert, sqnr, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
 
@@ -25,18 +25,18 @@ def sabotaged(kind):
 @pytest.mark.parametrize("kind", ["weights", "activations"])
 def test_a_sabotaged_layer_is_ranked_first_and_the_advice_helps(kind):
     model, batches = sabotaged(kind)
-    quantized = fxq.quantize(model, batches, effort="fast")
+    quantized = fxq.quantize(model, batches, **UNREFINED)
     report = fxq.analyze(quantized, batches, samples=64)
 
     assert (report.layers[0].name, report.layers[0].blame, report.overrides) == ("4", kind, {"4": "float"})
     assert report.error.sqnr == pytest.approx(sqnr(model(x := torch.cat(batches)), quantized(x)), abs=0.01)
-    assert fxq.quantize(model, batches, effort="fast", overrides=report.overrides).sqnr > quantized.sqnr + 10
+    assert fxq.quantize(model, batches, overrides=report.overrides, **UNREFINED).sqnr > quantized.sqnr + 10
 
 
 @pytest.mark.parametrize("kind", ["weights", "activations"])
 def test_the_budget_raises_the_sabotaged_layer_alone(kind, path):
     model, batches = sabotaged(kind)
-    quantized = fxq.quantize(model, batches, effort="fast", min_sqnr=27)
+    quantized = fxq.quantize(model, batches, min_sqnr=27, **UNREFINED)
     assert "Float (to meet the budget): 4\n" in quantized.summary()
     check_export(model, quantized, path, torch.cat(batches), least_db=26)
 
@@ -94,8 +94,8 @@ def test_a_budget_in_the_users_own_metric():
     def agreement(candidate):
         return (candidate(x).argmax(1) == model(x).argmax(1)).float().mean().item()
 
-    assert agreement(fxq.quantize(model, batches, effort="fast")) < 0.9
-    assert agreement(fxq.quantize(model, batches, effort="fast", metric=agreement, max_drop=0.05)) >= 0.95
+    assert agreement(fxq.quantize(model, batches, **UNREFINED)) < 0.9
+    assert agreement(fxq.quantize(model, batches, metric=agreement, max_drop=0.05, **UNREFINED)) >= 0.95
 
 
 def test_a_budget_that_cannot_be_met_gives_the_best_that_was_reached():

@@ -46,6 +46,6 @@ def test_every_method_quantizes_a_network(ranges):
 
 def test_ranges_see_every_batch():
     batches = [torch.full((8, 2), 255.0 if index == 700 else 1.0) for index in range(1000)]
-    graph = fxq.quantize(nn.Linear(2, 2), iter(batches), effort="fast").graph
+    graph = fxq.quantize(nn.Linear(2, 2), iter(batches), effort="fast", ranges="minmax").graph
 
     assert graph.operations["linear"]["input"].quantizer.scale == 1

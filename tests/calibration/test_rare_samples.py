@@ -62,7 +62,7 @@ def test_minmax_covers_every_batch_after_balancing():
     seen = {}
     observers = {site.output: lambda x, _, site=site: seen.update({site: x}) for site in activation_sites(graph)}
     Executor(graph)(Feed((torch.cat(batches),)), observers)
-    assert "balancing" in " ".join(graph._notes) and len(seen) == 2
+    assert "equalization" in " ".join(graph._notes) and len(seen) == 2
     for site, values in seen.items():
         assert (site.quantizer(values) - values).abs().amax() <= site.quantizer.scale
 
