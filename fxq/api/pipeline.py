@@ -16,6 +16,7 @@ from fxq._support.threads import exclusively
 from fxq.analysis.budget import Budget, meet_budget
 from fxq.analysis.capture_check import check_capture
 from fxq.analysis.verdict import warn_if_constant, warn_if_inaccurate, warn_if_no_faster
+from fxq.api.checkpoint_migration import Migration
 from fxq.api.parts import Pipeline, run_on_parts
 from fxq.api.quantized import PartlyQuantizedModel, QuantizedModel
 from fxq.api.recipe import Recipe
@@ -46,6 +47,7 @@ from fxq.planning.insertion import without_quantizers
 from fxq.planning.overrides import Overrides, resolve_overrides
 from fxq.planning.schemes import Scheme, widths
 from fxq.rewrite.engine import normalize
+from fxq.training.decomposing import place_or_refuse
 from fxq.training.norms import NORM_MODES
 from fxq.training.preparing import Preparation
 from fxq.training.quantizers import SCALE_MODES
@@ -230,9 +232,8 @@ def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe)
     bind.parameters = dataclasses.replace(bind.parameters, unread=next(filter(None, gathered(unread)), ()))
 
     def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
-        """Without the back end's rewrites, which would not reach the user's code that training runs."""
-        graph = _normalized(preparation.capture(arguments, recipe.dynamic_shapes, varying), bind, recipe)
-        planner.place(graph, resolve_overrides(graph, recipe.overrides, planner.backend))
+        graph = _normalized(preparation.capture(arguments, recipe.dynamic_shapes, varying, planner), bind, recipe)
+        place_or_refuse(graph, planner, resolve_overrides(graph, recipe.overrides, planner.backend))
         return graph
 
     batches = itertools.chain(first, batches)
@@ -242,7 +243,8 @@ def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe)
     _finished(graph, sample, refine(graph, sample, passes, requested, headroom=recipe.widens_ranges), recipe)
     if passes or requested:
         complete_smoothing(graph)
-    return TrainableModel(preparation, graph, teacher, distributed=recipe.distributed)
+    migration = Migration(planner.scheme, recipe.overrides, recipe.min_sqnr is not None or recipe.metric is not None)
+    return TrainableModel(preparation, graph, teacher, migration, distributed=recipe.distributed)
 
 
 def _normalized(graph: Graph, bind: Binder, recipe: Recipe) -> Graph:

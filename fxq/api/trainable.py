@@ -8,24 +8,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fxq._support.distributed import has_peers, whole
+from fxq._support.distributed import has_peers
 from fxq._support.internals import tree_map_only
+from fxq._support.threads import exclusively
+from fxq.api.checkpoint_migration import Migration, complete_model
 from fxq.api.mirroring import Mirror
 from fxq.api.quantized import QuantizedModel
 from fxq.capture.adapters import run_merged
 from fxq.capture.skeleton import Skeleton
 from fxq.capture.trial import device_of
-from fxq.errors import check_choice
-from fxq.ir import storage
+from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.planning.overrides import lies_within, matching_modules
 from fxq.training.captured import Captured
-from fxq.training.checkpoints import EarlierLayout, complete_model, default_centres
-from fxq.training.freezing import Deployment
+from fxq.training.checkpoints import PLAN_KEY, WEIGHTS_ALONE, StoredPlan
+from fxq.training.freezing import freeze, without_weights
 from fxq.training.norms import NORM_MODES, follow_swaps, is_frozen, norms_of, set_frozen
 from fxq.training.preparing import Preparation
 from fxq.training.quantizer_set import QuantizerSet
-from fxq.training.quantizers import SCALE_MODES, Switchable, TrainableActivation, follow_spans, take_spans
+from fxq.training.quantizers import SCALE_MODES, Scaled, Switchable, TrainableActivation, follow_spans, take_spans
 
 
 class TrainableModel(Mirror, QuantizedModel):
@@ -36,26 +37,20 @@ class TrainableModel(Mirror, QuantizedModel):
         quantizers: holds the scales, whose parameters are all named `log_gain`.
     """
 
-    def __init__(self, preparation: Preparation, calibrated: Graph, teacher: Graph, *, distributed: bool) -> None:
+    def __init__(
+        self, preparation: Preparation, calibrated: Graph, teacher: Graph, migration: Migration, *, distributed: bool
+    ) -> None:
         nn.Module.__init__(self)  # the base's would register a graph, and with it each parameter a second time
-        trainables, frozen = QuantizerSet(calibrated), preparation.frozen_layers()
-        self._deployment = Deployment(preparation.unfolded, calibrated, trainables, preparation.paths)
-        (self.model, self._batching), self.quantizers = preparation.attached(calibrated, trainables), nn.Module()
-        for name, trainable in trainables.named():
-            storage.put(self.quantizers, storage.free_path(self.quantizers, name), trainable)
-        self.sqnr, self._teacher = None, [teacher.requires_grad_(False)]
-        self._owners = trainables.owners
-        self._frozen = [
-            trainable for trainable, owners in trainables.owners.items() if owners and frozen.issuperset(owners)
-        ]
-        self._float_type = _float_type(teacher)
-        self._deployment.note_modules(self.model)
+        self._preparation, self._migration, self._averaging = preparation, migration, _Averaging(distributed)
+        self.model, self.sqnr = preparation.settle(calibrated.device), None
+        self._teacher, self._float_type = [teacher.requires_grad_(False)], _float_type(teacher)
+        self._attach(calibrated, QuantizerSet(calibrated))
         self.model.register_forward_pre_hook(_adopt_adapters)
-        self.model.register_forward_hook(_Averaging(self.quantizers, distributed))
+        self.model.register_forward_hook(self._averaging)
         self.register_state_dict_post_hook(_without_tied)
-        for hook in (EarlierLayout(calibrated, trainables), default_centres, _with_tied):
+        completion = functools.partial(complete_model, {*preparation.paths.values()})
+        for hook in (TrainableModel._restore_plan, _with_tied, completion):
             self.register_load_state_dict_pre_hook(hook)
-        self.register_load_state_dict_pre_hook(functools.partial(complete_model, {*self._deployment.paths.values()}))
         follow_swaps(self)
         self._mirror()
 
@@ -99,7 +94,7 @@ class TrainableModel(Mirror, QuantizedModel):
             for path, norm in self._norms().items():
                 if modules == "*" or lies_within(path, matched):
                     set_frozen(norm, batch_norm == "frozen")
-        for trainable, owners in self._owners.items():
+        for trainable, owners in self.quantizers.owners.items():
             if isinstance(trainable, Switchable) and (
                 modules == "*" or any(lies_within(path, matched) for path in owners)
             ):
@@ -138,26 +133,75 @@ class TrainableModel(Mirror, QuantizedModel):
         self.configure(scales=scales, batch_norm=batch_norm)
         for norm in held:
             set_frozen(norm, True)
-        for trainable in self._frozen:
-            if isinstance(trainable, Switchable):
+        frozen = self._preparation.frozen_layers()
+        for trainable, owners in self.quantizers.owners.items():
+            if isinstance(trainable, Switchable) and owners and frozen.issuperset(owners):
                 trainable.set_mode("frozen")
         self._batching.lay_out(self.model)  # or the first step would
         return self
+
+    def _attach(self, calibrated: Graph, quantizers: QuantizerSet) -> None:
+        self._batching = self._preparation.attach(calibrated, quantizers.eval())
+        self.quantizers, self._calibrated = quantizers.train(self.training), [without_weights(calibrated)]
+        self._averaging.observers = [child for child in quantizers.children() if isinstance(child, TrainableActivation)]
+
+    @exclusively()
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _restore_plan(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        """Before a `state_dict` loads, take the quantizers that it is for. Other mismatches are left to PyTorch."""
+        prefix, present = f"{prefix}quantizers.", self.quantizers.get_extra_state()
+        saved = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        state.setdefault(prefix + PLAN_KEY, present)
+        stored = StoredPlan.decode(saved[PLAN_KEY]) if PLAN_KEY in saved else None
+        if not (stored := stored or self._migration.plan(self.teacher, self._planned, self.quantizers, saved)):
+            return
+        is_alike = stored.quantizes_like(StoredPlan.decode(present))
+        if (is_alike and self.quantizers.fits(saved)) or self._rebuild(stored, saved):
+            state[prefix + PLAN_KEY] = stored.encode()
+        elif PLAN_KEY in saved and not is_alike:
+            raise FxqError(f"The checkpoint's scales do not fit {self.teacher.name}, or some are lost. {WEIGHTS_ALONE}")
+
+    def _rebuild(self, stored: StoredPlan, saved: dict[str, Tensor]) -> bool:
+        """Returns whether the quantizers of the plan fit their saved state. If not, nothing has changed."""
+        graph = self.teacher._fork()
+        graph._sample, graph._extremes = self._planned._sample, self._planned._extremes
+        stored.insert_into(graph, self._backend)
+        (quantizers := QuantizerSet(graph)).add_vectors(saved)
+        if not quantizers.fits(saved):
+            return False
+        if self._is_sharded:
+            raise FxqError("The checkpoint has other quantizers than this model. Load it before you shard the model.")
+        quantizers.load_state_dict(saved, strict=False)
+        earlier = dict(self.quantizers.named_children())
+        self._attach(graph, quantizers)
+        for name, new in quantizers.named_children():  # so that an optimizer goes on with those that stay
+            old = earlier.get(name)
+            if isinstance(old, Scaled) and isinstance(new, Scaled) and old.base.shape == new.base.shape:
+                new.log_gain = old.to(new.base.device).log_gain
+        return True
+
+    @property
+    def _is_sharded(self) -> bool:
+        return any(hasattr(parameter, "full_tensor") for parameter in self.parameters())
 
     def _norms(self) -> dict[str, nn.Module]:
         return {"": self.model} if isinstance(self.model, Captured) else norms_of(self.model)
 
     @property
     def _planned(self) -> Graph:
-        return self._deployment.calibrated
+        return self._calibrated[0]
 
+    @exclusively()
+    @torch.no_grad()
     def _freeze(self) -> tuple[Graph, Graph]:
-        return self._deployment.freeze(self.model, device_of(self.quantizers))
+        """The quantized graph with the model's present values, and the float one that it has them from."""
+        current = self._preparation.float_graph(self.model, device_of(self.quantizers))
+        return freeze(self._planned, current, self.quantizers), current
 
     def _snapshot(self) -> tuple[Graph, Skeleton | None]:
         frozen, in_float = self._freeze()
-        is_sharded = any(whole(is_updated) is not is_updated for is_updated in self.quantizers.parameters())
-        return frozen, None if is_sharded else Skeleton.of(self.model, frozen, in_float)
+        return frozen, None if self._is_sharded else Skeleton.of(self.model, frozen, in_float)
 
     def _deployed(self) -> QuantizedModel:
         graph, skeleton = self._snapshot()
@@ -173,13 +217,13 @@ class TrainableModel(Mirror, QuantizedModel):
 class _Averaging:
     """A hook that lets averaged scales follow their spans: once a step, and alike on every rank."""
 
-    def __init__(self, quantizers: nn.Module, across_ranks: bool) -> None:
-        self._observers = [child for child in quantizers.children() if isinstance(child, TrainableActivation)]
+    def __init__(self, across_ranks: bool) -> None:
+        self.observers: list[TrainableActivation] = []
         self._across_ranks = across_ranks
 
     def __call__(self, *_: object) -> None:
         by_device: dict[torch.device, list[TrainableActivation]] = {}
-        for observer in self._observers:
+        for observer in self.observers:
             if observer.training and observer.enabled and observer.mode == "averaged":
                 by_device.setdefault(observer.span.device, []).append(observer)
         for observers in by_device.values():

@@ -87,7 +87,7 @@ def insert(
 def _scale(transform: ChannelTransform) -> None:
     for layer in transform.readers:
         if not layer.weight.sole_consumer:
-            _untie(layer)
+            untie(layer)
         weight, divisors = layer.weight.value, transform.divisors_of(layer.input)
         by_output = divisors.view(layer.groups, 1, -1).expand(-1, len(weight) // layer.groups, -1).flatten(0, 1)
         layer.weight.value = weight * by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2))
@@ -122,7 +122,7 @@ def _divide_output(op: Operation, divisors: Tensor) -> Operation:
     return op
 
 
-def _untie(layer: Layer) -> None:
+def untie(layer: Layer) -> None:
     """Give `layer` a copy of its weight. A table that it leaves need no longer keep to its kernel's limits."""
     tables = [table for table in layer.tied if table.kind == "embedding" and table.weight_quantizer]
     layer.op["weight"].producer.set_input(0, layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value))

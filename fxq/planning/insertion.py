@@ -88,10 +88,14 @@ def _quantizer(variable: Variable, wanted: Quantization, layer: Layer | None = N
 
 def _constant_quantizer(constant: Variable, format: Format) -> WeightQuantizer:
     """For an operand that is no layer's weight. Its range needs no calibration."""
-    quantizer, values = WeightQuantizer(format, constant.shape, 0), constant.value.detach()
-    low, high = (values.clamp(min=MASKED) if only_softmax_reads(constant) else values).aminmax()
-    quantizer.to(values.device).set_range(low, high.where(values.abs().amax() > _NEGLIGIBLE, 1.0))
+    quantizer = WeightQuantizer(format, constant.shape, 0).to(constant.graph.device)
+    quantizer.set_range(*constant_range(constant.value, is_mask=only_softmax_reads(constant)))
     return quantizer
+
+
+def constant_range(values: torch.Tensor, *, is_mask: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    low, high = (values.clamp(min=MASKED) if is_mask else values).detach().aminmax()
+    return low, high.where(values.abs().amax() > _NEGLIGIBLE, 1.0)
 
 
 def _share_scale(group: list[Operation], output: Variable) -> None:

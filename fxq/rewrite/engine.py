@@ -114,6 +114,12 @@ def _visit(op: Operation, rules: Sequence[Rule], report: Normalization) -> list[
     return declined
 
 
+def first_match(rule: Rule, root: Operation) -> Captures | None:
+    """The captures that pass the rule's check, if any do."""
+    found = () if root._is_removed else rule.pattern._matches(root, {})
+    return next((captures for captures in found if not (rule.check and rule.check(**captures))), None)
+
+
 def apply_rule(rule: Rule, root: Operation, captures: Captures) -> None:
     graph = root.graph
     touched = [root, *(captured for captured in captures.values() if isinstance(captured, Operation))]

@@ -1,4 +1,4 @@
-"""Cutting an unfolded graph into a hook for each of the user's calls, and putting those on their modules."""
+"""Cutting an unfolded graph into a call hook for each of the user's calls, and putting those on their modules."""
 
 import functools
 import os
@@ -13,8 +13,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.operators import RECURRENT
 from fxq.ir.types import Type
 from fxq.ir.views import Operation, Variable
-from fxq.training import call_hooks
-from fxq.training.call_hooks import CallHook, Table
+from fxq.modules.intercepting import CallHook, Table, install, is_intercepted
 from fxq.training.formulas import Home, NotGivenError
 from fxq.training.unfolded import Edit, Unfolded, out_of_reach
 
@@ -65,8 +64,10 @@ def _take(variables: dict[Variable, None], kind: Type) -> str | None:
     return None
 
 
-def attach(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[str, str]) -> list[CallHook]:
-    """`paths` gives, for the graph's tensors by name, where they are in `model`. Returns the hooks."""
+def attach(
+    modules: Mapping[str, nn.Module], unfolded: Unfolded, ports: Ports, paths: Mapping[str, str]
+) -> list[CallHook]:
+    """Returns the hooks, which replace any earlier ones. `paths` are those of the graph's tensors, by name."""
     recording, cutter = ports.recording, _Cutter(unfolded, ports)
 
     def home_of(caller: str, name: str) -> Home | None:
@@ -74,7 +75,7 @@ def attach(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[st
         if name not in paths:
             return unfolded.homes.get(name)
         shared = os.path.commonprefix([caller.split("."), (parts := paths[name].split("."))[:-1]])  # noqa: RUF071
-        return model.get_submodule(".".join(shared)), ".".join(parts[len(shared) :])
+        return modules[".".join(shared)], ".".join(parts[len(shared) :])
 
     runs: dict[str, list[Run]] = defaultdict(list)
     for run in recording.runs:
@@ -92,16 +93,11 @@ def attach(model: nn.Module, unfolded: Unfolded, ports: Ports, paths: Mapping[st
     hooked = {key for table in tables.values() for key in table.entries}
     for path, its_runs in runs.items():
         # One without hooks needs a scope only to hide its calls from a caller that has hooks on the same lines.
-        module = model.get_submodule(path)
-        if isinstance(module, _FUSING) or any(not hooked.isdisjoint(run.calls) for run in its_runs):
-            call_hooks.install(module, path, tables[its_runs[0]], is_shared=len(its_runs) > 1)
-    return [
-        hook
-        for table in tables.values()
-        for entries in table.entries.values()
-        for hook in entries
-        if isinstance(hook, CallHook)
-    ]
+        module, is_hooked = modules[path], any(not hooked.isdisjoint(run.calls) for run in its_runs)
+        if is_hooked or isinstance(module, _FUSING) or is_intercepted(module):
+            install(module, path, tables[its_runs[0]], is_shared=len(its_runs) > 1)
+    rows = (row for table in tables.values() for row in table.entries.values())
+    return [hook for row in rows for hook in row if isinstance(hook, CallHook)]
 
 
 def _acts(entry: CallHook | Table | None) -> bool:
@@ -111,10 +107,9 @@ def _acts(entry: CallHook | Table | None) -> bool:
 class _Cutter:
     def __init__(self, unfolded: Unfolded, ports: Ports) -> None:
         self._ports, self._operations = ports, operations_by_call(unfolded.graph, ports.recording)
-        self._inputs, self._outputs = self._by_call(unfolded.inputs), self._by_call(unfolded.outputs)
+        self._inputs, self._outputs = self._by_call(unfolded.inputs), self._by_call(unfolded.outputs.values())
         self._named = {name: variable for variable in unfolded.graph.variables.values() for name in variable._names}
-        self._formula = unfolded.formula
-        self._quantized = {edit.old: edit.new for edit in unfolded.outputs}
+        self._formula, self._as_read = unfolded.formula, unfolded.as_read
 
     def hook(self, call: Call, home_of: Callable[[str], Home | None]) -> CallHook | None:
         inputs, outputs = self._inputs.get(call, []), self._outputs.get(call, [])
@@ -127,7 +122,8 @@ class _Cutter:
         }
         results = [self._named.get(name or "") for name in self._ports.results[call]]
         read = [places[0] for places in arguments.values()]
-        hook = CallHook(sum(len(places) for _, places in call.arguments), call.writes_in_place, read)
+        types = {place: kind.dtype for kind, places in call.arguments for place in places}  # type: ignore[union-attr]
+        hook = CallHook([types[place] for place in sorted(types)], call.writes_in_place, read)
         changes = self._changed_arguments(call, inputs, arguments)
         try:
             if changes is not None and all(edit.old in results for edit in outputs):
@@ -158,9 +154,6 @@ class _Cutter:
             if not recurrent or op in recurrent:
                 changes[next((first for first, last in changes.items() if last == old), old)] = new
         return changes if all(old is None or old in arguments for old in changes) else None
-
-    def _as_read(self, variable: Variable) -> Variable:
-        return self._quantized.get(variable, variable)
 
     def _by_call(self, edits: Iterable[Edit]) -> dict[Call, list[Edit]]:
         found = defaultdict(list)

@@ -9,26 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from fxq.ir import storage
+from fxq.ir.graph import Graph
 from fxq.training.unfolded import Unfolded
 
 
 class Captured(nn.Module):
     """Holds the graph's tensors under the user's paths. Its own mode is that of all its BatchNorms."""
 
-    def __init__(self, unfolded: Unfolded, paths: Mapping[str, str]) -> None:
+    def __init__(self, graph: Graph, paths: Mapping[str, str]) -> None:
         super().__init__()
-        graph = unfolded.graph
+        self._homes = {name: (self, path) for name, path in paths.items()}
         for name, path in paths.items():
-            if name in graph.variables:
-                storage.put(self, path, graph.variables[name].value)
-        homes = unfolded.homes | {name: (self, path) for name, path in paths.items()}
-        ends = list(graph.inputs.values()), list(graph.outputs.values())
-        self._formula = unfolded.formula(*ends, homes.get, {torch.ops.aten.batch_norm.default: self._batch_norm})
+            storage.put(self, path, graph.variables[name].value)
         self._signature = graph._signature
         # Without `**kwargs`, or the transformers Trainer would take the model to scale its loss by itself.
         self.forward = functools.partial(Captured.forward, self)  # type: ignore[method-assign]
         parameters = dataclasses.replace(graph._signature.parameters, more_keywords=False)
         self.forward.__signature__ = parameters.as_python()  # type: ignore[attr-defined]
+
+    def attach(self, unfolded: Unfolded) -> None:
+        ends = list(unfolded.graph.inputs.values()), list(unfolded.graph.outputs.values())
+        stand_ins = {torch.ops.aten.batch_norm.default: self._batch_norm}
+        self._formula = unfolded.formula(*ends, (unfolded.homes | self._homes).get, stand_ins)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature

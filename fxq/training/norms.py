@@ -5,7 +5,7 @@ import types
 from torch import nn
 
 from fxq._support.internals import NormWithStatistics
-from fxq.training import call_hooks
+from fxq.modules.intercepting import hand_over
 
 NORM_MODES = ("frozen", "updated")
 
@@ -53,7 +53,7 @@ def _keep_statistics() -> None:
 
 def _add_module(parent: nn.Module, name: str, module: nn.Module) -> None:
     if isinstance(old := getattr(parent, name, None), NormWithStatistics) and module is not old:
-        call_hooks.hand_over(old, module)
+        hand_over(old, module)
         if is_frozen(old) and _has_statistics(module):
             module.training = vars(old)[_WOULD_TRAIN]
             set_frozen(module, True)

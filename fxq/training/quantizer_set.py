@@ -1,23 +1,28 @@
-"""A trainable trainable for each quantizer of a calibrated graph."""
+"""All the trainable quantizers of a model, under the names that checkpoints know them by."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers, inserted_before
+from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import ActivationQuantizer
+from fxq.planning.masks import only_softmax_reads
 from fxq.planning.ownership import input_sites
+from fxq.training.checkpoints import StoredPlan
 from fxq.training.quantizers import (
     TrainableActivation,
     TrainableBias,
+    TrainableConstant,
     TrainableDynamic,
     TrainableQuantizer,
     TrainableWeight,
 )
 
-VECTOR_NAMES = {"sub": "centre", "mul": "smoothing"}  # of a smoothing step's, on the trainable after it
+# The buffers of an activation's quantizer that smooth its input, in order, by the operator that applies each.
+VECTOR_NAMES = {"sub": "centre", "mul": "smoothing"}
 
 
 def quantizer_name(owner: str, role: str) -> str:
@@ -25,37 +30,77 @@ def quantizer_name(owner: str, role: str) -> str:
     return storage.free_path(nn.Module(), f"{owner}_{role}".replace(".", "_").lstrip("_"))
 
 
-class QuantizerSet:
-    """They start with the scales, rounding and smoothing that refinement found.
+class QuantizerSet(nn.Module):
+    """They start with the scales and rounding of a graph's quantizers, and take its smoothing out of it.
 
     Attributes:
-        of: by the quantizer that each starts as.
-        owners: for each trainable, the paths of the user's modules that it belongs to.
+        at: by the name of each `quantize` operation.
+        owners: for each, the paths of the user's modules that it belongs to.
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.of: dict[object, TrainableQuantizer] = {}
+        super().__init__()
         self.owners: dict[TrainableQuantizer, list[str]] = {}
-        readers: dict[nn.Module | None, list[str]] = {}
-        for layer in all_layers(graph):
+        trainables: dict[object, TrainableQuantizer] = {}
+
+        def add(start: object, trainable: TrainableQuantizer, role: str, owners: list[str]) -> None:
+            if trainables.setdefault(start, trainable) is trainable:
+                self.add_module(storage.free_path(self, quantizer_name(next(iter(owners), ""), role)), trainable)
+            self.owners.setdefault(trainables[start], []).extend(owners)
+
+        layers, sites = all_layers(graph), [op for op in graph.operations.values() if op.quantizer]
+        readers: dict[object, list[str]] = {}
+        for layer in layers:
             readers.setdefault(layer.input.quantizer, []).append(layer.op.module)
         for site in input_sites(graph):
-            quantizer, producer = site._operator, site.inputs[0].producer
-            make = TrainableActivation if isinstance(quantizer, ActivationQuantizer) else TrainableDynamic
-            self._adopt(quantizer, make(quantizer), readers.get(quantizer) or ([producer.module] if producer else []))
+            start, writers = site._operator, [op.module for op in site.parents]
+            make = TrainableActivation if isinstance(start, ActivationQuantizer) else TrainableDynamic
+            add(start, make(start), "activation", readers.get(start, writers))
             for type, step in inserted_before(site).items():
-                self.of[quantizer].register_buffer(VECTOR_NAMES[type], step["other"].value.clone())
-        for layer in all_layers(graph):
+                trainables[start].register_buffer(VECTOR_NAMES[type], step["other"].value.clone())
+        for layer in layers:
             if weight := layer.weight_quantizer:
-                self._adopt(weight, TrainableWeight(weight, layer.weight.value), [layer.op.module])
+                add(weight, TrainableWeight(weight, layer.weight.value), "weight", [layer.op.module])
                 if bias := layer.bias_quantizer:
-                    sources = bias.sources and self.of[bias.sources[0]], self.of[weight]
-                    self._adopt(bias, TrainableBias(bias, sources), [layer.op.module])  # type: ignore[arg-type]
+                    sources = bias.sources and trainables[bias.sources[0]], trainables[weight]
+                    add(bias, TrainableBias(bias, sources), "bias", [layer.op.module])  # type: ignore[arg-type]
+        for site in (site for site in sites if site.quantizer not in trainables):
+            constant = TrainableConstant(site._operator.format, is_mask=only_softmax_reads(site.inputs[0]))
+            add(site.quantizer, constant, "constant", [op.module for op in site.children])
+        self.at = {site.name: trainables[site.quantizer] for site in sites}
+        for step in [op for op in graph.operations.values() if op._inserted]:
+            graph.remove(step)
+        graph._transforms = {}
+        paired = [name for name, child in self.named_children() if isinstance(child, TrainableWeight) and child.paired]
+        self._plan = StoredPlan.of(graph, paired).encode()
 
-    def named(self) -> Iterator[tuple[str, TrainableQuantizer]]:
-        for trainable, owners in self.owners.items():
-            role = {TrainableWeight: "weight", TrainableBias: "bias"}.get(type(trainable), "activation")
-            yield quantizer_name(next(iter(owners), ""), role), trainable
+    def of(self, quantized: Variable | None) -> TrainableQuantizer | None:
+        """The one that gives this variable, if one does."""
+        return self.at.get(quantized.producer.name) if quantized and quantized.producer else None
 
-    def _adopt(self, quantizer: nn.Module, trainable: TrainableQuantizer, owners: list[str]) -> None:
-        self.owners.setdefault(self.of.setdefault(quantizer, trainable), []).extend(owners)
+    def vectors_at(self, site: Operation | None) -> dict[str, Tensor]:
+        """Those of smoothing, by their operators."""
+        buffers = dict(self.at[site.name].named_buffers()) if site and site.quantizer else {}
+        return {type: buffers[name] for type, name in VECTOR_NAMES.items() if name in buffers}
+
+    def add_vectors(self, state: Mapping[str, Tensor]) -> None:
+        """Smooth the activations that are smoothed in a `state_dict`."""
+        for name, quantizer in self.named_children():
+            for vector in VECTOR_NAMES.values():
+                if (saved := state.get(f"{name}.{vector}")) is not None and isinstance(quantizer, TrainableActivation):
+                    quantizer.register_buffer(vector, saved.to(quantizer.base, copy=True))
+
+    def fits(self, state: Mapping[str, Tensor]) -> bool:
+        present = self.state_dict()
+        sizes = ({key: tensor.numel() for key, tensor in tensors.items() if "." in key} for tensors in (present, state))
+        return next(sizes) == next(sizes)
+
+    def get_extra_state(self) -> Tensor:
+        return self._plan.clone()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        stored = StoredPlan.decode(state)
+        self._plan = stored.encode()
+        for name, quantizer in self.named_children():
+            if isinstance(quantizer, TrainableWeight):
+                quantizer.paired = name in stored.paired

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fxq._support.distributed import whole
 from fxq._support.internals import copy_each, is_in_backward
-from fxq.numerics.formats import SMALLEST_SCALE, allowed_scale, fake_quantize, quantize
+from fxq.numerics.formats import SMALLEST_SCALE, Format, allowed_scale, fake_quantize, fit_grid, quantize
 from fxq.numerics.pairs import limit_pairs
 from fxq.numerics.quantizers import (
     ActivationQuantizer,
@@ -22,6 +22,7 @@ from fxq.numerics.quantizers import (
     in_blocks,
     spread,
 )
+from fxq.planning.insertion import constant_range
 
 SCALE_MODES = ("learned", "averaged", "frozen")
 
@@ -59,6 +60,25 @@ class TrainableDynamic(Switchable):
 
     def freeze(self) -> DynamicQuantizer:
         return copy.deepcopy(self.start)
+
+
+class TrainableConstant(Switchable):
+    """For an operand that is no layer's weight, such as a norm's. Its range is always that of its values."""
+
+    def __init__(self, format: Format, *, is_mask: bool) -> None:
+        super().__init__()
+        self.format, self.is_mask = format, is_mask
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.enabled:
+            return values
+        grid = fit_grid(self.format, *constant_range(values := values.float(), is_mask=self.is_mask))
+        return fake_quantize(values, *grid, self.format)
+
+    def freeze(self, values: Tensor) -> WeightQuantizer:
+        quantizer = WeightQuantizer(self.format, values.shape, 0).to(values.device)
+        quantizer.set_range(*constant_range(values, is_mask=self.is_mask))
+        return quantizer
 
 
 class Scaled(Switchable):
@@ -228,7 +248,7 @@ class TrainableBias(Quantizer):
         return quantizer
 
 
-TrainableQuantizer = TrainableActivation | TrainableBias | TrainableDynamic | TrainableWeight
+TrainableQuantizer = TrainableActivation | TrainableBias | TrainableConstant | TrainableDynamic | TrainableWeight
 
 
 def take_spans(observers: Sequence[TrainableActivation]) -> Tensor:

@@ -4,6 +4,7 @@ There each of the user's calls still computes what it does in their code. A laye
 folded into it, rounded, and scaled back, so that the BatchNorm after it sees what it always did.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, inserted_before, layers_of
+from fxq.ir.layers import Layer, all_layers
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation, Variable
 from fxq.planning.ownership import input_sites
@@ -23,7 +24,7 @@ from fxq.rewrite.pattern import call
 from fxq.training.batching import BatchedLayer, can_batch, quantize_activation
 from fxq.training.formulas import Formula, Home, Shortcut
 from fxq.training.quantizer_set import VECTOR_NAMES, QuantizerSet
-from fxq.training.quantizers import NEGLIGIBLE_GAIN, TrainableActivation
+from fxq.training.quantizers import NEGLIGIBLE_GAIN, TrainableActivation, TrainableConstant
 
 _FOLDED = ("add", "batch_norm", "mul", "sub")
 _INVERSES = {"sub": "add", "mul": "div"}
@@ -38,41 +39,48 @@ class Edit(NamedTuple):
 
 
 class Unfolded:
-    """Inserts `trainables` into `graph`, of which `calibrated` is a normalized copy.
+    """Inserts `quantizers` into `graph`, of which `calibrated` is a normalized copy.
 
     `results` names the values that the user's calls return. Only these can be quantized where they arise.
 
     Attributes:
         inputs: the edits to what operations read.
-        outputs: the edits to what they give.
+        outputs: the edits to what they give, by that.
         homes: where the vectors of smoothing are kept, by their names in the graph.
-        activations: the trainables of static activations.
+        activations: the quantizers of static activations.
         batched: the layers whose weights can be rounded together.
     """
 
-    def __init__(
-        self, graph: Graph, calibrated: Graph, trainables: QuantizerSet, results: Container[str | None]
-    ) -> None:
-        self.graph, self._trainables, self._results = graph, trainables, results
+    def __init__(self, graph: Graph, calibrated: Graph, quantizers: QuantizerSet, results: Container[str | None]):
+        self.graph, self._quantizers, self._results = graph, quantizers, results
         self.inputs: list[Edit] = []
-        self.outputs: list[Edit] = []
+        self.outputs: dict[Variable, Edit] = {}
         self.homes: dict[str, Home] = {}
-        self.activations = [trainable for trainable in trainables.owners if isinstance(trainable, TrainableActivation)]
+        self.activations = [child for child in quantizers.children() if isinstance(child, TrainableActivation)]
         self.batched: list[BatchedLayer] = []
         self._shortcuts: dict[Variable, Shortcut] = {}
-        self._stand_ins = {
-            trainable: functools.partial(quantize_activation, trainable) for trainable in self.activations
-        }
+        self._stand_ins = {child: functools.partial(quantize_activation, child) for child in self.activations}
         self._upstream = {name: {*_operations_behind(output)} for name, output in graph.outputs.items()}
         self._operations, self._kept = dict(graph.operations), set(calibrated.operations)
         self._variables = {variable._names[0]: variable for variable in graph.variables.values()}
         # Found first, since each quantizer that goes in hides the way.
         layers = [(layer, *self._counterpart(layer)) for layer in all_layers(calibrated) if layer.weight_quantizer]
-        sites = [(site, *self._edges(site)) for site in input_sites(calibrated)]
+        norms = {op: norm for op in calibrated.operations.values() if (norm := self._lowered_norm(op))}
+        inner = {site for shift in norms for site in _scaling_before(shift)[1:]}
+        sites = {site: self._edges(site) for site in input_sites(calibrated) if site not in inner}
         for layer, captured, folded in layers:
             self._quantize_layer(layer, captured, folded)
-        for site, source, edges in sites:
-            self._quantize_site(site, source, edges)
+        for op in calibrated.operations.values():
+            if op in sites:
+                self._quantize_site(op, *sites[op])
+            elif op in norms:
+                self._quantize_norm(norms[op], op)
+            elif op.name in self._operations:
+                self._quantize_constants(op, self._operations[op.name])
+
+    def as_read(self, variable: Variable) -> Variable:
+        """What its readers see."""
+        return self.outputs[variable].new if variable in self.outputs else variable
 
     def formula(
         self,
@@ -86,23 +94,28 @@ class Unfolded:
 
     def _counterpart(self, layer: Layer) -> tuple[Layer, list[tuple[Operation, Variable]]]:
         """With each operation that was folded into it, and what that reads."""
-        captured = next(
-            one for one in layers_of(self._operations[layer.op.name]) if one.weight_port == layer.weight_port
-        )
+        captured = dataclasses.replace(layer, op=self._operations[layer.op.name])
         folded, value = [], captured.op.output
         while captured.takes_bias and (op := value.sole_consumer) and op.output._names[0] in layer.op.output._names:
             folded += [(op, value)] * (op.type in _FOLDED)
             value = op.output
         return captured, folded
 
+    def _lowered_norm(self, op: Operation) -> Operation | None:
+        """The BatchNorm that could not fold, if `op` is the shift of the scale and shift that it became."""
+        if op.type != "add" or op.name in self._operations or not any(map(self._quantizers.of, op.inputs)):
+            return None
+        replaced = (self._variables[name].producer for name in op.output._names if name in self._variables)
+        return next((norm for norm in replaced if norm and norm.type == "batch_norm"), None)
+
     def _edges(self, site: Operation) -> tuple[Variable | None, list[tuple[Operation, int]]]:
         """The value that is quantized for all its readers or, where some read it as it is, the others' ports."""
-        steps, source = inserted_before(site), site.inputs[0]
-        while (op := source.producer) and (op.quantizer or op._inserted):
+        is_smoothed, source = bool(self._quantizers.vectors_at(site)), site.inputs[0]
+        while (op := source.producer) and op.quantizer:
             source = op.inputs[0]
         alike = {self._variables[name] for name in source._names if name in self._variables}
         values = [value for value in alike if not (value.producer and value.producer.type in (*DROPOUTS, "to"))]
-        if values and not steps and source == site.inputs[0] and source.sole_consumer and self._is_result(max(values)):
+        if values and not is_smoothed and source.sole_consumer == site and self._is_result(max(values)):
             return max(values), []
         readers = {op.name for op in _readers(site)}
         uses = sorted({use for value in alike for use in value.uses if alike.isdisjoint(use[0].outputs)})
@@ -116,12 +129,11 @@ class Unfolded:
         return any(name in self._results for name in variable._names) and variable.producer is not None
 
     def _quantize_site(self, site: Operation, source: Variable | None, edges: list[tuple[Operation, int]]) -> None:
-        trainable = self._trainables.of[site.quantizer]
+        trainable = self._quantizers.at[site.name]
         if not (source or edges):
             raise out_of_reach(next(iter(site.parents), site))
-        if source and source.producer:
-            self.graph.replace(source, quantized := self.graph._quantize(source, trainable))
-            self.outputs.append(Edit(source.producer, source, quantized))
+        if source:
+            self._replace_result(source, self.graph._quantize(self.as_read(source), trainable))
         for op, port in edges:
             # Dropout stretches what it keeps beyond the calibrated range, so the quantizer goes before it.
             first, first_port = op, port
@@ -133,14 +145,35 @@ class Unfolded:
                 first, first_port = before, 0
             quantized = self.graph._quantize(self._smoothed(first.inputs[first_port], site), trainable)
             if first != op:  # what is dropped must become the model's own zero, not the centre
-                for type in reversed(inserted_before(site)):
+                for type in reversed(self._quantizers.vectors_at(site)):
                     quantized = call(_INVERSES[type], quantized, self._vector(site, type))
                 self._set(op, port, self._smoothed(op.inputs[port], site))
             self._set(first, first_port, quantized)
 
+    def _quantize_constants(self, op: Operation, captured: Operation) -> None:
+        for port, operand in enumerate(op.inputs):
+            if isinstance(trainable := self._quantizers.of(operand), TrainableConstant):
+                self._set(captured, port, self.graph._quantize(captured.inputs[port], trainable))
+
+    def _quantize_norm(self, norm: Operation, add: Operation) -> None:
+        """From the norm's result, so that it still normalizes as its mode says."""
+        mul, *sites = _scaling_before(add)
+
+        def rounded(vector: Variable, deployed: Variable) -> Variable:
+            trainable = self._quantizers.of(deployed)
+            return self.graph._quantize(vector, trainable) if trainable else vector
+
+        gain, shift = (call("reshape", vector, add.inputs[1].shape) for vector in gain_and_shift(norm))
+        excess = call("div", call("sub", rounded(gain, mul.inputs[1]), gain), _without_zeros(gain))
+        product = call("sub", norm.output, shift)
+        product = call("add", product, call("detach", call("mul", product, excess)))
+        for site in sites:
+            product = rounded(product, site.output)
+        self._replace_result(norm.output, call("add", product, rounded(shift, add.inputs[1])))
+
     def _quantize_layer(self, layer: Layer, captured: Layer, folded: list[tuple[Operation, Variable]]) -> None:
         site, weight, bias = layer.input.producer, captured.weight, captured.bias
-        steps, stored, corrected = inserted_before(site), [weight, *filter(None, [bias])], None
+        steps, stored, corrected = self._quantizers.vectors_at(site), [weight, *filter(None, [bias])], None
         if site and "sub" in steps:
             lost = call("matmul", weight, self._vector(site, "sub"))
             bias = call("add", bias, lost) if bias else lost
@@ -150,12 +183,13 @@ class Unfolded:
         gain, deployed_bias = _fold(captured, folded, bias)
         gain = gain and _without_zeros(gain)
         deployed = scaled_weight(captured, gain) if gain else weight
-        rounded = self.graph._quantize(deployed, self._trainables.of[layer.weight_quantizer])
+        trainable: Any = self._quantizers.of(layer.op.inputs[layer.weight_port])
+        rounded = self.graph._quantize(deployed, trainable)
         if gain:
             rounded = scaled_weight(captured, inverse := call("reciprocal", gain), rounded)
         self._set(captured.op, captured.weight_port, rounded)
-        if layer.bias_quantizer and deployed_bias:
-            corrected = self.graph._quantize(deployed_bias, self._trainables.of[layer.bias_quantizer], deployed)
+        if deployed_bias and (of_bias := self._quantizers.of(layer.op["bias"])):
+            corrected = self.graph._quantize(deployed_bias, of_bias, deployed)
             if folded:
                 error = call("sub", corrected, deployed_bias)
                 error = call("mul", error, inverse) if gain else error
@@ -179,14 +213,14 @@ class Unfolded:
         if norm:
             stored = [*stored, *norm.inputs[1:]]
             operands = operands | {"gamma": norm["weight"], "variance": norm["running_var"]}
-        trainable: Any = self._trainables.of[layer.weight_quantizer]
+        trainable: Any = self._quantizers.of(layer.op.inputs[layer.weight_port])
         has_vectors_by_row = all(vector.shape == stored[0].shape[:1] for vector in stored[1:])
         if not (can_batch(trainable) and has_vectors_by_row and all(variable.is_parameter for variable in stored)):
             return
         present = {field: variable for field, variable in operands.items() if variable}
         batched = BatchedLayer(
             weight=trainable,
-            bias=self._trainables.of.get(layer.bias_quantizer),  # type: ignore[arg-type]
+            bias=self._quantizers.of(layer.op["bias"] if layer.bias else None),  # type: ignore[arg-type]
             names=[variable.name for variable in stored],
             alone=Formula(stored, outputs, self.homes.get),
             operands=Formula(stored, list(present.values()), self.homes.get),
@@ -202,13 +236,18 @@ class Unfolded:
             self.inputs.append(Edit(op, old, new))
             op.set_input(port, new)
 
+    def _replace_result(self, result: Variable, new: Variable) -> None:
+        assert result.producer is not None
+        self.graph.replace(self.as_read(result), new)
+        self.outputs[result] = Edit(result.producer, result, new)
+
     def _smoothed(self, variable: Variable, site: Operation) -> Variable:
-        for type in inserted_before(site):
+        for type in self._quantizers.vectors_at(site):
             variable = call(type, variable, self._vector(site, type))
         return variable
 
     def _vector(self, site: Operation, type: str) -> Variable:
-        trainable, name = self._trainables.of[site.quantizer], VECTOR_NAMES[type]
+        trainable, name = self._quantizers.at[site.name], VECTOR_NAMES[type]
         vector = self.graph.add_constant(f"fxq_{name}", getattr(trainable, name))
         self.homes[vector.name] = trainable, name
         return vector
@@ -222,7 +261,13 @@ def out_of_reach(op: Operation) -> FxqError:
 
 def _readers(site: Operation) -> Iterator[Operation]:
     for op in site.children:
-        yield from _readers(op) if op.quantizer or op._inserted else [op]
+        yield from _readers(op) if op.quantizer else [op]
+
+
+def _scaling_before(shift: Operation) -> list[Operation]:
+    """The product that it adds to, and the quantizers in between."""
+    source = shift.parents[0]
+    return [*(_scaling_before(source) if source.quantizer else ()), source]
 
 
 def _operations_behind(variable: Variable) -> list[str]:

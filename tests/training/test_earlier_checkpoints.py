@@ -1,20 +1,22 @@
-"""Checkpoints from before cells, bags and einsum were layers.
+"""Checkpoints that hold no plan.
 
-Commit 1b0bec6 wrote `float_weights.safetensors`: for each case, the state of `prepared(case)` after four steps of Adam
-at a rate of 0.01, and its output for the first batch.
+Commit a446527 wrote `trained_without_plan.safetensors.gz`: for each case in `models.SAVED`, the state of the model and
+of SGD after three steps, the output for the first batch, and that output after one more step.
+
+Commit 1b0bec6, from before cells, bags and einsum were layers, wrote `float_weights.safetensors`: for each case, the
+state of `prepared(case)` after four steps of Adam at a rate of 0.01, and its output for the first batch.
 """
 
 import copy
-from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fxq
 from tests.support import Lambda, sqnr
+from tests.training import models
 
 
 def weight(*shape):
@@ -53,38 +55,45 @@ def prepared(case):
 
 
 def checkpoint(case):
-    saved = safetensors.torch.load_file(Path(__file__).parents[1] / "saved" / "float_weights.safetensors")
-    state = {key.removeprefix(f"{case}/"): value for key, value in saved.items() if key.startswith(f"{case}/")}
+    state = models.saved("float_weights.safetensors", case)
     return state, state.pop("input"), state.pop("output")
 
 
-@pytest.mark.parametrize("case", ["cell", "bag", "renumbered", "after a kernel"])
-def test_it_computes_what_it_did_until_the_new_layers_are_enabled(case):
+def loaded(case):
+    """Prepared from other weights and batches than the run that is loaded, unless a budget depends on those."""
+    make, options = models.SAVED[case]
+    trainable, _ = models.prepared(make, seed=int(case != "budget"), **options)
+    state = models.saved("trained_without_plan.safetensors.gz", case)
+    rest = {key: state.pop(key) for key in list(state) if key.startswith(("input", "output", "momentum"))}
+    trainable.load_state_dict(state)
+    return trainable, rest
+
+
+@pytest.mark.parametrize("case", models.SAVED)
+@pytest.mark.sampled(3)
+def test_it_computes_what_it_did_and_trains_on_with_its_optimizer(case):
+    trainable, saved = loaded(case)
+    for model in (trainable, *([] if case == "parts" else [trainable.graph])):
+        assert sqnr(saved["output"], model(saved["input"])) > 80
+    make, options = models.SAVED[case]
+    again, _ = models.prepared(make, **options)
+    again.load_state_dict(trainable.state_dict())
+
+    optimizer = torch.optim.SGD(again.parameters(), 0.1, momentum=0.9)
+    state = {index: {"momentum_buffer": saved[f"momentum {index}"]} for index, _ in enumerate(again.parameters())}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    assert sqnr(saved["output after a step"], models.trained(again, [saved["input"]], optimizer)) > 60
+
+
+@pytest.mark.parametrize("case", MODELS)
+@pytest.mark.sampled(3)
+def test_layers_that_it_trained_in_float_stay_so(case):
     (trainable, _), (state, x, expected) = prepared(case), checkpoint(case)
     holder = nn.ModuleDict({"net": copy.deepcopy(trainable)})
     holder.load_state_dict({f"net.{key}": value for key, value in state.items()})
 
     assert sqnr(expected, holder.net(x)) > 100
     assert sqnr(expected, holder.net.graph(x)) > 60
-    assert 20 < sqnr(expected, holder.net.configure(enabled=True)(x)) < 100
-
-
-def test_an_input_that_a_new_layer_shares_keeps_its_trained_scale():
-    (trainable, _), (state, x, expected) = prepared("shared input"), checkpoint("shared input")
-    trainable.load_state_dict(state)
-    assert torch.equal(trainable.quantizers.cell_activation.log_gain, state["quantizers.a_activation.log_gain"])
-    assert sqnr(expected, trainable(x)) > 35
-
-
-@pytest.mark.parametrize(("case", "layer"), [("no longer last", "b"), ("no longer centred", "a")])
-def test_scales_that_no_longer_fit_start_from_calibration(case, layer):
-    (trainable, _), (state, _, _) = prepared(case), checkpoint(case)
-    scales, weights = f"quantizers.{layer}_weight.base", f"model.{layer}.weight"
-    calibrated = trainable.state_dict()[scales].clone()
-    with pytest.warns(UserWarning, match=f"activation, {layer}_weight, {layer}_bias do not fit"):
-        trainable.load_state_dict(state)
-    assert torch.equal(trainable.state_dict()[scales], calibrated)
-    assert torch.equal(trainable.state_dict()[weights], state[weights])
 
 
 def test_other_mismatches_are_still_errors():
@@ -92,4 +101,4 @@ def test_other_mismatches_are_still_errors():
     old, new = checkpoint("cell")[0], trainable.state_dict()
     for state, lost in ((old, "quantizers.b_weight."), (old, "model.cell."), (new, "quantizers.cell_weight_1.")):
         with pytest.raises(RuntimeError, match="Missing key"):
-            trainable.load_state_dict({key: value for key, value in state.items() if not key.startswith(lost)})
+            copy.deepcopy(trainable).load_state_dict({key: state[key] for key in state if not key.startswith(lost)})

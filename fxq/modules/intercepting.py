@@ -1,9 +1,9 @@
-"""Meeting the user's own torch calls with quantizers, while their module runs."""
+"""Intercepting the torch calls of the user's module while it runs, to quantize what goes in and comes out."""
 
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,8 @@ from fxq._support import internals
 from fxq.capture.calls import Key, Watcher, innermost, with_forward
 from fxq.capture.places import place_of_call
 from fxq.errors import FxqError
-from fxq.training.formulas import Formula
+
+Formula = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 _SCOPE = "_fxq_scope"
 _PLAIN_NORMS = nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward
@@ -26,14 +27,14 @@ class CallHook:
     """What happens at one call. Places count the tensors among its arguments, or among its results.
 
     Attributes:
-        count: of the tensors that the call takes. One with another count is not the call that was captured.
+        types: of the tensors that the call takes. One with fewer is not the call that was captured.
         before: gives new arguments from those at `read`, for the places in `written`. No place stands for a new bias.
         instead: gives the results from the arguments at `read`, where the quantizers lie inside the call.
         after: for each result, gives it anew.
         writes_back: for a call that writes in place, whether the code goes on with its argument, not its result.
     """
 
-    count: int
+    types: list[torch.dtype]
     writes_in_place: bool
     read: list[int] = field(default_factory=list)
     written: list[list[int]] = field(default_factory=list)
@@ -44,7 +45,9 @@ class CallHook:
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = _tensors([args, kwargs])
-        if len(tensors) < self.count:
+        if function is F.scaled_dot_product_attention and len(tensors) == 3 < len(self.types):
+            tensors.append(_implied_mask(self.types[3], *args, **kwargs) if self.instead else tensors[0])
+        if len(tensors) < len(self.types) or (self.instead and len(tensors) > len(self.types)):
             return function(*args, **kwargs)
         first, read = tensors[:1], [tensors[place] for place in self.read]
         if self.instead:
@@ -56,9 +59,8 @@ class CallHook:
                 bias = bias if places else _as_widest(tensor, read)
                 for place in places:
                     tensors[place] = _as_widest(tensor, read)
-            if (
-                self.writes_in_place and self.writes_back and tensors[0] is first[0]
-            ):  # its backward pass may need what it wrote
+            # Its backward pass may need what it wrote.
+            if self.writes_in_place and self.writes_back and tensors[0] is first[0]:
                 tensors[0] = first[0].clone()
             args, kwargs = _with_tensors([args, kwargs], iter(tensors))
             if bias is not None:
@@ -92,8 +94,13 @@ class _Scope:
 def install(module: nn.Module, path: str, first: Table, *, is_shared: bool) -> None:
     """`first` is the table of its first run. If it `is_shared`, it has others, and its caller picks."""
     has_weights = next(module.parameters(), None) is not None
-    vars(module)[_SCOPE] = _Scope(path, first, is_shared, has_weights, vars(module).get("forward"))
+    forward = vars(module)[_SCOPE].forward if is_intercepted(module) else vars(module).get("forward")
+    vars(module)[_SCOPE] = _Scope(path, first, is_shared, has_weights, forward)
     vars(module)["forward"] = with_forward(module, _forward)
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    return _SCOPE in vars(module)
 
 
 def hand_over(norm: nn.Module, successor: nn.Module) -> None:
@@ -173,6 +180,13 @@ class _Interceptor(Watcher):
 
 
 _METHOD_FILE = inspect.getfile(with_forward)
+
+
+def _implied_mask(type: torch.dtype, query: Tensor, key: Tensor, *_: Any, is_causal: bool = False, **__: Any) -> Tensor:
+    """transformers leaves out a mask that the call does not need, except while it is captured."""
+    visible = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
+    visible = visible.tril() if is_causal else visible
+    return visible if type == torch.bool else visible.float().log()
 
 
 def _tensors(value: Any) -> list[Tensor]:
