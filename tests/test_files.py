@@ -66,6 +66,17 @@ def test_each_export_removes_the_side_files_of_the_last(quantized, path, monkeyp
     assert [file.name for file in path.parent.iterdir()] == ["model.onnx"]
 
 
+def test_a_users_file_is_not_replaced_by_a_side_file_and_an_edited_one_is_not_removed(quantized, path):
+    quantized.export(path, format="encodings", check=False)
+    path.with_suffix(".encodings").write_text("edited")
+    before = contents(path.parent)
+    with pytest.raises(fxq.FxqError, match=r"model\.encodings, which you have added or changed"):
+        quantized.export(path, format="encodings", check=False)
+    assert contents(path.parent) == before
+    quantized.export(path, float_type=torch.float32, check=False)
+    assert path.with_suffix(".encodings").read_text() == "edited"
+
+
 @pytest.mark.exhaustive
 def test_files_that_only_have_such_a_name_stay(quantized, path):
     quantized.export(path.with_suffix(".other"), format="encodings")

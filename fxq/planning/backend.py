@@ -1,6 +1,7 @@
 """All that fxq knows of one runtime."""
 
 import dataclasses
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -73,33 +74,41 @@ class Backend(ABC):
 
     def _scheme_names(self) -> Collection[str] | None:
         """None stands for any."""
-        return self._offered().keys()
+        return self._offered().keys() or None
 
     def _named_scheme(self, name: str) -> Scheme:
         return self._offered().get(name) or named_scheme(name)
 
     def _accepts(self, scheme: Scheme) -> bool:
         """For one that the user has spelled out, and that has an offered name."""
-        offered = [Operands.of(listed) for kernel in self.kernels for listed in kernel.schemes]
-        return not offered or Operands.of(scheme) in offered
+        listed = [kernel.schemes for kernel in self._quantized_kernels]
+        return not all(listed) or any(Operands.of(scheme) in map(Operands.of, schemes) for schemes in listed)
 
     def _widened(self, scheme: Scheme, bits: int) -> Scheme:
-        """`scheme` with at least so many bits, if it has kernels for that."""
-        alike = (other for other in self._offered().values() if len(widths(other)) == len(widths(scheme)))
-        wide = sorted((other for other in alike if min(widths(other)) >= bits), key=widths)
-        return wide[0] if wide and min(widths(scheme)) < bits else scheme
+        """`scheme` with at least so many bits, if all the kernels that take it have such a one too."""
+        takers = [kernel for kernel in self._quantized_kernels if not kernel._declines(Operands.of(scheme))]
+        wide = (other for other in _at_least(scheme, self._offered().values()) if min(widths(other)) >= bits)
+        shared = (other for other in wide if all(_at_least(other, k.schemes) for k in takers if k.schemes))
+        return next(shared, scheme) if min(widths(scheme)) < bits else scheme
 
     def _fit(self, layer: Layer, scheme: Scheme) -> Scheme | str:
-        """The formats that a layer takes when `scheme` is asked for, or why it stays float."""
-        reason, request = NO_KERNEL, _Request(Operands.of(scheme))
-        for kernel in self._quantized_kernels:
-            for root in kernel.pattern._roots_over(layer.op):
-                for found in kernel._matches(root, request):
-                    if isinstance(found, str):
-                        reason = f"{kernel.name} declines: {found}"
-                    elif layer.op in found.operations:
-                        return scheme
-        return reason
+        """The formats that a layer takes when `scheme` is asked for, or why it stays float.
+
+        Where no kernel takes those, it gets the narrowest that one lists, with no fewer bits.
+        """
+        reason, listed = None, [other for kernel in self._quantized_kernels for other in kernel.schemes]
+        for candidate in (scheme, *_at_least(scheme, listed)):
+            if candidate.weights.block and layer.kind not in ("linear", "embedding"):
+                reason = reason or "only linear layers and embeddings take blocks"
+                continue
+            for kernel in self._quantized_kernels:
+                for root in kernel.pattern._roots_over(layer.op):
+                    for found in kernel._matches(root, _Request(Operands.of(candidate))):
+                        if isinstance(found, str):
+                            reason = reason or f"{kernel.name} declines: {found}"
+                        elif layer.op in found.operations:
+                            return candidate
+        return reason or NO_KERNEL
 
     def _spared(self, graph: Graph) -> set[Operation]:
         """The operations that its rewrites must leave alone."""
@@ -158,8 +167,23 @@ class Backend(ABC):
         return dataclasses.replace(plan, backend=self, choices=choices)
 
     def _offered(self) -> dict[str, Scheme]:
-        listed = [scheme for kernel in self.kernels for scheme in kernel.schemes] or [named_scheme("w8a8")]
+        """By name, the first that a kernel lists. One that lists none stands for integers of its `bits`."""
+        kernels = self._quantized_kernels
+        listed = [scheme for kernel in kernels for scheme in kernel.schemes]
+        for bits in (kernel._most_bits for kernel in kernels if not kernel.schemes):
+            listed += [named_scheme(f"w{w}a{a}") for w in (4, 8) for a in (8, 16) if max(w, a) <= bits]
+            listed.append(named_scheme(f"w{bits}a{bits}"))
         return {name: next(s for s in listed if name_of(s) == name) for name in map(name_of, listed)}
+
+
+def _at_least(scheme: Scheme, others: Iterable[Scheme]) -> list[Scheme]:
+    """Those of its kind that have no fewer bits, from narrow to wide."""
+
+    def kind(scheme: Scheme) -> tuple[bool, ...]:
+        return scheme.activations is None, scheme.dynamic, scheme.weights.element.is_uniform
+
+    alike = (other for other in others if kind(other) == kind(scheme))
+    return sorted((other for other in alike if all(map(operator.ge, widths(other), widths(scheme)))), key=widths)
 
 
 @dataclass(frozen=True)

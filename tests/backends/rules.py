@@ -101,7 +101,11 @@ def power_of_two(file):
         assert (np.log2(file.array(node.input[1])) % 1 == 0).all() and not file.array(node.input[2]).any()
 
 
+def standard(file):
+    assert not any(node.domain for node in file.graph.node)
+
+
 def check(target, path):
     onnx.checker.check_model(path, full_check=True)
     every_runtime(file := File(path))
-    globals()[target.removesuffix("-vnni").replace("-", "_")](file)
+    globals()["standard" if target == "onnx" else target.removesuffix("-vnni").replace("-", "_")](file)
