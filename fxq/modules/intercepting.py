@@ -51,6 +51,7 @@ class CallHook:
             return function(*args, **kwargs)
         first, read = tensors[:1], [tensors[place] for place in self.read]
         if self.instead:
+            read = [tensor.clone() for tensor in read] if self.writes_in_place else read  # backward may need them
             results = [_as_widest(tensor, read) for tensor in self.instead(read)]
             result: Any = results[0] if len(results) == 1 else tuple(results)
         else:

@@ -80,7 +80,7 @@ def normalize(
 
 def canonicalize(graph: Graph) -> None:
     """The part of `normalize` that folds nothing. Each of the user's calls still has operations that compute it."""
-    _run(graph, [identities.FOR_TRAINING, *_CANONICAL], Normalization())
+    _run(graph, [identities.KEEPING_DROPOUT, *_CANONICAL], Normalization())
 
 
 @exclusively()

@@ -59,5 +59,5 @@ def _identities(where: Callable[[Operation], bool]) -> Rule:
 
 
 UNUSED = Rule("unused", Pattern(None, name="op", where=_is_unused), lambda op: op.graph.remove(op))
-FOR_TRAINING = _identities(lambda op: _is_identity(op) and not _matters_to_training(op))
+KEEPING_DROPOUT = _identities(lambda op: _is_identity(op) and not _matters_to_training(op))
 RULES = UNUSED, _identities(_is_identity)

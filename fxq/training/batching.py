@@ -63,19 +63,19 @@ class BatchedLayer:
         return Operands(**found | {"gained": grid.gained, "correction": self.bias and self.bias.correction})
 
 
-def can_batch(trainable: TrainableWeight) -> bool:
-    shape, format = trainable.offsets.shape, trainable.format
-    has_scale_per_row = len(trainable.peaks) == trainable.peaks.numel() == shape[0]
+def can_batch(quantizer: TrainableWeight) -> bool:
+    shape, format = quantizer.offsets.shape, quantizer.format
+    has_scale_per_row = len(quantizer.peaks) == quantizer.peaks.numel() == shape[0]
     return can_fuse(format) and format.symmetric and has_scale_per_row and 0 < shape.numel() <= _LARGEST_WEIGHT
 
 
-def quantize_activation(trainable: TrainableActivation, values: Tensor) -> Tensor:
+def quantize_activation(quantizer: TrainableActivation, values: Tensor) -> Tensor:
     step = None if torch.compiler.is_compiling() else _current_step.get()
-    grid = step.grids.get(trainable) if step else None
+    grid = step.grids.get(quantizer) if step else None
     if grid is None or grid.gained.device != values.device or internals.may_be_recomputed():
-        return trainable(values)
-    trainable.observe(values := values.float())
-    return RoundActivation.apply(values, trainable.log_gain, grid, trainable)
+        return quantizer(values)
+    quantizer.observe(values := values.float())
+    return RoundActivation.apply(values, quantizer.log_gain, grid, quantizer)
 
 
 class Batching:
@@ -89,7 +89,7 @@ class Batching:
         self._paths = {
             layer: [paths[name] for name in layer.names] for layer in layers if paths.keys() >= {*layer.names}
         }
-        self._activations = [trainable for trainable in activations if can_fuse(trainable.format)]
+        self._activations = [quantizer for quantizer in activations if can_fuse(quantizer.format)]
         self._rows: dict[tuple[Any, ...], Rows] = {}
         self._has_stepped = False
 
@@ -126,12 +126,12 @@ class Batching:
             batches = {}
         by_device = defaultdict[torch.device, list[Scaled]](list)
         activations = (
-            trainable for trainable in self._activations if _is_training(trainable) and trainable.log_gain.requires_grad
+            quantizer for quantizer in self._activations if _is_training(quantizer) and quantizer.log_gain.requires_grad
         )
-        for trainable in dict.fromkeys([*activations, *(layer.weight for layer in batches)]):
-            by_device[trainable.base.device].append(trainable)
+        for quantizer in dict.fromkeys([*activations, *(layer.weight for layer in batches)]):
+            by_device[quantizer.base.device].append(quantizer)
         grids = {
-            trainable: grid for trainables in by_device.values() for trainable, grid in grids_of(trainables).items()
+            quantizer: grid for quantizers in by_device.values() for quantizer, grid in grids_of(quantizers).items()
         }
         token = _current_step.set(step := _Step(batches, grids))
         try:
@@ -144,13 +144,13 @@ class Batching:
 
     def _ready_layers(self, model: nn.Module) -> Iterator[tuple[BatchedLayer, list[Tensor]]]:
         for layer, paths in self._paths.items():
-            if _is_training(trainable := layer.weight) and (layer.bias is None or layer.bias.training):
+            if _is_training(quantizer := layer.weight) and (layer.bias is None or layer.bias.training):
                 try:
                     tensors = [storage.get(model, path) for path in paths]
                 except AttributeError:  # a wrapper holds it elsewhere until the layer runs
                     continue
-                is_whole = type(tensors[0]) is nn.Parameter and tensors[0].shape == trainable.offsets.shape
-                if is_whole and all(_is_beside(tensor, trainable.base) for tensor in tensors):
+                is_whole = type(tensors[0]) is nn.Parameter and tensors[0].shape == quantizer.offsets.shape
+                if is_whole and all(_is_beside(tensor, quantizer.base) for tensor in tensors):
                     yield layer, tensors
 
 
@@ -195,9 +195,9 @@ def _in_batches(layers: Sequence[BatchedLayer]) -> Iterator[list[BatchedLayer]]:
         yield [layer for _, layer in pairs]
 
 
-def _is_training(trainable: Scaled) -> bool:
-    is_served = trainable.training and trainable.enabled and trainable.base.device.type in DEVICE_TYPES
-    return is_served and _is_beside(trainable.log_gain, trainable.base)
+def _is_training(quantizer: Scaled) -> bool:
+    is_served = quantizer.training and quantizer.enabled and quantizer.base.device.type in DEVICE_TYPES
+    return is_served and _is_beside(quantizer.log_gain, quantizer.base)
 
 
 def _is_beside(tensor: object, base: Tensor) -> bool:

@@ -20,7 +20,7 @@ from fxq.training.quantizers import NEGLIGIBLE_GAIN, PACE, Scaled, TrainableActi
 
 
 class Grid(NamedTuple):
-    """A trainable's `base` times its gain, and its zero point as an integer. Both are flat, and carry no gradient."""
+    """A quantizer's `base` times its gain, and its zero point as an integer. Both are flat, and carry no gradient."""
 
     gained: Tensor
     zero_point: Tensor
@@ -32,28 +32,28 @@ def can_fuse(format: Format) -> bool:
 
 
 @torch.no_grad()
-def grids_of(trainables: Sequence[Scaled]) -> dict[Scaled, Grid]:
-    learned = [trainable for trainable in trainables if trainable.mode == "learned"]
-    trainables = [*learned, *(trainable for trainable in trainables if trainable.mode != "learned")]
+def grids_of(quantizers: Sequence[Scaled]) -> dict[Scaled, Grid]:
+    learned = [quantizer for quantizer in quantizers if quantizer.mode == "learned"]
+    quantizers = [*learned, *(quantizer for quantizer in quantizers if quantizer.mode != "learned")]
     stored = (
-        [trainable.base for trainable in trainables],
-        [trainable.zero_point for trainable in trainables],
-        [trainable.log_gain for trainable in learned],
+        [quantizer.base for quantizer in quantizers],
+        [quantizer.zero_point for quantizer in quantizers],
+        [quantizer.log_gain for quantizer in learned],
     )
-    sizes = [trainable.base.numel() for trainable in trainables]
+    sizes = [quantizer.base.numel() for quantizer in quantizers]
     bases, zero_points, log_gains = _joined(*stored).tensor_split([sum(sizes), 2 * sum(sizes)])
     bases[: len(log_gains)].mul_(log_gains.mul_(PACE).exp_())
-    return dict(zip(trainables, map(Grid, bases.split(sizes), zero_points.int().split(sizes)), strict=True))
+    return dict(zip(quantizers, map(Grid, bases.split(sizes), zero_points.int().split(sizes)), strict=True))
 
 
 class RoundActivation(torch.autograd.Function):
     """The gradient of the scale goes straight to `log_gain`."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, log_gain: Tensor, grid: Grid, trainable: TrainableActivation) -> Tensor:
-        rounded, is_inside = _rounded(values, grid.gained[0], grid.zero_point, trainable.format)
+    def forward(ctx: Any, values: Tensor, log_gain: Tensor, grid: Grid, quantizer: TrainableActivation) -> Tensor:
+        rounded, is_inside = _rounded(values, grid.gained[0], grid.zero_point, quantizer.format)
         ctx.save_for_backward(torch.addcmul(rounded, values, is_inside, value=-1), is_inside)
-        ctx.gain_shape, ctx.is_learned = log_gain.shape, trainable.mode == "learned"
+        ctx.gain_shape, ctx.is_learned = log_gain.shape, quantizer.mode == "learned"
         return rounded
 
     @staticmethod

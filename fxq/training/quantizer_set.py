@@ -11,7 +11,7 @@ from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.planning.masks import only_softmax_reads
 from fxq.planning.ownership import input_sites
-from fxq.training.checkpoints import StoredPlan
+from fxq.training.checkpoints import PLAN_KEY, StoredPlan
 from fxq.training.quantizers import (
     TrainableActivation,
     TrainableBias,
@@ -91,9 +91,12 @@ class QuantizerSet(nn.Module):
                     quantizer.register_buffer(vector, saved.to(quantizer.base, copy=True))
 
     def fits(self, state: Mapping[str, Tensor]) -> bool:
-        present = self.state_dict()
-        sizes = ({key: tensor.numel() for key, tensor in tensors.items() if "." in key} for tensors in (present, state))
-        return next(sizes) == next(sizes)
+        """Whether a `state_dict` holds the tensors of just these quantizers."""
+
+        def sizes(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+            return {key: tensor.numel() for key, tensor in tensors.items() if key != PLAN_KEY}
+
+        return sizes(state) == sizes(self.state_dict())
 
     def get_extra_state(self) -> Tensor:
         return self._plan.clone()

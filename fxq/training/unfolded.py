@@ -51,7 +51,9 @@ class Unfolded:
         batched: the layers whose weights can be rounded together.
     """
 
-    def __init__(self, graph: Graph, calibrated: Graph, quantizers: QuantizerSet, results: Container[str | None]):
+    def __init__(
+        self, graph: Graph, calibrated: Graph, quantizers: QuantizerSet, results: Container[str | None]
+    ) -> None:
         self.graph, self._quantizers, self._results = graph, quantizers, results
         self.inputs: list[Edit] = []
         self.outputs: dict[Variable, Edit] = {}

@@ -22,7 +22,7 @@ def gradients(model, *inputs):
     model.zero_grad()
     result = model(*inputs)
     getattr(result, "logits", result).square().sum().backward()
-    return [own.grad.clone() for own in model.parameters()]
+    return [parameter.grad.clone() for parameter in model.parameters()]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_types_hooks_and_what_cannot_be_copied_stay():
     trainable = fxq.prepare_qat(model, batches, effort="fast").eval()
     model(batches[0]), trainable(batches[0])
 
-    assert [type(own) for own in trainable.model.modules()] == [type(own) for own in model.modules()]
+    assert [type(part) for part in trainable.model.modules()] == [type(part) for part in model.modules()]
     assert 30 < sqnr(*recorder.seen[-2:]) < 60  # before the BatchNorm, as in float
 
 
@@ -109,7 +109,7 @@ def test_targets_of_any_form_are_not_inputs_of_the_file(path):
         def forward(self, x, targets):
             found = super().forward(x)
             return (
-                sum(own["boxes"].sum() * found.sum() for own in targets if own["boxes"].sum() > 0)
+                sum(target["boxes"].sum() * found.sum() for target in targets if target["boxes"].sum() > 0)
                 if self.training
                 else found
             )
@@ -148,7 +148,7 @@ def test_a_frozen_layer_keeps_its_scales():
     model[0].requires_grad_(False)
     trainable = fxq.prepare_qat(model, batches := noise(8, 6), effort="fast")
     trainable(batches[0]).square().sum().backward()
-    assert [name for name, own in trainable.quantizers.named_parameters() if own.grad.any()] == [
+    assert [name for name, gain in trainable.quantizers.named_parameters() if gain.grad.any()] == [
         "2_activation.log_gain",
         "2_weight.log_gain",
     ]

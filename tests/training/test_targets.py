@@ -54,6 +54,13 @@ def test_transformers_train_with_the_mask_that_they_leave_out(target):
             assert sqnr(trainable(**batch).logits, trainable.graph(**batch)["logits"]) > 60
 
 
+def test_a_decomposed_call_that_writes_in_place_trains():
+    trainable, batches = prepared(
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.SiLU(True), nn.Linear(4, 2)), target="qnn-int"
+    )
+    assert sqnr(trained(trainable, batches), trainable.graph(batches[0])) > 60
+
+
 def test_what_only_quantize_can_decompose_is_refused():
     model = Lambda(lambda m, x: m.b(F.prelu(m.a(x), m.slopes)), a=mlp(4, 4), b=mlp(4, 4))
     model.slopes = nn.Parameter(torch.rand(4))

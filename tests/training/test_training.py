@@ -55,9 +55,9 @@ def test_centring_changes_neither_dropout_nor_gradients(bias):
     model, batches = nn.Sequential(nn.Dropout(0.35), nn.Linear(6, 3, bias)), off_centre(4)
     trainable = fxq.prepare_qat(model, batches).configure(enabled=False)
     losses = []
-    for own in (model, trainable):
+    for network in (model, trainable):
         torch.manual_seed(1)
-        losses.append(train(own, batches, torch.optim.SGD(own.parameters(), 1e-4)))
+        losses.append(train(network, batches, torch.optim.SGD(network.parameters(), 1e-4)))
     torch.testing.assert_close(*losses, rtol=1e-4, atol=0)
 
 
@@ -95,9 +95,9 @@ def test_switched_off_it_trains_exactly_like_the_model():
     trainable = fxq.prepare_qat(model, batches, batch_norm="updated").configure(enabled=False)
 
     losses = []
-    for own in (model, trainable):
+    for network in (model, trainable):
         torch.manual_seed(1)
-        losses.append(train(own, batches, torch.optim.SGD(own.parameters(), 0.01)))
+        losses.append(train(network, batches, torch.optim.SGD(network.parameters(), 0.01)))
     torch.testing.assert_close(*losses, rtol=1e-4, atol=0)
     torch.testing.assert_close(trainable.model.norm.running_var, model.norm.running_var)
 
