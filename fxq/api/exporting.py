@@ -48,6 +48,8 @@ def export(
 def output_files(backend: Backend, path: PathLike, options: Mapping[str, Any]) -> list[Path]:
     """Those that `export` may write, as far as they are known. Refuses options that do not fit."""
     writer = writer_for(backend, path, options.get("format"))
+    if names_folder(path) and writer._file_format not in ("", "folder"):
+        raise FxqError(f"Cannot write {path}: it is a folder, and the target {writer.name!r} writes a file. Name one.")
     files, signature = writer._output_files(Path(path), options), inspect.signature(writer.write)
     try:
         signature.bind(None, path, **options, **dict.fromkeys(signature.parameters.keys() & {_SKELETON}))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fxq._support.files import PathLike, names_folder
-from fxq.backends import ncnn, onnxruntime, openvino, qnn, standard, tensorrt
+from fxq.backends import ncnn, onnxruntime, openvino, pytorch, qnn, standard, tensorrt
 from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.numerics.formats import Format
@@ -17,7 +17,9 @@ from fxq.planning.kernels import Kernel
 
 DEFAULT_TARGET = "onnxruntime"
 _BUILT_IN: list[Backend] = [
-    backend for runtime in (onnxruntime, openvino, tensorrt, qnn, ncnn, standard) for backend in runtime.BACKENDS
+    backend
+    for runtime in (onnxruntime, openvino, tensorrt, qnn, ncnn, standard, pytorch)
+    for backend in runtime.BACKENDS
 ]
 _RUNTIMES = {backend.target.runtime: type(backend) for backend in _BUILT_IN if isinstance(backend, OnnxBackend)}
 

@@ -66,7 +66,7 @@ def _rule(context: int) -> Rule:
         masking = softmax["self"].producer
         if not (masking and masking.type == "add" and len(masking.inputs) == 2 and softmax["dim"] in (-1, 3)):
             return "its scores have no mask"
-        scores, mask = sorted(masking.inputs, key=lambda own: "weights" not in sources_of(own))
+        scores, mask = sorted(masking.inputs, key=lambda operand: "weights" not in sources_of(operand))
         scores, outer = _without_factors(scores)
         cap = 0.0
         if (tanh := scores.producer) and tanh.type == "tanh":
@@ -83,7 +83,7 @@ def _rule(context: int) -> Rule:
         return _Attention(first["self"], keys, values, outer, cap, window)
 
     def check(product: Operation, softmax: Operation) -> str | None:
-        return own if isinstance(own := found(product, softmax), str) else None
+        return outcome if isinstance(outcome := found(product, softmax), str) else None
 
     def rewrite(product: Operation, softmax: Operation) -> Variable:
         attention = found(product, softmax)
@@ -161,7 +161,7 @@ def _joining(variable: Variable) -> Operation | None:
     while op and op.type in ("reshape", "expand", "unsqueeze"):
         way.append(op)
         op = op["self"].producer
-    is_grouped = [own.type for own in way] == ["reshape", "expand", "unsqueeze"] and way[-1]["dim"] == 2
+    is_grouped = [step.type for step in way] == ["reshape", "expand", "unsqueeze"] and way[-1]["dim"] == 2
     if not (op and op.type == "cat" and len(op.inputs) == 2 and op["dim"] % 4 == 2 and (is_grouped or not way)):
         return None
     return op if op.inputs[0].producer is None and op.inputs[0].name.startswith(PAST) and op.output.is_output else None

@@ -46,7 +46,7 @@ def cache_shapes(model: Any) -> dict[str, tuple[int, int]]:
             result = model(input_ids=ids, use_cache=True)
     except Exception as error:
         raise FxqError(f"{name} does not generate from tokens alone: {first_line(error)}. {way_out}.") from error
-    cache: Any = next((own for name, own in result.items() if name in ("cache", PAST)), None)
+    cache: Any = next((value for name, value in result.items() if name in ("cache", PAST)), None)
     parts = (
         {"decoder.": cache.self_attention_cache, "encoder.": cache.cross_attention_cache}
         if hasattr(cache, "cross_attention_cache") and model.config.is_encoder_decoder
@@ -110,7 +110,7 @@ def decoder_graph(model: Any, *, for_genai: bool) -> Graph:
 
 def _spell_out_heads(graph: Graph) -> None:
     """After the first step no state of the encoder is new, and a number of -1 cannot be worked out from nothing."""
-    for op in [own for own in graph.operations.values() if own.type == "reshape"]:
+    for op in [op for op in graph.operations.values() if op.type == "reshape"]:
         before, after = op["self"].shape, op.output.shape
         if (len(before), len(after)) == (3, 4) and before[:2] == after[:2] and op["shape"][2] == -1:
             op.attrs["shape"] = [*op["shape"][:2], *after[2:]]
@@ -155,11 +155,11 @@ class _Step(nn.Module):
         given = dict(zip(self._names, tensors, strict=True))
         padded = {name: given.pop(name) for name in self._names if name.startswith(PAST)}
         past = dict(zip(padded, map(_with_width, padded.values(), self._widths), strict=True))
-        cache = _cache([own for name, own in past.items() if ".encoder." not in name])
+        cache = _cache([states for name, states in past.items() if ".encoder." not in name])
         parts = [cache]
         with ExitStack() as stack:
             if self.model.config.is_encoder_decoder:
-                cross = [own for name, own in past.items() if ".encoder." in name]
+                cross = [states for name, states in past.items() if ".encoder." in name]
                 parts.append(_cache(cross))
                 cache = require("transformers", "transformers").EncoderDecoderCache(*parts)
                 cache.is_updated = dict.fromkeys(cache.is_updated, False)
@@ -181,7 +181,7 @@ class _Step(nn.Module):
             logits = _at_last_token(logits, mask)
         layers = zip(*(part.layers for part in parts), strict=True)
         present = (tensor for alike in layers for layer in alike for tensor in (layer.keys, layer.values))
-        return [logits, *map(_with_width, present, (own.shape[3] for own in padded.values()))]
+        return [logits, *map(_with_width, present, (states.shape[3] for states in padded.values()))]
 
 
 def _with_width(tensor: Tensor, width: int) -> Tensor:
@@ -206,11 +206,11 @@ def _passing_over(model: nn.Module, states: Tensor, count: Any) -> ExitStack:
         return states.narrow(1, count, states.shape[1] - count) if value is states else value
 
     def shortened(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return tuple(map(cut, args)), {name: cut(own) for name, own in kwargs.items()}
+        return tuple(map(cut, args)), {name: cut(value) for name, value in kwargs.items()}
 
     stack = ExitStack()
     for module in model.modules():
-        if not any(isinstance(own, nn.ModuleList) for own in module.modules()):
+        if not any(isinstance(child, nn.ModuleList) for child in module.modules()):
             stack.enter_context(module.register_forward_pre_hook(shortened, with_kwargs=True))
     return stack
 
@@ -222,16 +222,16 @@ def _at_last_token(states: Tensor, mask: Tensor) -> Tensor:
 
 
 def _captured(module: nn.Module, inputs: Mapping[str, _Input], outputs: Sequence[str]) -> Graph:
-    axes = {f"tensors_{index}": own.axes for index, own in enumerate(inputs.values())}
-    graph = capture(module, {"tensors": [own.example for own in inputs.values()]}, axes, {})
+    axes = {f"tensors_{index}": spec.axes for index, spec in enumerate(inputs.values())}
+    graph = capture(module, {"tensors": [spec.example for spec in inputs.values()]}, axes, {})
     described = []
-    for (name, own), found in zip(inputs.items(), graph._signature.inputs, strict=True):
-        if fixed := own.axes.keys() - found.axes.keys():
+    for (name, spec), found in zip(inputs.items(), graph._signature.inputs, strict=True):
+        if fixed := spec.axes.keys() - found.axes.keys():
             raise FxqError(
-                f"The model's code fixes the {own.axes[min(fixed)]} of {name}, so it cannot step through a "
+                f"The model's code fixes the {spec.axes[min(fixed)]} of {name}, so it cannot step through a "
                 "cache. Export it as one file."
             )
-        described.append(dataclasses.replace(found, name=name, axes=own.axes))
+        described.append(dataclasses.replace(found, name=name, axes=spec.axes))
     graph._signature = dataclasses.replace(
         graph._signature, inputs=tuple(described), output_names=tuple(outputs), conditions=()
     )

@@ -24,7 +24,7 @@ def compact(model: ir.Model) -> None:
     passes.NameFixPass()(model)
     for node, codes in products.items():
         grid = zip(("SCALE_TENSOR", "ZERO_POINT_TENSOR"), node.inputs[2:], strict=False)
-        codes.meta[ANNOTATION] = {role: own.name for role, own in grid if own}  # type: ignore[union-attr]
+        codes.meta[ANNOTATION] = {role: value.name for role, value in grid if value}  # type: ignore[union-attr]
 
 
 def _array(value: ir.Value | None) -> np.ndarray:
@@ -52,7 +52,7 @@ def _join_projections(graph: ir.Graph, attention: ir.Node) -> None:
         return
     first, *_ = nodes = [node for node in products if node]
     columns = list(zip(*(node.inputs[1:] for node in nodes), strict=True))
-    stored = [_stored(graph, f"{own[0].name}_qkv", np.concatenate(list(map(_array, own)))) for own in columns]
+    stored = [_stored(graph, f"{column[0].name}_qkv", np.concatenate(list(map(_array, column)))) for column in columns]
     attributes: dict[str, Any] = {**first.attributes, "N": sum(node.attributes["N"].as_int() for node in nodes)}
     graph.insert_before(
         attention, joined := ir.node(_PRODUCT, [first.inputs[0], *stored], attributes, domain=first.domain)
@@ -60,7 +60,7 @@ def _join_projections(graph: ir.Graph, attention: ir.Node) -> None:
     for port, value in enumerate((joined.outputs[0], None, None)):
         attention.replace_input_with(port, value)
     graph.remove(nodes, safe=True)
-    _forget(graph, (value for own in columns for value in own))
+    _forget(graph, (value for column in columns for value in column))
 
 
 def _drop_zero_points(graph: ir.Graph, product: ir.Node) -> None:

@@ -111,7 +111,7 @@ def cached_attention(
 
 def _angles(rates: Tensor, positions: int, amplitude: float) -> tuple[Tensor, Tensor]:
     # From a node that the exporter does not fold, or the file would hold both tables.
-    ends = [torch.scalar_tensor(own, dtype=torch.float32) for own in (0, positions, 1)]
+    ends = [torch.scalar_tensor(end, dtype=torch.float32) for end in (0, positions, 1)]
     steps = torch.onnx.ops.symbolic(
         f"{STANDARD_DOMAIN}::Range", ends, dtype=torch.float32, shape=[positions], version=1
     )

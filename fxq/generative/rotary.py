@@ -23,22 +23,27 @@ class Rotation(NamedTuple):
 def rotation_of(result: Variable, context: int) -> Rotation | None:
     """Models spell it in many ways. So this finds where it starts, and then tries what the steps between compute."""
     steps, sources, angles = _steps_before(result)
-    cosines = [op for own in angles for op in own.upstream() if op.type == "cos"]
-    if len(sources) != 1 or not cosines or any(sources_of(own) != {"position_ids"} for own in angles):
+    cosines = [op for angle in angles for op in angle.upstream() if op.type == "cos"]
+    if len(sources) != 1 or not cosines or any(sources_of(angle) != {"position_ids"} for angle in angles):
         return None
     [source], constants = (
         sources,
-        {own for op in cosines[0].upstream() for own in op.inputs if own.is_parameter and own.dtype.is_floating_point},
+        {
+            variable
+            for op in cosines[0].upstream()
+            for variable in op.inputs
+            if variable.is_parameter and variable.dtype.is_floating_point
+        },
     )
     if len(constants) != 1 or source.shape != result.shape:
         return None
     [rates], length = constants, source.shape[2]
     positions = torch.linspace(0, context - 1, length).long()
-    values = {own: value_for(own, 0, length, {"position_ids": positions[None]}) for own in angles}
+    values = {angle: value_for(angle, 0, length, {"position_ids": positions[None]}) for angle in angles}
     values[source] = torch.randn(source.shape, generator=torch.Generator().manual_seed(0))
 
-    def read(own: Variable) -> Any:
-        return values.get(own, own.value) if own.is_tensor else own._example
+    def read(variable: Variable) -> Any:
+        return values.get(variable, variable.value) if variable.is_tensor else variable._example
 
     for op in steps:
         args, kwargs = op._call(read)

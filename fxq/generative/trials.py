@@ -14,10 +14,10 @@ def sources_of(variable: Variable) -> set[str]:
     """The inputs whose values, and not only their sizes, it depends on. A layer counts as "weights"."""
     found, seen, waiting = set(), set(), [variable]
     while waiting:
-        if (own := waiting.pop()) not in seen and not own.is_constant:
-            seen.add(own)
-            if (op := own.producer) is None or op.type.startswith("fxq."):
-                found.add("weights" if op else own.name)
+        if (source := waiting.pop()) not in seen and not source.is_constant:
+            seen.add(source)
+            if (op := source.producer) is None or op.type.startswith("fxq."):
+                found.add("weights" if op else source.name)
             elif op.type != "sym_size":
                 waiting += op.inputs
     return found
@@ -33,9 +33,9 @@ def value_for(variable: Variable, past: int, length: int, given: Mapping[str, Te
         "total_sequence_length": past + length,
     }
     given, values = {"position_ids": torch.arange(past, past + length)[None], **(given or {})}, Values()
-    for own, described in zip(graph.inputs.values(), graph._signature.inputs, strict=True):
+    for source, described in zip(graph.inputs.values(), graph._signature.inputs, strict=True):
         shape = [sizes.get(described.axes.get(axis, ""), size) for axis, size in enumerate(described.shape)]
-        values[own] = given.get(described.name, torch.ones((), dtype=described.dtype).expand(shape))
+        values[source] = given.get(described.name, torch.ones((), dtype=described.dtype).expand(shape))
     for op in filter(None, (*variable.upstream(), variable.producer)):
         args, kwargs = op._call(values.__getitem__)
         values.update(op._results(op._operator(*args, **kwargs)))

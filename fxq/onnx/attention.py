@@ -46,5 +46,7 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 
 
 def _repeated(heads: Tensor, count: int) -> Tensor:
-    *outer, own, length, width = heads.shape
-    return heads.unsqueeze(-3).expand(*outer, own, count // own, length, width).reshape(*outer, count, length, width)
+    *outer, groups, length, width = heads.shape
+    return (
+        heads.unsqueeze(-3).expand(*outer, groups, count // groups, length, width).reshape(*outer, count, length, width)
+    )

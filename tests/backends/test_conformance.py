@@ -9,12 +9,10 @@ from torch import nn
 
 import fxq
 from fxq.api.targets import BACKENDS
-from fxq.backends import pytorch
 from fxq.onnx.backend import OnnxBackend
 from tests.backends import rules
 from tests.support import Lambda, mlp, noise, sqnr
 
-ALL = {**BACKENDS, "pytorch": pytorch.BACKEND}
 UNRESTRICTED = ["w8a8", "w4a8", "w4a4", "w8a16", "w8a8-dynamic", "w8", "w4", "fp8", "fp8-e5m2"]
 
 
@@ -38,13 +36,6 @@ def layer(make):
 
 def flat(function):
     return unary(lambda x: function(x.flatten(2)).unsqueeze(-1))
-
-
-def pool(function):
-    """Of a tensor that a layer reads too, so that it is quantized anyway."""
-    return lambda: around(
-        lambda m, x: m.d(function(x)) + m.c(x)[..., :1, :1], c=nn.Conv2d(16, 16, 1), d=nn.Conv2d(16, 16, 1)
-    )
 
 
 def decision(compare):
@@ -75,8 +66,8 @@ def attention():
     return Lambda(attend, **{name: nn.Linear(32, 32) for name in ("q", "k", "v", "out")}), noise(2, 2, 6, 32)
 
 
-def lookup(indices=lambda x: x):
-    model = Lambda(lambda m, x: m.head(m.table(indices(x))), table=nn.Embedding(32, 32), head=nn.Linear(32, 8))
+def lookup(indices=lambda x: x, then=lambda x: x):
+    model = Lambda(lambda m, x: m.head(then(m.table(indices(x)))), table=nn.Embedding(32, 32), head=nn.Linear(32, 8))
     return model, [torch.randint(30, (2, 12)) for _ in range(4)]
 
 
@@ -95,9 +86,9 @@ OPERATORS = {
     **{name: unary(lambda x, name=name: getattr(x, name)(3, keepdim=True)) for name in ("amax", "mean", "sum")},
     **{name: unary(lambda x, name=name: getattr(x, name)(-1)) for name in ("log_softmax", "softmax")},
     "adaptive_avg_pool1d": flat(lambda x: F.adaptive_avg_pool1d(x, 1)),
-    "adaptive_avg_pool2d": pool(lambda x: F.adaptive_avg_pool2d(x, 1)),
+    "adaptive_avg_pool2d": unary(lambda x: F.adaptive_avg_pool2d(x, 1)),
     "avg_pool1d": flat(lambda x: F.avg_pool1d(x, 3)),
-    "avg_pool2d": pool(lambda x: F.avg_pool2d(x, 3, 1)),
+    "avg_pool2d": unary(lambda x: F.avg_pool2d(x, 3, 1)),
     "cat": binary(lambda x, y: torch.cat([x, y], 2)),
     "div": binary(lambda x, y: x / (y.abs() + 1)),
     "expand": unary(lambda x: x[:, :, :1].expand(-1, -1, 3, -1)),
@@ -142,9 +133,8 @@ CASES = {
     "integer conv_transpose layer": transposed,
     "integer lookup": lookup,
     "integer matmul layer": matrix,
-    "lookup": lookup,
+    "lookup": lambda: lookup(then=F.softplus),
 }
-OVERRIDES = {"lookup": {"table": fxq.Scheme(fxq.Format(8, symmetric=True, granularity="channel"))}}
 DYNAMIC = ("int8 convolution to floats", "int8 product", "integer MatMul", "integer linear layer")
 
 
@@ -167,7 +157,7 @@ def schemes_of(backend, kernel):
 
 MATRIX = [
     (name, kernel.name, scheme)
-    for name, backend in ALL.items()
+    for name, backend in BACKENDS.items()
     for kernel in backend.kernels
     for scheme in schemes_of(backend, kernel)
     if scheme == "w8a8" or not name.startswith("onnxruntime-")  # which differ only in their limit on 8 bits
@@ -180,7 +170,7 @@ def floor(scheme):
 
 
 def test_every_kernel_has_a_case_and_a_scheme():
-    for backend in ALL.values():
+    for backend in BACKENDS.values():
         assert not [k.name for k in backend.kernels if k.name not in CASES or not schemes_of(backend, k)], backend.name
 
 
@@ -189,10 +179,10 @@ def test_every_kernel_has_a_case_and_a_scheme():
 @pytest.mark.sampled(48)
 @torch.no_grad()
 def test_the_runtime_computes_what_was_planned(target, kernel, scheme, path):
-    (model, batches), backend = CASES[kernel](), ALL[target]
-    quantized = fxq.quantize(
-        model, batches, target=backend, scheme=scheme, effort="fast", overrides=OVERRIDES.get(kernel)
-    )
+    (model, batches), backend = CASES[kernel](), BACKENDS[target]
+    quantized = fxq.quantize(model, batches, target=target, scheme=scheme, effort="fast")
+    if kernel == "lookup":  # it gives floats, where the rows have no quantizer
+        quantized.graph.remove(quantized.graph.operations["table_embedding"].output.sole_consumer)
     is_plain = kernel in ("float", "indices")
     assert (None if is_plain else kernel) in {choice.kernel for choice in quantized.graph.plan.values()}
 

@@ -1,7 +1,6 @@
 """Intel's OpenVINO, on the CPU."""
 
 from fxq.backends.openvino.backend import OpenVino
-from fxq.ir.operators import AVERAGE_POOLS
 from fxq.onnx.chip import Chip
 
 _TARGET = Chip(
@@ -9,7 +8,6 @@ _TARGET = Chip(
     schemes=["w8a8", "w8"],
     bias_bits=None,
     integer_layers=["conv", "conv_transpose", "linear"],
-    integer_operators=AVERAGE_POOLS,
     quantizes_skips=True,
     saturates_pairs=True,
     runtime="openvino",

@@ -82,7 +82,7 @@ def _fold_16_rows(graph: ir.Graph, norm: ir.Node, rows: ir.Value) -> None:
 def _16_bit_grid(node: ir.Node | None) -> list[ir.Value]:
     """The scale and the zero point, if `node` converts to or from such codes."""
     is_conversion = node is not None and node.op_type in ("QuantizeLinear", "DequantizeLinear")
-    grid = [own for own in node.inputs[1:] if own] if node and is_conversion else []
+    grid = [operand for operand in node.inputs[1:] if operand] if node and is_conversion else []
     return grid if grid and grid[-1].dtype == ir.DataType.UINT16 else []
 
 
@@ -107,8 +107,10 @@ def _before(
     graph: ir.Graph, node: ir.Node, type: str, *inputs: ir.Value | Sequence[int], **attributes: Any
 ) -> ir.Value:
     values = [
-        own if isinstance(own, ir.Value) else _before(graph, node, "Constant", value=ir.tensor(np.array(own, np.int64)))
-        for own in inputs
+        operand
+        if isinstance(operand, ir.Value)
+        else _before(graph, node, "Constant", value=ir.tensor(np.array(operand, np.int64)))
+        for operand in inputs
     ]
     graph.insert_before(node, added := ir.node(type, values, attributes, name=f"{node.name}/{type}"))
     return added.outputs[0]

@@ -18,10 +18,10 @@ _aten = torch.ops.aten
 def _scatter_part(operator: Any, values: Tensor, axis: int, index: Tensor, source: Tensor, *rest: Any) -> Tensor | None:
     """PyTorch reads as much of the source as there are indices. ONNX wants equal shapes."""
     pairs = enumerate(zip(index.shape, source.shape, strict=False))
-    if not (longer := [own for own, (wanted, given) in pairs if not statically_known_true(wanted >= given)]):
+    if not (longer := [dim for dim, (wanted, given) in pairs if not statically_known_true(wanted >= given)]):
         return None
-    for own in longer:
-        source = _aten.slice(source, own, 0, index.shape[own])
+    for dim in longer:
+        source = _aten.slice(source, dim, 0, index.shape[dim])
     if operator is _aten.scatter_reduce.two:
         how, include_self = rest
         mean = _scatter_mean(values, axis, index, source, how, include_self)

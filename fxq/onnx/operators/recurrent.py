@@ -27,8 +27,8 @@ def _stacked(
     last_states = []
     for first in range(0, count, directions):
         results = [
-            run(steps, [state[own] for state in states], parameters[own * each : (own + 1) * each], own > first)
-            for own in range(first, first + directions)
+            run(steps, [state[cell] for state in states], parameters[cell * each : (cell + 1) * each], cell > first)
+            for cell in range(first, first + directions)
         ]
         steps = torch.cat([result[0] for result in results], -1)
         last_states += [result[1:] for result in results]
@@ -56,8 +56,8 @@ def _recurrent_node(
 def _rnn(operator: Any, steps: Tensor, state: Tensor, parameters: Sequence[Tensor], *settings: Any) -> Any:
     activation = "Tanh" if operator is torch.ops.aten.rnn_tanh.input else "Relu"
 
-    def run(steps: Tensor, states: Sequence[Tensor], own: Sequence[Tensor], backward: bool) -> tuple[Tensor, ...]:
-        return _recurrent_node("RNN", steps, own, states, backward, activations=[activation])
+    def run(steps: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], backward: bool) -> tuple[Tensor, ...]:
+        return _recurrent_node("RNN", steps, weights, states, backward, activations=[activation])
 
     return _stacked(run, steps, [state], parameters, *settings[-2:])
 

@@ -50,10 +50,10 @@ def _whole_size(operator: Any, values: Tensor, _: Any, *settings: Any) -> Tensor
     if counts == _scaled(lengths, np.array(factors, np.float32).tolist()):
         return None
     for axis, factor in enumerate(factors):  # one at a time, since the others may need their factor
-        own = [factor if other == axis else 1.0 for other in range(len(factors))]
-        sizes = _scaled(values.shape[2:], own)
-        is_short = sizes != _scaled(values.shape[2:], np.array(own, np.float32).tolist())
-        values = again(operator, values, sizes if is_short else None, *modes, None if is_short else own)
+        along_axis = [factor if other == axis else 1.0 for other in range(len(factors))]
+        sizes = _scaled(values.shape[2:], along_axis)
+        is_short = sizes != _scaled(values.shape[2:], np.array(along_axis, np.float32).tolist())
+        values = again(operator, values, sizes if is_short else None, *modes, None if is_short else along_axis)
     return values
 
 
