@@ -1,5 +1,6 @@
 """One export, run by the `ncnn` module."""
 
+import dataclasses
 import subprocess
 
 import numpy as np
@@ -83,9 +84,11 @@ def test_without_the_converter_there_is_no_table(path, monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_a_trained_layer_that_ncnn_leaves_float_is_named(path):
+def test_a_quantized_layer_that_ncnn_leaves_float_is_named(path):
+    quantized = fxq.quantize(mixed(), images(), target=dataclasses.replace(fxq.Target.named("ncnn"), runtime="other"))
+    quantized.target = "ncnn"
     with pytest.warns(fxq.AccuracyWarning, match="run line, rows in float"):
-        fxq.prepare_qat(mixed(), images(), target="ncnn").export(path)
+        quantized.export(path)
 
 
 @pytest.mark.exhaustive

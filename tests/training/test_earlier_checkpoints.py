@@ -85,6 +85,16 @@ def test_it_computes_what_it_did_and_trains_on_with_its_optimizer(case):
     assert sqnr(saved["output after a step"], models.trained(again, [saved["input"]], optimizer)) > 60
 
 
+@pytest.mark.exhaustive
+def test_export_names_a_layer_that_the_runtime_cannot_run(path):
+    trainable, _ = loaded("tensorrt")
+    with pytest.raises(fxq.FxqError, match=r"odd number of outputs, as in 1\."):
+        trainable.export(path)
+    trainable.configure("1", enabled=False).export(path)
+    with pytest.warns(fxq.AccuracyWarning, match="run grouped in float"):
+        loaded("ncnn")[0].export(path)
+
+
 @pytest.mark.parametrize("case", MODELS)
 @pytest.mark.sampled(3)
 def test_layers_that_it_trained_in_float_stay_so(case):

@@ -1,17 +1,16 @@
 """Which layers it quantizes, and the way to its files."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from fxq.backends.ncnn.network import declines
 from fxq.backends.ncnn.session import NcnnSession
 from fxq.execution.artifacts import Session
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
-from fxq.onnx.backend import DEFAULT_OPSET, OnnxBackend
+from fxq.onnx.backend import OnnxBackend
 from fxq.planning.schemes import Scheme
 
 
@@ -23,22 +22,14 @@ class Ncnn(OnnxBackend):
         fitted = super()._fit(layer, scheme)
         return fitted if isinstance(fitted, str) else declines(layer) or fitted
 
-    def write(  # type: ignore[override]
-        self,
-        graph: Graph,
-        path: Path,
-        *,
-        format: str | None = None,
-        opset: int = DEFAULT_OPSET,
-        sizes: Mapping[str, int] | None = None,
-        float_type: torch.dtype | None = None,
-    ) -> None:
+    @functools.wraps(OnnxBackend.write)  # `export` reads the options from that signature
+    def write(self, graph: Graph, path: Path, *, format: str | None = None, **options: Any) -> None:
         from fxq.backends.ncnn.writer import write_ncnn  # importing the ONNX libraries takes seconds
 
         if (format or self._file_format) == "ncnn":
-            write_ncnn(graph, self, path, opset, sizes or {}, float_type)
+            write_ncnn(graph, self, path, **options)
         else:
-            super().write(graph, path, format=format, opset=opset, sizes=sizes, float_type=float_type)
+            super().write(graph, path, format=format, **options)
 
     def open(self, path: Path) -> Session:
         return NcnnSession(path)

@@ -14,6 +14,7 @@ from fxq.errors import FxqError, NotRunWarning, some, warn
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.numerics.formats import Format
+from fxq.onnx.backend import DEFAULT_OPSET
 from fxq.onnx.dialect import Dialect
 from fxq.onnx.onnx_file import with_interface, write_onnx
 from fxq.onnx.onnx_model import save_model
@@ -27,7 +28,12 @@ def can_convert() -> bool:
 
 
 def write_ncnn(
-    graph: Graph, backend: Dialect, path: Path, opset: int, sizes: Mapping[str, int], float_type: torch.dtype | None
+    graph: Graph,
+    backend: Dialect,
+    path: Path,
+    opset: int = DEFAULT_OPSET,
+    sizes: Mapping[str, int] = {},
+    float_type: torch.dtype | None = None,
 ) -> None:
     check_describable(graph)
     layers = [layer for layer in all_layers(graph) if layer.weight_quantizer]
@@ -67,7 +73,7 @@ def _has_weight(node: ir.Node) -> bool:
 
 def _weight(node: ir.Node, layer: Layer | None) -> Weight:
     values = node.inputs[1].const_value.numpy()  # type: ignore[union-attr]
-    if layer is None:
+    if layer is None or declines(layer):  # as in a model that was planned for another target
         return Weight(values)
     scales = layer.weight_quantizer.scale.flatten().expand(layer.channels)  # type: ignore[union-attr]
     scales = scales[:: layer.channels // layer.groups] if layer.groups > 1 else scales
