@@ -39,7 +39,6 @@ class FolderWriter(Backend):
     def __init__(self, backend: OnnxBackend, destination: Path) -> None:
         self.name, self.kernels, self._backend, self._destination = backend.name, backend.kernels, backend, destination
 
-    @torch.no_grad()
     def write(  # type: ignore[override]
         self,
         graph: Graph,
@@ -68,7 +67,8 @@ class FolderWriter(Backend):
         if skeleton.generation is None:
             backend.write(graph, path / DECODER, opset=opset, float_type=torch.float32)
         else:
-            _write_with_cache(path, graph._on_cpu(), skeleton, backend, opset, is_standard=is_standard)
+            with torch.no_grad():
+                _write_with_cache(path, graph._on_cpu(), skeleton, backend, opset, is_standard=is_standard)
 
     def open(self, path: Path) -> Session:
         return Stepper(path) if generates(path) else self._backend.open(path / DECODER)
