@@ -1,29 +1,44 @@
-"""Overrides that were measured to help."""
+"""What more precision would gain and cost: the allocator's next upgrades, for a report or a warning."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fxq.errors import some
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed
+from fxq.execution.meter import decibels
 from fxq.execution.reference import Reference
 from fxq.ir.graph import Graph
 from fxq.numerics.quantizers import Quantizer
-from fxq.passes.rescue import ruinous_layers
-from fxq.planning.ownership import Move, quantized_layers, quantizers_by_move
-from fxq.planning.work import products
+from fxq.planning.costs import latency, planned_bytes, telling_shares
+from fxq.planning.ownership import input_sites, quantized_layers, readers_of, stored_quantizers
+from fxq.planning.upgrades import Noise, Upgrade, upgrades
 
-_MOST_LAYERS = 5
-_LEAST_GAIN_DB = 1.0
+_WORTHWHILE_DB, _LEAST_GAIN_DB = 3.0, 1.0
+
+
+@dataclass(frozen=True)
+class Point:
+    """One choice of precision.
+
+    Attributes:
+        sqnr: the worst figure, in dB. Beyond the model's own point it is predicted.
+        latency: the expected share of float's, or None where the target's costs are not known.
+        megabytes: the expected size.
+    """
+
+    sqnr: float
+    latency: float | None
+    megabytes: float
 
 
 @dataclass(frozen=True)
 class Advice:
-    """`gain` is the worst figure's, in dB, and `cost` is the share of the model's products that would be float."""
+    """`gain` is the worst figure's, in dB."""
 
     overrides: dict[str, str]
     gain: float
-    cost: float
 
     @property
     def helps(self) -> bool:
@@ -32,29 +47,47 @@ class Advice:
     def __str__(self) -> str:
         if not self.helps:
             return f"keeping {some(self.overrides)} float does not help"
-        return f"overrides={self.overrides} gains {self.gain:.1f} dB, with {self.cost:.0%} of the products in float"
+        return f"overrides={self.overrides} gains {self.gain:.1f} dB"
 
 
-def measured_advice(graph: Graph, feeds: Sequence[Feed], noise: Mapping[Move, float]) -> Advice | None:
-    """What it gains to switch off the quantizers of the layers that `noise` blames. None if there is nothing to try."""
-    if (plan := graph.plan) and not plan.backend._has_float:
+def next_upgrades(graph: Graph, noise: Noise) -> list[Upgrade]:
+    return upgrades(graph, noise, (), next(iter(telling_shares(graph)), 1.0), for_speed=False)
+
+
+def curve(graph: Graph, noise: Noise, sqnr: float) -> list[Point]:
+    """The model as it is, with that figure, and then after each upgrade."""
+    is_timed, total = bool(telling_shares(graph)), sum(noise.values())
+    time, size, left = latency(graph) if is_timed else 0.0, planned_bytes(graph), total
+    points = [Point(sqnr, time if is_timed else None, size / 1e6)]
+    for upgrade in (upgrade for upgrade in next_upgrades(graph, noise) if upgrade.noise):
+        time, size, left = time + upgrade.time, size + upgrade.size, left - upgrade.noise
+        if left > 1e-4 * total:  # beyond that, the prediction says nothing
+            points.append(Point(sqnr + decibels(left / total), time if is_timed else None, size / 1e6))
+    return points
+
+
+def measured_advice(graph: Graph, feeds: Sequence[Feed], noise: Noise) -> Advice | None:
+    """What it gains to keep float the layers of the first upgrades. None if there is nothing to try."""
+    assert graph.plan is not None
+    layers, ranked = quantized_layers(graph), next_upgrades(graph, noise)
+    enough = sum(noise.values()) * (1 - 10 ** (-_WORTHWHILE_DB / 10))
+    count = sum(removed < enough for removed in itertools.accumulate(upgrade.noise for upgrade in ranked)) + 1
+    names = {name for upgrade in ranked[:count] for name in upgrade.operations}
+    modules = dict.fromkeys(op.module for op in layers if op.name in names and op.module)
+    raised = {op for op in layers if op.module in modules}  # an override covers a whole module
+    if not graph.plan.backend._has_float or not 0 < len(raised) < len(layers):
         return None
-    layers = quantized_layers(graph)
-    unnamed = [op.name for op in layers if not op.module]
-    move = ruinous_layers(noise, unnamed, lambda own: len(own) <= min(_MOST_LAYERS, len(layers) - 1))
-    move = Move(op for op in layers if op.module in {own.module for own in move})  # an override covers a whole module
-    if not move or len(move) == len(layers):
-        return None
-    gone = {own for other, group in quantizers_by_move(graph).items() if other <= move for own in group}
-    gone |= {layer.bias_quantizer for op in move for layer in layers[op] if layer.bias_quantizer}
-    acting, reference = {own for own in graph.modules() if isinstance(own, Quantizer)}, Reference(graph, feeds)
+    gone = {quantizer for op in raised for quantizer in stored_quantizers(layers[op])}
+    for site in input_sites(graph):
+        writer = site.inputs[0].producer
+        ends = {
+            *readers_of(site, layers),
+            *(op for op in layers if writer and op.name in writer._choice.operations and op._choice.requantizes),
+        }
+        gone |= {site._operator} if ends and ends <= raised else set()
+    acting, reference = {module for module in graph.modules() if isinstance(module, Quantizer)}, Reference(graph, feeds)
     before, after = (
         min(error.worst_db for error in reference.errors(Executor(graph, quantized=quantizers).run(feeds)))
         for quantizers in (acting, acting - gone)
     )
-    work = {op: sum(map(products, own)) for op, own in layers.items()}
-    return Advice(
-        {op.module: "float" for op in sorted(move)},
-        after - before,
-        sum(work[op] for op in move) / max(1, sum(work.values())),
-    )
+    return Advice(dict.fromkeys(modules, "float"), after - before)

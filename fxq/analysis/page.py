@@ -1,11 +1,12 @@
 """A report as one HTML page. Every name passes through `escape`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
 from string import Template
 
+from fxq.analysis.advice import Point
 from fxq.analysis.findings import Histogram, LayerReport
 
 _WIDTH, _HEIGHT, _MARGIN = 1000, 220, 34
@@ -17,6 +18,7 @@ def render(
     title: str,
     verdict: str,
     layers: list[LayerReport],
+    curve: Sequence[Point],
     remedy: str,
     stayed_float: dict[str, list[str]],
     fused: list[str],
@@ -27,6 +29,7 @@ def render(
         verdict=escape(verdict),
         advice=advice if remedy else "",
         chart=_chart(sorted(layers, key=lambda layer: layer.position)),
+        curves=_curve(curve, "latency", "of float's latency") + _curve(curve, "megabytes", "MB"),
         rows="\n".join(map(_row, layers)),
         stayed_float=_items(f"{name}: {reason}" for reason, names in stayed_float.items() for name in names),
         fused=_items(fused),
@@ -62,6 +65,30 @@ def _chart(layers: list[LayerReport]) -> str:
         for index, layer in enumerate(layers)
     )
     return f'<svg class="chart" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}<polyline points="{points}"/></svg>'
+
+
+def _curve(points: Sequence[Point], cost: str, unit: str) -> str:
+    """Error against a cost. The first point is the model's."""
+    pairs = [(x, min(point.sqnr, _HIGHEST_DRAWN)) for point in points if (x := getattr(point, cost)) is not None]
+    if not pairs or not all(math.isfinite(sqnr) for _, sqnr in pairs):
+        return ""
+    (left, right), (worst, best) = ((min(axis), max(axis)) for axis in zip(*pairs, strict=True))
+    width, bottom = _WIDTH // 2, _HEIGHT - 30
+    places = [
+        (
+            2 * _MARGIN + (width - 3 * _MARGIN) * (x - left) / (right - left or 1),
+            16 + (bottom - 16) * (sqnr - worst) / (best - worst or 1),
+        )
+        for x, sqnr in pairs
+    ]
+    line, (x, y) = " ".join(f"{x:.1f},{y:.1f}" for x, y in places), places[0]
+    return (
+        f'<svg class="chart curve" viewBox="0 0 {width} {_HEIGHT}"><polyline points="{line}"/>'
+        f'<circle cx="{x:.1f}" cy="{y:.1f}" r="5"/><text x="{x + 10:.1f}" y="{y:.1f}">this model</text>'
+        f'<text y="20">{worst:.0f} dB</text><text y="{bottom + 4}">{best:.0f} dB</text>'
+        f'<text x="{2 * _MARGIN}" y="{_HEIGHT - 8}">{left:.3g}</text>'
+        f'<text x="{width - _MARGIN}" y="{_HEIGHT - 8}" text-anchor="end">{right:.3g} {escape(unit)}</text></svg>'
+    )
 
 
 def _row(layer: LayerReport) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fxq._support.files import PathLike, replacing
+from fxq.analysis.advice import Point
 from fxq.analysis.findings import LayerReport
 from fxq.analysis.page import render
 from fxq.errors import FxqError
@@ -31,6 +32,7 @@ class Report:
         fused: what was folded into which layer.
         overrides: for `quantize`, to take the worst layers out; empty unless that was measured to help.
         advice: those overrides in a sentence, with their gain and cost.
+        curve: the model's own error, latency and size, and then those that more and more precision would give.
         output_errors: for each output and each group of its channels. The verdict goes by the worst.
     """
 
@@ -43,6 +45,7 @@ class Report:
     overrides: dict[str, str]
     output_errors: Sequence[OutputError] = ()
     advice: str = ""
+    curve: Sequence[Point] = ()
 
     @property
     def verdict(self) -> str:
@@ -82,7 +85,7 @@ class Report:
 
     def _page(self) -> str:
         title = f"{self.model} for {self.target}"
-        return render(title, self.verdict, self.layers, self.advice, self.stayed_float, self.fused)
+        return render(title, self.verdict, self.layers, self.curve, self.advice, self.stayed_float, self.fused)
 
 
 def strict_json(data: Any) -> str:

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from fxq.analysis.float_regions import float_regions
 from fxq.errors import some
 from fxq.execution.figures import OutputError
 from fxq.ir.graph import Graph
@@ -12,7 +13,7 @@ from fxq.ir.plan import Choice, Plan
 from fxq.ir.views import Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 from fxq.planning.backend import Backend
-from fxq.planning.costs import float_regions
+from fxq.planning.costs import float_bytes, latency, planned_bytes, telling_shares
 
 _MOST_ERRORS = 8
 _NOTABLE_SHARE = 0.01
@@ -38,6 +39,7 @@ def summarize(graph: Graph, sqnr: float | None, errors: Sequence[OutputError]) -
         lines.append(f"  between them: {', '.join(f'{count} x {name}' for name, count in kernels.items())}")
     lines += [f"Float ({reason}): {some(names)}" for reason, names in float_parts(graph, plan).items()]
     lines += describe_float_regions(graph, plan)
+    lines.append(_expected(graph))
     lines.append(f"Inputs: {', '.join(map(str, graph._signature.inputs))}")
     lines += graph._notes
     if sqnr is not None:
@@ -68,10 +70,16 @@ def float_parts(graph: Graph, plan: Plan[Backend]) -> dict[str, list[str]]:
 def describe_float_regions(graph: Graph, plan: Plan[Backend]) -> list[str]:
     """A line for each kind of region. A round trip converts integers to float and back."""
     places: dict[str, list[str]] = defaultdict(list)
-    for operations, is_round_trip in float_regions(graph, plan):
+    has_integers = any(used and used.kind == "activation" for choice in plan.values() for used in choice.inputs)
+    for operations, is_round_trip in float_regions(graph, plan) if has_integers else ():
         kind = f"{'Round trip to float' if is_round_trip else 'In float'} for {some(op.type for op in operations)}"
         places[kind].append(operations[0].module or operations[0].name)
     return [f"{kind}, {len(names)} x: at {some(names, 2)}" for kind, names in places.items()]
+
+
+def _expected(graph: Graph) -> str:
+    size = f"{planned_bytes(graph) / 1e6:.3g} MB, {planned_bytes(graph) / float_bytes(graph):.2f} of float's size"
+    return f"Expected: {size}" + (f" and {latency(graph):.2f} of its latency" if telling_shares(graph) else "")
 
 
 def _sizes(graph: Graph) -> dict[Variable, int]:

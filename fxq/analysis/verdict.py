@@ -1,6 +1,6 @@
 """Telling the user, before they deploy it, that a result is bad or that its figure is in doubt."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from fxq.analysis.advice import measured_advice
@@ -9,24 +9,26 @@ from fxq.calibration.reservoir import Sample
 from fxq.errors import SpeedWarning, warn
 from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError, worst_of
+from fxq.execution.gains import predicted_noise
 from fxq.execution.padding import may_be_mask
 from fxq.ir.graph import Graph
-from fxq.passes.rescue import noise_by_move
-from fxq.planning.costs import expected_costs
+from fxq.planning.costs import latency, telling_shares
+from fxq.planning.ownership import quantized_layers, sites_by_layer, stored_quantizers
 
 _ADVISING_SAMPLES = 16
-_LEAST_TELLING_COST = 1e8  # products, or a millisecond; below that, the runtime's overhead decides
 _MORE_EFFORT = {"fast": "effort='balanced', ", "balanced": "effort='best', "}
 
 
 def warn_if_inaccurate(graph: Graph, sample: Sample, errors: Sequence[OutputError], effort: str) -> None:
     if not (error := worst_of(errors)).is_far:
         return
-    noise = noise_by_move(graph, sample.typical)
-    shares = Counter[str]()
-    for move, own in noise.items():
-        shares.update({op.module or op.name: own / len(move) / (sum(noise.values()) or 1) for op in move})
-    worst = ", ".join(f"{name} ({share:.0%})" for name, share in shares.most_common(3) if share >= 0.01)
+    noise, shares = predicted_noise(graph, sample.typical), defaultdict[str, float](float)
+    layers = quantized_layers(graph)
+    for op, sites in sites_by_layer(graph).items():
+        quantizers = stored_quantizers(layers[op]) | {site._operator for site in sites}
+        shares[op.module or op.name] += sum(noise[quantizer] for quantizer in quantizers) / (sum(noise.values()) or 1)
+    names = sorted(shares, key=shares.__getitem__, reverse=True)[:3]
+    worst = ", ".join(f"{name} ({shares[name]:.0%})" for name in names if shares[name] >= 0.01)
     advice = measured_advice(graph, sample.survey(_ADVISING_SAMPLES), noise)
     warn(
         f"The quantized model is far from the float one on calibration samples ({error}). "
@@ -39,15 +41,12 @@ def warn_if_inaccurate(graph: Graph, sample: Sample, errors: Sequence[OutputErro
     )
 
 
-def warn_if_no_faster(graph: Graph) -> None:
-    """For a model whose activations are quantized, which is done for speed, and a runtime whose costs are known."""
-    if not ((plan := graph.plan) and getattr(plan.backend, "runs_here", False) and activation_sites(graph)):
-        return
-    planned, in_float = expected_costs(graph, plan)
-    if planned >= in_float > _LEAST_TELLING_COST:
-        graph._notes.append(note := "By a rough estimate, this model will be no faster than in float.")
+def warn_if_slower(graph: Graph) -> None:
+    """For a scheme that the user has named, and a runtime whose costs are known."""
+    if activation_sites(graph) and telling_shares(graph) and latency(graph) >= 1:
         warn(
-            f"{note} Its summary lists what runs in float. Measure it with fxq.verify; for size alone, use 'w8'.",
+            "By its expected cost, this model will be no faster than in float. Measure it with fxq.verify, or leave "
+            "out scheme=, so that fxq chooses one.",
             SpeedWarning,
         )
 
@@ -56,11 +55,11 @@ def warn_if_constant(graph: Graph, sample: list[Feed]) -> None:
     """Ranges from such data fit nothing else, and the error measured on it says nothing."""
     constant, floats = [], []
     for name, tensors in zip(graph.inputs, zip(*(feed.inputs for feed in sample), strict=True), strict=True):
-        if "mask" in name.lower() or not all(own.numel() for own in tensors) or may_be_mask(name, tensors[0]):
+        if "mask" in name.lower() or not all(tensor.numel() for tensor in tensors) or may_be_mask(name, tensors[0]):
             continue
         first = tensors[0][:1] if tensors[0].dim() else tensors[0]
-        is_repeated = all(own.shape[1:] == first.shape[1:] and (own == first).all() for own in tensors)
-        is_uniform = first.numel() > 1 and all((own == first.flatten()[0]).all() for own in tensors)
+        is_repeated = all(other.shape[1:] == first.shape[1:] and (other == first).all() for other in tensors)
+        is_uniform = first.numel() > 1 and all((other == first.flatten()[0]).all() for other in tensors)
         constant.append(name if is_uniform or (is_repeated and sum(map(samples_in, sample)) > 1) else None)
         floats += [name] * (is_uniform and first.is_floating_point())
     if names := constant if all(constant) else floats:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fxq._support.progress import showing_progress, track
 from fxq._support.threads import exclusively
-from fxq.analysis.advice import measured_advice
+from fxq.analysis.advice import curve, measured_advice
 from fxq.analysis.capture_check import AGAINST_THE_MODEL
 from fxq.analysis.findings import Histogram, LayerReport
 from fxq.analysis.report import Report
@@ -25,6 +25,7 @@ from fxq.errors import FxqError
 from fxq.execution.executor import Executor
 from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError
+from fxq.execution.gains import predicted_noise
 from fxq.execution.meter import Error, ErrorMeter, compared, thinned
 from fxq.execution.reference import Reference
 from fxq.execution.sample import feeds_from
@@ -32,12 +33,9 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, site_of
 from fxq.numerics.quantizers import GridQuantizer, WeightQuantizer
-from fxq.passes.rescue import noise_by_move
 from fxq.planning.ownership import (
-    input_sites,
-    nearest_writer,
     quantized_layers,
-    readers_of,
+    sites_by_layer,
     stored_quantizers,
 )
 
@@ -76,30 +74,30 @@ def analyze(
     graph = graph_of(quantized)
     feeds = surveyed(graph, batches, samples, inputs)
     layers = quantized_layers(graph)
-    owned = _owned_sites(graph, layers)
+    sites = sites_by_layer(graph)
     with showing_progress(progress):
-        stored, of_weights = _own_errors(graph, feeds, layers)
-        groups = {op: stored[op] | {site._operator for site in owned[op]} for op in layers}
-        alone = of_weights | errors_alone(graph, feeds, {op: groups[op] for op in layers if owned[op]})
+        stored, of_weights = _stored_errors(graph, feeds, layers)
+        groups = {op: stored[op] | {site._operator for site in sites[op]} for op in layers}
+        alone = of_weights | errors_alone(graph, feeds, {op: groups[op] for op in layers if sites[op]})
         drops = _metric_drops(graph, groups, metric) if metric else {}
-    advice = measured_advice(graph, feeds, noise_by_move(graph, feeds))
+    advice = measured_advice(graph, feeds, noise := predicted_noise(graph, feeds))
     advice = advice if advice and advice.helps else None
     total, accumulated, values = _trace(graph, feeds, layers)
     errors = [*Reference(graph, feeds).measure(graph).errors(), *of_capture(quantized)]
     reports = [
         LayerReport(
             name=name,
-            kind=own[0].kind,
+            kind=group[0].kind,
             position=position,
             alone=alone[op],
             accumulated=accumulated[op],
             # Weights are to blame if they cause half the noise, which is 3 dB.
             blame="weights" if of_weights[op].sqnr <= alone[op].sqnr + 3 else "activations",
-            weight=_histogram(own[0].weight.value, own[0].weight_quantizer),
-            input=_histogram(values[op][0], own[0].input.quantizer, values[op][1]) if op in values else None,
+            weight=_histogram(group[0].weight.value, group[0].weight_quantizer),
+            input=_histogram(values[op][0], group[0].input.quantizer, values[op][1]) if op in values else None,
             drop=drops.get(op),
         )
-        for position, (op, own) in enumerate(layers.items())
+        for position, (op, group) in enumerate(layers.items())
         for name in [op.module or op.name]
     ]
     reports.sort(key=lambda report: (-(report.drop or 0), report.alone.sqnr))
@@ -116,6 +114,7 @@ def analyze(
         advice.overrides if advice else {},
         errors,
         str(advice or ""),
+        curve(graph, noise, min(error.worst_db for error in errors)),
     )
 
 
@@ -149,26 +148,18 @@ def surveyed(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select 
     return reservoir.sample(graph).survey(samples)
 
 
-def _owned_sites(graph: Graph, layers: Mapping[Operation, list[Layer]]) -> dict[Operation, list[Operation]]:
-    """An activation's quantizer belongs to the layers that read it or, if none does, to the one that wrote it."""
-    owned = defaultdict(list)
-    for site in input_sites(graph):
-        later = (op for op in site.downstream() if op in layers)
-        for op in readers_of(site, layers) or [nearest_writer(site, layers) or next(later, next(iter(layers)))]:
-            owned[op].append(site)
-    return owned
-
-
-def _own_errors(
+def _stored_errors(
     graph: Graph, feeds: list[Feed], layers: Mapping[Operation, list[Layer]]
 ) -> tuple[dict[Operation, set[nn.Module]], dict[Operation, Error]]:
     """The quantizers of each layer's stored tensors that it answers for, and the error that they cause.
 
     A corrected bias counts only if it helps by itself. Otherwise it makes up for the errors of earlier layers.
     """
-    groups = {(op, True): stored_quantizers(own) for op, own in layers.items()}
-    for op, own in layers.items():
-        if biases := {one.bias_quantizer for one in own if one.bias_quantizer and one.bias_quantizer.correction.any()}:
+    groups = {(op, True): stored_quantizers(group) for op, group in layers.items()}
+    for op, group in layers.items():
+        if biases := {
+            one.bias_quantizer for one in group if one.bias_quantizer and one.bias_quantizer.correction.any()
+        }:
             groups[op, False] = groups[op, True] - biases
     errors = errors_alone(graph, feeds, groups)
     best = {
@@ -199,7 +190,7 @@ def _trace(
     seen: dict[Operation, list[Tensor]] = defaultdict(list)
     total, meters = ErrorMeter(), {op: ErrorMeter() for op in layers}
     values: dict[Operation, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    sites = {op: site for op, own in layers.items() if (site := site_of(own[0].input))}
+    sites = {op: site for op, group in layers.items() if (site := site_of(group[0].input))}
 
     def observe_output(op: Operation, result: Tensor, feed: Feed) -> None:
         seen[op].append(thinned(result, feed, _MOST_KEPT * samples_in(feed)))

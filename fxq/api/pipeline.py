@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -13,10 +14,10 @@ from fxq._support.distributed import across_ranks, failing_together, gathered
 from fxq._support.precision import without_autocast
 from fxq._support.progress import showing_progress, track
 from fxq._support.threads import exclusively
-from fxq.analysis.budget import Budget, meet_budget
 from fxq.analysis.capture_check import check_capture
-from fxq.analysis.verdict import warn_if_constant, warn_if_inaccurate, warn_if_no_faster
+from fxq.analysis.verdict import warn_if_constant, warn_if_inaccurate, warn_if_slower
 from fxq.api.checkpoint_migration import Migration
+from fxq.api.job import Job, TrainingJob
 from fxq.api.parts import Pipeline, run_on_parts
 from fxq.api.quantized import PartlyQuantizedModel, QuantizedModel
 from fxq.api.recipe import Recipe
@@ -34,20 +35,15 @@ from fxq.capture.pixels import EXTENSION, Pixels
 from fxq.capture.skeleton import Skeleton
 from fxq.capture.tracing import Model, binder_for, capture, unwrapped
 from fxq.errors import FxqError, check_choice
-from fxq.execution.executor import Observers
-from fxq.execution.figures import OutputError, worst_of
-from fxq.execution.sample import pieces
+from fxq.execution.figures import OutputError
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
-from fxq.passes.efforts import PASSES, TRAINABLE_PASSES, requested_passes, trainable_passes_of_effort
-from fxq.passes.protocol import Pass, is_narrow
-from fxq.passes.smoothquant import complete_smoothing
-from fxq.passes.trials import refine
+from fxq.passes.efforts import TRAINABLE_PASSES, requested_passes
+from fxq.passes.protocol import Pass
 from fxq.planning.insertion import without_quantizers
-from fxq.planning.overrides import Overrides, resolve_overrides
-from fxq.planning.schemes import Scheme, widths
+from fxq.planning.overrides import Overrides
+from fxq.planning.schemes import Scheme
 from fxq.rewrite.engine import normalize
-from fxq.training.decomposing import place_or_refuse
 from fxq.training.norms import NORM_MODES
 from fxq.training.preparing import Preparation
 from fxq.training.quantizers import SCALE_MODES
@@ -64,7 +60,7 @@ def quantize(
     batches: Iterable[Any],
     *,
     target: TargetLike = DEFAULT_TARGET,
-    scheme: str | Scheme = "w8a8",
+    scheme: str | Scheme | None = None,
     effort: str = "balanced",
     passes: Sequence[Pass | str] = (),
     ranges: str | None = None,
@@ -72,6 +68,7 @@ def quantize(
     min_sqnr: float | None = None,
     metric: Callable[[nn.Module], float] | None = None,
     max_drop: float | None = None,
+    max_size: float | None = None,
     outputs: Sequence[str] | None = None,
     inputs: Select | None = None,
     pixels: Sequence[Any] | None = None,
@@ -92,13 +89,15 @@ def quantize(
             arguments, or a mapping of keyword arguments. Labels are dropped.
         target: the runtime, by name, as a `Target` or as a `Backend`.
         scheme: `w<bits>a<bits>`, `w<bits>` for weights only, `w8a8-dynamic`, `fp8`, `fp8-e5m2`, or a `Scheme`.
+            By default `w8a8`, but for the layers that are faster or much more accurate with float activations.
         effort: "fast" only calibrates; "balanced" adds equalization, SmoothQuant and GPTQ; "best" adds AdaRound.
         passes: further ones, tried after the effort's: `Pass` instances, or the names of built-in ones.
         ranges: "minmax", "percentile", "mse" or "kl". By default, what the effort calls for.
         overrides: a scheme or "float" for modules, by path pattern or type. Of several that match, the last holds.
-        min_sqnr: raise the precision of the cheapest layers until the worst figure of any output is this many dB.
+        min_sqnr: the dB that the worst figure of any output must reach. By default 20, for schemes of 8 bits or more.
         metric: a function from a model to a score, where higher is better.
         max_drop: raise the precision of the cheapest layers until `metric` is at most this far below the float model's.
+        max_size: the MB that the file may have. The weights get the most accurate mixture of widths within that.
         outputs: the names of those that count, for figures, warnings and budgets. By default, all float ones.
         inputs: a function from a batch to the model's arguments.
         pixels: the mean and standard deviation that the model's images are normalized with, after dividing by 255.
@@ -193,28 +192,13 @@ def _run(
 
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
-    planner, requested = recipe.planner, requested_passes(recipe.passes, PASSES)
-    passes = recipe.effort_passes()
-
-    def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
-        graph = capture(model, arguments, recipe.dynamic_shapes, varying, may_switch_paths=True)
-        graph = _normalized(graph, bind, recipe)
-        planner.place(graph, planner.rewrite(graph, resolve_overrides(graph, recipe.overrides, planner.backend)))
-        return graph
-
-    graph, sample = _calibrated(placed, batches, bind, recipe, [*passes, *requested], keeps_unreached=False)
+    job, captured = Job(recipe), functools.partial(capture, model, may_switch_paths=True)
+    graph, sample = _calibrated(job, captured, batches, bind, recipe, keeps_unreached=False)
     skeleton = None if bind.pixels else Skeleton.of(model, graph, graph)
     of_capture = _checked(model, graph, sample)
-    errors = refine(graph, sample, passes, requested, headroom=recipe.widens_ranges)
-    # With fewer bits the user has asked for the error, and with passes of their own for just those.
-    has_few_bits = min(widths(planner.scheme)) < 8 or is_narrow(graph.modules())
-    if not (passes or requested or has_few_bits) and (worst := worst_of(errors)).is_far:
-        graph._notes.append(f"effort='fast' gave only {worst.worst_db:.1f} dB, so 'balanced' was used.")
-        recipe = dataclasses.replace(recipe, effort="balanced")
-        errors = refine(graph, sample, recipe.effort_passes(), (), headroom=recipe.widens_ranges)
-    errors = _finished(graph, sample, errors, recipe)
-    warn_if_inaccurate(graph, sample, errors, recipe.effort)
-    warn_if_no_faster(graph)
+    graph, errors = job.finished(graph, sample)
+    warn_if_inaccurate(graph, sample, errors, job.effort)
+    warn_if_slower(graph)
     quantized = QuantizedModel(graph)
     quantized.output_errors, quantized._skeleton = [*errors, *of_capture], skeleton
     quantized.sqnr = min(error.worst_db for error in quantized.output_errors)
@@ -222,28 +206,19 @@ def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe
 
 
 def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> TrainableModel:
-    planner, preparation, first = recipe.planner, Preparation(model), list(itertools.islice(batches, 1))
-    passes = trainable_passes_of_effort(recipe.effort, recipe.ranges, recipe.steps, planner)
-    requested = requested_passes(recipe.passes, TRAINABLE_PASSES)
+    job, preparation, first = TrainingJob(recipe), Preparation(model), list(itertools.islice(batches, 1))
     zero_padded_positions(preparation.model)
     with failing_together():
         example = bind(first[0]) if first else {}
         unread = (*bind.parameters.unread, *read_only_in_training(preparation.model, bind.parameters, example))
     bind.parameters = dataclasses.replace(bind.parameters, unread=next(filter(None, gathered(unread)), ()))
-
-    def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
-        graph = _normalized(preparation.capture(arguments, recipe.dynamic_shapes, varying, planner), bind, recipe)
-        place_or_refuse(graph, planner, resolve_overrides(graph, recipe.overrides, planner.backend))
-        return graph
-
     batches = itertools.chain(first, batches)
-    graph, sample = _calibrated(placed, batches, bind, recipe, [*passes, *requested], keeps_unreached=True)
+    captured = functools.partial(preparation.capture, planner=recipe.planner)
+    graph, sample = _calibrated(job, captured, batches, bind, recipe, keeps_unreached=True)
     teacher = without_quantizers(graph)
     _checked(preparation.model, graph, sample)
-    _finished(graph, sample, refine(graph, sample, passes, requested, headroom=recipe.widens_ranges), recipe)
-    if passes or requested:
-        complete_smoothing(graph)
-    migration = Migration(planner.scheme, recipe.overrides, recipe.min_sqnr is not None or recipe.metric is not None)
+    graph, _ = job.finished(graph, sample)
+    migration = Migration(recipe.planner.scheme, recipe.overrides, recipe.goal.is_budget)
     return TrainableModel(preparation, graph, teacher, migration, distributed=recipe.distributed)
 
 
@@ -260,19 +235,21 @@ def _normalized(graph: Graph, bind: Binder, recipe: Recipe) -> Graph:
 
 
 def _calibrated(
-    placed: Callable[[Mapping[str, Any], Axes], Graph],
+    job: Job,
+    captured: Callable[..., Graph],
     batches: Iterator[Any],
     bind: Binder,
     recipe: Recipe,
-    passes: Sequence[Pass],
     *,
     keeps_unreached: bool,
 ) -> tuple[Graph, Sample]:
-    def observers(graph: Graph) -> Observers:
-        return passes[0]._calibration_observers(graph) if passes else {}
+    def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
+        source = _normalized(captured(arguments, recipe.dynamic_shapes, varying), bind, recipe)
+        return job.placed(source)
 
-    calls, ranges = map(bind, batches), recipe.ranges or "minmax"
-    first = FirstPass(placed, calls, ranges, observers, keeps_unreached=keeps_unreached)
+    first = FirstPass(
+        placed, map(bind, batches), recipe.ranges or "minmax", job.observers, keeps_unreached=keeps_unreached
+    )
     first.graph._notes += bind.notes
     return first.graph, first.sample
 
@@ -283,13 +260,3 @@ def _checked(model: Model, graph: Graph, sample: Sample) -> list[OutputError]:
         of_capture = check_capture(model, graph, sample.typical)
         warn_if_constant(graph, sample.feeds)
     return of_capture
-
-
-def _finished(graph: Graph, sample: Sample, errors: list[OutputError], recipe: Recipe) -> list[OutputError]:
-    """Meet the budget, and keep a little input for the checks of export. Returns the errors as they then are."""
-    if recipe.has_budget:
-        budget = Budget(recipe.min_sqnr, recipe.metric, recipe.max_drop, recipe.widens_ranges)
-        errors = meet_budget(graph, sample, budget, recipe.planner, recipe.overrides)
-    graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample.typical[0], 2)).inputs]
-    graph._extremes = [feed.to(torch.device("cpu")).inputs for feed in sample.extremes]
-    return errors

@@ -16,8 +16,10 @@ from fxq.capture.batches import Select
 from fxq.capture.ends import BOTH_ENDS, Ends
 from fxq.capture.pixels import Pixels
 from fxq.errors import FxqError, check_choice, first_line
-from fxq.passes.efforts import EFFORTS, PASSES, passes_of_effort, requested_passes
+from fxq.passes.allocation import Goal
+from fxq.passes.efforts import EFFORTS, PASSES, requested_passes
 from fxq.passes.protocol import Pass
+from fxq.planning.backend import Backend
 from fxq.planning.overrides import Overrides, parse_overrides
 from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme
@@ -26,7 +28,7 @@ from fxq.planning.schemes import Scheme
 @dataclass(frozen=True)
 class Recipe:
     target: TargetLike = DEFAULT_TARGET
-    scheme: str | Scheme = "w8a8"
+    scheme: str | Scheme | None = None
     effort: str = "balanced"
     passes: Sequence[Pass | str] = ()
     ranges: str | None = None
@@ -34,6 +36,7 @@ class Recipe:
     min_sqnr: float | None = None
     metric: Callable[[nn.Module], float] | None = None
     max_drop: float | None = None
+    max_size: float | None = None
     outputs: Sequence[str] | None = None
     inputs: Select | None = None
     pixels: Sequence[Any] | None = None
@@ -57,19 +60,21 @@ class Recipe:
     @property
     def planner(self) -> Planner:
         backend = backend_for(self.target)
-        return Planner(backend, backend._scheme(self.scheme), self.ends, self.integer_outputs)
+        scheme = self._default_scheme(backend) if self.scheme is None else self.scheme
+        return Planner(backend, backend._scheme(scheme), self.ends, self.integer_outputs)
 
     @property
-    def has_budget(self) -> bool:
-        return self.min_sqnr is not None or self.metric is not None
+    def goal(self) -> Goal:
+        max_bytes = None if self.max_size is None else self.max_size * 1e6
+        goal = Goal(self.min_sqnr, self.metric, self.max_drop, max_bytes, self.scheme is None and max_bytes is None)
+        # Headroom costs nothing when deployed, so a budget takes it before any layer is raised.
+        return dataclasses.replace(goal, headroom=self.ranges is None and (self.effort != "fast" or goal.is_budget))
 
-    @property
-    def widens_ranges(self) -> bool:
-        """Headroom costs nothing when deployed, so a budget takes it before any layer is raised."""
-        return self.ranges is None and (self.effort != "fast" or self.has_budget)
-
-    def effort_passes(self) -> list[Pass]:
-        return passes_of_effort(self.effort, self.ranges, self.steps, self.planner, self.overrides)
+    def _default_scheme(self, backend: Backend) -> str:
+        """Within a size, float activations are the most accurate."""
+        wanted = ["w8", "w4", "w8a8"] if self.max_size is not None and not self.integer_outputs else ["w8a8"]
+        offered = backend._scheme_names() or wanted
+        return next(name for name in (*wanted, *offered) if name in offered)
 
     def __post_init__(self) -> None:
         parse_overrides(self.overrides, self.planner.backend)
@@ -98,11 +103,13 @@ class Recipe:
             raise FxqError("pixels and integer_outputs are for `quantize` of a whole model. Leave them out here.")
 
     def _check_budget(self) -> None:
-        for name, value in (("min_sqnr", self.min_sqnr), ("max_drop", self.max_drop)):
+        for name, value in (("min_sqnr", self.min_sqnr), ("max_drop", self.max_drop), ("max_size", self.max_size)):
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
                 raise FxqError(f"{name} must be a number of at least 0, not {value!r}.")
         if (self.metric is None) != (self.max_drop is None) or not (self.metric is None or callable(self.metric)):
             raise FxqError("metric, a function from a model to a score where higher is better, goes with max_drop.")
+        if self.max_size is not None and self.submodules is not None:
+            raise FxqError("max_size is for a whole model's file. With submodules, name a narrower scheme instead.")
         if self.metric is not None and self.submodules is not None:
             raise FxqError("A metric scores a whole model. With submodules, use min_sqnr, which holds for each part.")
 

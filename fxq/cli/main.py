@@ -111,7 +111,7 @@ def _quantize_arguments(add: Add) -> None:
     add("-o", "--output", required=True, metavar="OUT", help="the file to write or, for hf: models, a FOLDER/")
     add("--save", type=Path, metavar="OUT.fxq", help="also save the quantized model, for fxq.load")
     add("--target", default="onnxruntime", help="a name from `fxq targets`, or FILE.py:TARGET (default: %(default)s)")
-    add("--scheme", default="w8a8", help="w<bits>a<bits>, w<bits>, w8a8-dynamic or fp8 (default: %(default)s)")
+    add("--scheme", help="w<bits>a<bits>, w<bits>, w8a8-dynamic or fp8 (default: w8a8, where it pays)")
     add("--effort", default="balanced", help="fast, balanced or best (default: %(default)s)")
     add(
         "--pass",
@@ -147,6 +147,7 @@ def _quantize_arguments(add: Add) -> None:
         help="quantize only this part, or those like 'blocks.*' or nn.Linear, into OUT.PATH.onnx; may be repeated",
     )
     add("--min-sqnr", type=_number, metavar="DB", help="raise the cheapest layers until the output has this SQNR")
+    add("--max-size", type=_number, metavar="MB", help="mix the widths of weights to fit this size")
     add(
         "--counted-output",
         action="append",

@@ -123,7 +123,18 @@ def _make_folder(folder: Path) -> None:
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {
         name: getattr(arguments, name)
-        for name in ("target", "scheme", "effort", "ranges", "steps", "device", "progress", "min_sqnr", "max_drop")
+        for name in (
+            "target",
+            "scheme",
+            "effort",
+            "ranges",
+            "steps",
+            "device",
+            "progress",
+            "min_sqnr",
+            "max_drop",
+            "max_size",
+        )
     }
     options["overrides"] = {_override_key(key): scheme for key, scheme in arguments.override}
     options["dynamic_shapes"] = dict(arguments.dynamic_shapes) or None

@@ -15,6 +15,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.ir.plan import Plan
 from fxq.ir.views import Operation
+from fxq.planning.costs import Costs
 from fxq.planning.kernels import NO_KERNEL, Kernel, Match, Operands, PlainKernel
 from fxq.planning.matching import Quantizers, choose_kernels, untouched
 from fxq.planning.schemes import Scheme, name_of, named_scheme, nearest_name, widths
@@ -36,6 +37,7 @@ class Backend(ABC):
 
     name: str
     kernels: Sequence[Kernel]
+    costs = Costs()
 
     def rewrites(self, graph: Graph, schemes: Schemes) -> Sequence[Rule]:
         """Rules that spell operators as the kernels take them. Each sweeps the graph once, before kernels are chosen.

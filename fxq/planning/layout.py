@@ -10,13 +10,13 @@ layer before it, and a tensor is converted where two widths meet.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer
+from fxq.ir.layers import Layer, layers_of
 from fxq.ir.operators import CLAMPS
 from fxq.ir.plan import Quantization
 from fxq.ir.queries import clamp_bounds
@@ -26,7 +26,6 @@ from fxq.planning.backend import Backend, Schemes
 from fxq.planning.bytes import BYTE_RANGE, bytes_behind, centring_steps, takes_bytes
 from fxq.planning.kernels import Kernel, Match, Operands
 from fxq.planning.matching import Tensors, may_saturate
-from fxq.planning.ownership import leaders_of
 from fxq.planning.schemes import Scheme
 from fxq.planning.size_only import size_only_operations
 
@@ -68,11 +67,17 @@ class Placer:
     """
 
     def __init__(
-        self, graph: Graph, backend: Backend, scheme: Scheme, schemes: Mapping[Layer, Scheme], overridden: Schemes
+        self,
+        graph: Graph,
+        backend: Backend,
+        scheme: Scheme,
+        schemes: Mapping[Layer, Scheme],
+        overridden: Schemes,
+        pinned: Collection[str],
     ) -> None:
         self._graph, self._backend, self._kernels = graph, backend, backend._quantized_kernels
         self._scheme, self._schemes, self._overridden = scheme, schemes, overridden
-        self._kept_float = {op for op, choice in overridden.items() if choice is None}
+        self._kept_float = {graph.operations[name] for name in pinned}
         self._layers: dict[Operation, list[Layer]] = {}
         for layer in schemes:
             self._layers.setdefault(layer.op, []).append(layer)
@@ -81,7 +86,7 @@ class Placer:
         self._layout, self._fused = Layout(), set[Operation]()
         self._transparent = {*CLAMPS, *(type for kernel in self._kernels for type in kernel.fuses)}
         self._is_npu = backend._prefers_integers
-        self._leaders = leaders_of(graph) if self._is_npu else {}
+        self._leaders = _leaders_of(graph) if self._is_npu else {}
         self._followed = {op for layer in schemes for op in layer.op.upstream()} if self._is_npu else set()
         self.size_only = size_only_operations(graph) if self._is_npu else set()
         on_bytes = {layer.input.producer for layer, scheme in schemes.items() if takes_bytes(scheme)}
@@ -112,7 +117,7 @@ class Placer:
     def operands(self, layer: Layer) -> Operands | None:
         if (scheme := self._schemes.get(layer)) is None:
             return None
-        if scheme.activations:
+        if scheme.activations or layer.op in self._kept_float:
             return Operands.of(scheme)
         rounded = next(filter(None, (kernel._rounded_input(layer, scheme.weights) for kernel in self._kernels)), None)
         return Operands(scheme.weights, rounded, rounded is not None)
@@ -264,6 +269,15 @@ class Placer:
             else passes_scale(op) and all(map(self._only_layers_read, op.outputs))
             for op in variable.consumers
         )
+
+
+def _leaders_of(graph: Graph) -> dict[Operation, Operation]:
+    """For each operation, itself or the latest layer upstream. On an NPU it computes with that layer's bits."""
+    leaders, known = dict[Operation, Operation](), size_only_operations(graph)
+    for op in (op for op in graph.operations.values() if op not in known):
+        if upstream := [op] if layers_of(op) else [leaders[parent] for parent in op.parents if parent in leaders]:
+            leaders[op] = max(upstream)
+    return leaders
 
 
 def _float_outputs(graph: Graph) -> list[Variable]:

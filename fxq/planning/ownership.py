@@ -2,59 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import nn
 
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, layers_of
-from fxq.ir.views import Operation, passes_scale
+from fxq.ir.layers import Layer, all_layers
+from fxq.ir.views import Operation
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
-from fxq.planning.size_only import size_only_operations
-
-Move = frozenset[Operation]
 
 
-def quantizers_by_move(graph: Graph) -> dict[Move, set[nn.Module]]:
-    """For each set of layers, the quantizers that go once all of them are raised. Those of biases are left out."""
-    graph._adopt(graph.plan)
+def sites_by_layer(graph: Graph) -> dict[Operation, list[Operation]]:
+    """An activation's quantizer belongs to the layers that read it or, if none does, to the one that wrote it."""
     layers = quantized_layers(graph)
-    groups: dict[Move, set[Any]] = {Move([op]): {layer.weight_quantizer for layer in own} for op, own in layers.items()}
-    leaders = leaders_of(graph) if (plan := graph.plan) and plan.backend._prefers_integers else {}
+    found: dict[Operation, list[Operation]] = {op: [] for op in layers}
     for site in input_sites(graph):
-        needers, writer = set(readers_of(site, layers)), nearest_writer(site, layers)
-        needers |= {leader for op in _operators_on(site) if (leader := leaders.get(op)) in layers}
-        ends_kernel = writer and writer._choice.requantizes and site.parents[0].name in writer._choice.operations
-        if writer and (not needers or ends_kernel):
-            needers.add(writer)
-        if needers:
-            groups.setdefault(Move(needers), set()).add(site._operator)
-    return groups
-
-
-def activation_quantizers_by_move(graph: Graph) -> dict[Move, set[nn.Module]]:
-    """What raising only the bits of activations changes."""
-    groups = quantizers_by_move(graph).items()
-    return {move: {own for own in group if isinstance(own, ActivationQuantizer)} for move, group in groups}
-
-
-def leaders_of(graph: Graph) -> dict[Operation, Operation]:
-    """For each operation, itself or the latest layer upstream. On an NPU it computes with that layer's bits."""
-    leaders, known = dict[Operation, Operation](), size_only_operations(graph)
-    for op in (op for op in graph.operations.values() if op not in known):
-        if upstream := [op] if layers_of(op) else [leaders[own] for own in op.parents if own in leaders]:
-            leaders[op] = max(upstream)
-    return leaders
-
-
-def _operators_on(site: Operation) -> list[Operation]:
-    """Those that compute from the values on its grid."""
-    readers = (op for op in site.children if not op.quantizer)
-    return [own for op in readers for own in (_operators_on(op) if passes_scale(op) else [op])]
+        later = (op for op in site.downstream() if op in layers)
+        for op in readers_of(site, layers) or [_nearest_writer(site, layers) or next(later, next(iter(layers)))]:
+            found[op].append(site)
+    return found
 
 
 def quantized_layers(graph: Graph) -> dict[Operation, list[Layer]]:
-    """The user's own. A helper goes with the layer before it."""
+    """The user's. A helper goes with the layer before it."""
     found = defaultdict(list)
     for layer in all_layers(graph):
         if layer.weight_quantizer and not layer.is_helper:
@@ -64,7 +33,7 @@ def quantized_layers(graph: Graph) -> dict[Operation, list[Layer]]:
 
 def stored_quantizers(layers: Sequence[Layer]) -> set[nn.Module]:
     """Those of weights and biases."""
-    return {own for layer in layers for own in (layer.weight_quantizer, layer.bias_quantizer) if own}
+    return {stored for layer in layers for stored in (layer.weight_quantizer, layer.bias_quantizer) if stored}
 
 
 def input_sites(graph: Graph) -> list[Operation]:
@@ -82,7 +51,7 @@ def readers_of(site: Operation, layers: Mapping[Operation, list[Layer]]) -> list
     return found
 
 
-def nearest_writer(site: Operation, layers: Mapping[Operation, list[Layer]]) -> Operation | None:
+def _nearest_writer(site: Operation, layers: Mapping[Operation, list[Layer]]) -> Operation | None:
     """The latest layer upstream of `site`."""
     op: Operation | None = site
     while op and op not in layers:

@@ -60,7 +60,7 @@ class Planner:
         return {op: choice for op, choice in overridden.items() if not op._is_removed}
 
     def plan(self, graph: Graph, overridden: Schemes, why: Mapping[str, str] | None = None) -> Plan[Backend]:
-        """`why` explains, by the operation's name, the overrides to float that are not the user's."""
+        """`why` gives, by name, the reason for operations that are to compute in float, on quantized weights or not."""
         _check_float(graph)
         schemes, pinned = select_schemes(graph, self.backend, self.scheme, overridden, self.ends)
         _check_parameters(graph, schemes)
@@ -68,10 +68,10 @@ class Planner:
             pinned[layer.op.name] = "it lies outside the integer kernels"
             del schemes[layer]
         format = self.scheme.activations if self.integer_outputs else None
-        placer = Placer(graph, self.backend, self.scheme, schemes, overridden)
+        pinned |= {name: reason for name, reason in (why or {}).items() if name in graph.operations}
+        placer = Placer(graph, self.backend, self.scheme, schemes, overridden, pinned)
         layout = placer.run(format and dataclasses.replace(format, bits=max(8, format.bits)))
         pinned |= {op.name: SIZE_ONLY for op in placer.size_only if computes_floats(op)}
-        pinned = {name: (why or {}).get(name, reason) for name, reason in pinned.items()}
         choices = choose_kernels(graph, self.backend._quantized_kernels, layout, pinned, {})
         for op, output in layout.after.items():
             choices[op.name] = dataclasses.replace(choices[op.name], output=output)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import comparison, devices, distillation, generation, models, plot, pytorch, scaling, training
+from benchmarks import comparison, costs, devices, distillation, generation, models, plot, pytorch, scaling, training
 from benchmarks.workloads import WORKLOADS
 
 
@@ -37,6 +37,9 @@ def parser() -> argparse.ArgumentParser:
     add("--scheme", default="w8a8")
     add("--samples", type=int, default=16)
     command(devices.in_ncnn, needs_data=True)("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
+    add = command(costs.costs, needs_data=False)
+    add("target", choices=["onnxruntime", "openvino"])
+    add("cpu", help="its name, for the record")
     command(pytorch.tokens_in_pytorch, needs_data=False)
     command(generation.language_model, needs_data=True)("--effort", default="balanced")
     for task in (generation.translation, generation.transcription):

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 import fxq
-from fxq.errors import SpeedWarning
 from fxq.execution.gains import predicted_noise
 from fxq.execution.sample import feeds_from
-from tests.support import UNREFINED, images, mlp, noise, sqnr
+from tests.support import UNREFINED, mlp, noise, sqnr
 
 
 def ruined():
@@ -25,13 +24,13 @@ def ruined():
 def test_the_default_keeps_a_ruinous_layer_float_and_says_so():
     model, [unseen, *seen] = ruined()
     quantized = fxq.quantize(model, seen)
-    assert sqnr(model(unseen), quantized(unseen)) > 28 and re.search(r"sake of accuracy.*: 0\.", quantized.summary())
+    assert sqnr(model(unseen), quantized(unseen)) > 28 and re.search(r"for accuracy\): 0\n", quantized.summary())
 
 
 def test_it_leaves_alone_what_the_user_overrode():
     model, batches = ruined()
     with pytest.warns(fxq.AccuracyWarning):
-        assert "sake of accuracy" not in fxq.quantize(model, batches, overrides={"0": "w8a8"}).summary()
+        assert "for accuracy" not in fxq.quantize(model, batches, overrides={"0": "w8a8"}).summary()
 
 
 def test_the_advice_in_a_warning_gains_what_it_says():
@@ -75,14 +74,3 @@ def test_layers_are_ordered_by_the_users_metric():
         and worst.drop == pytest.approx(-metric(quantized), rel=0.3)
         and worst.drop > 5 * others[0].drop
     )
-
-
-def test_a_model_of_round_trips_warns_that_it_will_be_no_faster():
-    def network(activation):
-        layers = [layer for _ in range(3) for layer in (nn.Conv2d(8, 8, 1), activation())]
-        return nn.Sequential(nn.Conv2d(3, 8, 1), *layers).eval()
-
-    with pytest.warns(SpeedWarning, match="no faster"):
-        slow = fxq.quantize(network(nn.Softplus), images(1, size=128), **UNREFINED)
-    assert "Round trip to float for softplus, 2 x" in slow.summary()
-    assert "no faster" not in fxq.quantize(network(nn.ReLU), images(1, size=128), **UNREFINED).summary()

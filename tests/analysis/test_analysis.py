@@ -37,7 +37,8 @@ def test_a_sabotaged_layer_is_ranked_first_and_the_advice_helps(kind):
 def test_the_budget_raises_the_sabotaged_layer_alone(kind, path):
     model, batches = sabotaged(kind)
     quantized = fxq.quantize(model, batches, min_sqnr=27, **UNREFINED)
-    assert "Float (to meet the budget): 4\n" in quantized.summary()
+    raised = "Float (for accuracy): 4\n" if kind == "weights" else "Raised to w8 (for accuracy): 4\n"
+    assert raised in quantized.summary() and quantized.summary().count("for accuracy") == 1
     check_export(model, quantized, path, torch.cat(batches), least_db=26)
 
 

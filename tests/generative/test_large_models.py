@@ -71,7 +71,7 @@ def test_a_budget_keeps_the_layers_that_the_default_widened():
         {own.name for own in all_layers(one.graph) if not own.weight_quantizer or own.weight_quantizer.format.bits == 8}
         for one in (default, budgeted)
     )
-    assert "At 8 bits for the sake of accuracy" in default.summary() and before < after
+    assert "Raised to w8 (for accuracy)" in default.summary() and before < after
 
 
 @pytest.mark.exhaustive

@@ -16,6 +16,7 @@ from fxq.onnx.backend import OnnxBackend
 from fxq.onnx.kernels import described_kernels, layer_pattern
 from fxq.onnx.sessions import OptimizingSession, PlainSession
 from fxq.planning.backend import Schemes
+from fxq.planning.costs import Costs
 from fxq.planning.kernels import Kernel
 from fxq.planning.regions import integer_region, is_int8
 from fxq.rewrite.pattern import Rule
@@ -37,6 +38,7 @@ _PARTS = {"add", "mul", "sigmoid", "leaky_relu", "adaptive_avg_pool2d"}  # what 
 class OnnxRuntime(OnnxBackend):
     runs_in_onnxruntime = folds_casts = True
     barrier, _status = "Sum", "run on ONNX Runtime"
+    costs = Costs.measured(__package__)
 
     def built_in_kernels(self) -> list[Kernel]:
         described = described_kernels(self.target, _KERNEL_NAMES, has_float8=False)

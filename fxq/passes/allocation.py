@@ -1,0 +1,299 @@
+"""The one way to choose precision: order all upgrades by gain for cost, and take as many as the goal needs.
+
+Predictions give the order, and measurements on held-out samples tell where to stop. So a stricter goal takes all that
+a looser one does.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from fxq._support.distributed import gathered
+from fxq.calibration.reservoir import Sample
+from fxq.calibration.tails import Tails
+from fxq.errors import FxqError
+from fxq.execution.figures import OutputError, worst_of
+from fxq.execution.gains import predicted_noise
+from fxq.execution.meter import decibels
+from fxq.execution.reference import Reference
+from fxq.execution.sample import leading
+from fxq.ir.graph import Graph
+from fxq.ir.layers import all_layers
+from fxq.passes.bias_correction import BiasCorrection
+from fxq.passes.protocol import Samples, is_narrow, run_pass
+from fxq.passes.replanning import FOR_ACCURACY, FOR_SPEED, Assignment, Replanner
+from fxq.passes.trials import fitted, split
+from fxq.planning.costs import float_bytes, latency, planned_bytes, telling_shares
+from fxq.planning.overrides import Overrides
+from fxq.planning.planner import Planner
+from fxq.planning.schemes import widths
+from fxq.planning.upgrades import Upgrade, activation_upgrades, offers, upgrades, within
+
+FLOOR_DB, AMPLE_DB = 20.0, 25.0
+_MARGIN_DB = 1.0  # a search stops at the first figure that is high enough, which is often a lucky one
+# Shares of float's latency. Costs are off by about 15%, so integer activations must promise more than that.
+_CLEARLY_FASTER, _FASTER = 0.7, 0.85
+_LITTLE, _TELLING = 0.03, 0.1  # changes of the latency: one that hardly counts, and one that is surely real
+_LEAST_GAIN_DB = 0.5
+_MOST_GROWTH, _FEW_BYTES = 1 / 8, 1 << 16  # that the default may add: of the float model's size, or at least these
+_CORRECTING_SAMPLES = 32
+
+# Quantizes the float model afresh, with these schemes and the reasons for them.
+Restart = Callable[[Planner, Assignment, Mapping[str, str]], tuple[Graph, list[OutputError]]]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the user has asked for.
+
+    Attributes:
+        max_bytes: the most that the file may have.
+        chooses_scheme: whether they have left the scheme to fxq, which then goes by speed too.
+        headroom: whether new ranges may be widened for fresh data.
+    """
+
+    min_sqnr: float | None = None
+    metric: Callable[[nn.Module], float] | None = None
+    max_drop: float | None = None
+    max_bytes: float | None = None
+    chooses_scheme: bool = False
+    headroom: bool = True
+
+    @property
+    def is_budget(self) -> bool:
+        return self.min_sqnr is not None or self.metric is not None
+
+
+def fastest(
+    graph: Graph, planner: Planner, overrides: Overrides | None
+) -> tuple[Planner, Assignment, Mapping[str, str]]:
+    """By shapes alone: the scheme to start from, the operations that are faster without it, and their reasons."""
+    if not (shares := _shares(graph)):
+        return planner, {}, {}
+    replanner, now = Replanner(graph, planner, overrides, {}), latency(graph)
+    found = activation_upgrades(graph, {}, replanner.held, shares[0], for_speed=True)
+    savings = [upgrade for upgrade in found if upgrade.time < 0]
+    saved = -sum(upgrade.time for upgrade in savings)
+    savings, saved = (savings, saved) if saved > _TELLING * now else ([], 0.0)
+    if now - saved > _FASTER:
+        return _weights_alone(planner), {}, {}
+    return planner, replanner.assignment(savings), replanner.reasons(savings, FOR_SPEED)
+
+
+def allocate(
+    graph: Graph,
+    errors: list[OutputError],
+    sample: Sample,
+    planner: Planner,
+    overrides: Overrides | None,
+    goal: Goal,
+    earlier: Assignment,
+    restart: Restart | None,
+) -> tuple[Graph, list[OutputError]]:
+    """From a refined graph and its errors, one that meets the goal. `earlier` are the schemes that it was placed with.
+
+    Raises:
+        FxqError: if a budget cannot be met.
+    """
+    search = _Search(graph, errors, sample, planner, overrides, goal, earlier)
+    count = search.count()
+    if restart and search.is_for_speed and search.outcome(count).latency > _FASTER:
+        planner = _weights_alone(planner)
+        return allocate(*restart(planner, {}, {}), sample, planner, overrides, goal, {}, None)
+    # What a rewrite split up to stay on integers is slower in float than the whole was.
+    if restart and count and search.strands_helpers(count):
+        taken = search.upgrades[:count]
+        schemes = {**earlier, **search.replanner.assignment(taken)}
+        graph, errors = restart(planner, schemes, search.replanner.reasons(taken, FOR_ACCURACY))
+        graph._notes += search.replanner.notes(taken)
+        return allocate(graph, errors, sample, planner, overrides, goal, schemes, None)
+    return search.finished(count)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    graph: Graph
+    errors: list[OutputError]
+    drop: float = 0.0
+    latency: float = 0.0
+
+    @property
+    def sqnr(self) -> float:
+        return min(error.worst_db for error in self.errors)
+
+
+class _Search:
+    """Over the prefixes of one list of upgrades, each known by its length."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        errors: list[OutputError],
+        sample: Sample,
+        planner: Planner,
+        overrides: Overrides | None,
+        goal: Goal,
+        earlier: Assignment,
+    ) -> None:
+        self._graph, self._errors, self._goal, self._planner = graph, errors, goal, planner
+        self._overrides, self._earlier = overrides, earlier
+        self._sample, self._held_out = split(graph, sample)
+        self.is_for_speed = goal.chooses_scheme and bool(_shares(graph)) and planner.scheme.activations is not None
+        self.outcome = functools.cache(self._measured)
+
+    def count(self) -> int:
+        """How many upgrades to take."""
+        goal = self._goal
+        if goal.is_budget:
+            return self._meeting_budget()
+        if min(widths(self._planner.scheme)) < 8 or is_narrow(
+            self._graph.modules()
+        ):  # the user has asked for the error
+            return 0
+        is_at_float_speed = goal.chooses_scheme and self._planner.scheme.activations is None
+        count = self._reaching(AMPLE_DB if is_at_float_speed else FLOOR_DB, self._cheap_count())
+        return self._reaching(AMPLE_DB, count) if _CLEARLY_FASTER < self.outcome(count).latency <= _FASTER else count
+
+    def finished(self, count: int) -> tuple[Graph, list[OutputError]]:
+        """Later biases may still make up for the errors of the layers that were raised, so they are corrected again."""
+        best, feeds = self.outcome(count), leading(fitted(self._sample, self._held_out), _CORRECTING_SAMPLES)
+        biases = (layer.bias_quantizer for layer in all_layers(best.graph))
+        if count and feeds and not self._goal.metric and any(bias.correction.any() for bias in biases if bias):
+            run_pass(BiasCorrection(), corrected := best.graph._fork(), Samples(feeds))
+            tails, reference = self._judges
+            best = max(best, _Outcome(corrected, tails.errors(corrected, reference)), key=lambda outcome: outcome.sqnr)
+        if count:
+            notes = self.replanner.notes(self.upgrades[:count])
+            best.graph._notes += [*notes, f"Before any layer was raised: {self._describe(0)}"]
+        return best.graph, best.errors
+
+    def strands_helpers(self, count: int) -> bool:
+        return any(self._graph.operations[name]._is_helper for name in self.replanner.assignment(self.upgrades[:count]))
+
+    @functools.cached_property
+    def replanner(self) -> Replanner:
+        return Replanner(self._graph, self._planner, self._overrides, self._earlier)
+
+    @functools.cached_property
+    def upgrades(self) -> list[Upgrade]:
+        """Those that the size allows."""
+        graph, goal, share = self._graph, self._goal, next(iter(_shares(self._graph)), 1.0)
+        room = math.inf if goal.is_budget else max(_MOST_GROWTH * float_bytes(graph), _FEW_BYTES)
+        room = room if goal.max_bytes is None else goal.max_bytes - planned_bytes(graph)
+        ranked = upgrades(graph, self._noise, self.replanner.held, share, for_speed=self.is_for_speed)
+        return self.replanner.runnable(within(room, ranked))
+
+    def _meeting_budget(self) -> int:
+        goal = self._goal
+
+        def meets(outcome: _Outcome) -> bool:
+            return (goal.min_sqnr is None or outcome.sqnr >= goal.min_sqnr) and outcome.drop <= (goal.max_drop or 0)
+
+        if (count := self._fewest(meets, 0, goal.min_sqnr)) is not None:
+            return count
+        most = len(self.upgrades)
+        reached = f"the best was {self._describe(most)}, from" if most else "no layer can be raised from"
+        limits = "drop the overrides, " * bool(self._overrides) + "allow a larger size, " * (goal.max_bytes is not None)
+        raise FxqError(
+            f"The budget cannot be met: {reached} {self._describe(0)}. The worst is "
+            f"{worst_of(self.outcome(most).errors)}. Loosen the budget, name the outputs that count, {limits}or train "
+            "with prepare_qat."
+        )
+
+    def _reaching(self, floor: float, start: int) -> int:
+        """Where the floor is out of reach, as many as clearly help."""
+
+        def above(level: float) -> Callable[[_Outcome], bool]:
+            return lambda outcome: outcome.sqnr >= level and not any(error.is_far for error in outcome.errors)
+
+        if above(floor + _MARGIN_DB * bool(start))(self.outcome(start)):
+            return start
+        if (count := self._fewest(above(floor + _MARGIN_DB), start, floor + _MARGIN_DB)) is not None:
+            return count
+        level = min(floor, self.outcome(len(self.upgrades)).sqnr - _MARGIN_DB)
+        return self._fewest(lambda outcome: outcome.sqnr >= level, start, level) or start
+
+    def _cheap_count(self) -> int:
+        """The upgrades toward an ample figure that cost little speed."""
+        if not self.is_for_speed or (start := self.outcome(0)).sqnr >= AMPLE_DB:
+            return 0
+        whole = float_bytes(self._graph)
+        costs = itertools.accumulate(max(0.0, upgrade.time) + upgrade.size / whole for upgrade in self.upgrades)
+        affordable = sum(cost <= _LITTLE * start.latency for cost in costs)
+        count = min(affordable, self._predicted_count(0, AMPLE_DB + _MARGIN_DB))
+        if decibels(self._left[count] / (self._left[0] or 1.0)) < _LEAST_GAIN_DB:
+            return 0
+        return count if self.outcome(count).sqnr >= start.sqnr + _LEAST_GAIN_DB else 0
+
+    def _fewest(self, meets: Callable[[_Outcome], bool], start: int, sqnr: float | None) -> int | None:
+        """A bisection that cuts where the predicted noise points. None if all upgrades together fall short."""
+        if meets(self.outcome(start)):
+            return start
+        low, high = start, len(self.upgrades) + 1
+        while high - low > 1:
+            aim = self.outcome(low).sqnr + 3 if sqnr is None else sqnr
+            least = math.ceil((high - low) / 16)
+            count = min(max(self._predicted_count(low, aim), low + least), high - max(least, (high - low) // 4))
+            low, high = (low, count) if meets(self.outcome(count)) else (count, high)
+        return high if high <= len(self.upgrades) else None
+
+    def _predicted_count(self, known: int, sqnr: float) -> int:
+        """For that figure, from the one that was measured with `known` upgrades."""
+        allowed = self._left[known] * 10 ** ((self.outcome(known).sqnr - sqnr) / 10)
+        return next((count for count, left in enumerate(self._left) if left <= allowed), len(self.upgrades))
+
+    @functools.cached_property
+    def _noise(self) -> Mapping[nn.Module, float]:
+        return predicted_noise(self._graph, self._sample.typical)
+
+    @functools.cached_property
+    def _left(self) -> list[float]:
+        """The predicted noise after each number of upgrades."""
+        removed = itertools.accumulate((upgrade.noise for upgrade in self.upgrades), initial=0.0)
+        return [max(0.0, sum(self._noise.values()) - gone) for gone in removed]
+
+    @functools.cached_property
+    def _judges(self) -> tuple[Tails, Reference]:
+        return Tails(self._graph, self._sample), Reference(self._graph, self._sample.survey(self._held_out))
+
+    def _measured(self, count: int) -> _Outcome:
+        graph, errors = self._graph, self._errors
+        if count:
+            graph, (tails, reference) = (
+                self.replanner.replanned(self.upgrades[:count], self._sample.feeds),
+                self._judges,
+            )
+            errors = tails.errors(graph, reference)
+            errors = tails.make_headroom(graph, reference, errors) if self._goal.headroom else errors
+        drop = self._float_score - self._score(graph) if self._goal.metric else 0.0
+        return _Outcome(graph, errors, drop, latency(graph) if self.is_for_speed else 0.0)
+
+    @functools.cached_property
+    def _float_score(self) -> float:
+        return self._score(self.replanner.in_float)
+
+    def _score(self, graph: Graph) -> float:
+        assert self._goal.metric is not None
+        scores = gathered(float(self._goal.metric(graph)))
+        if not all(map(math.isfinite, scores)):
+            raise FxqError(f"The metric returned {scores[0]}. Make it return a finite score, where higher is better.")
+        return sum(scores) / len(scores)
+
+    def _describe(self, count: int) -> str:
+        outcome = self.outcome(count)
+        return f"{outcome.sqnr:.1f} dB" + (f" and a drop of {outcome.drop:.4g}" if self._goal.metric else "")
+
+
+def _shares(graph: Graph) -> Sequence[float]:
+    """The batch sizes at which speed counts, if there is a scheme to fall back on."""
+    assert graph.plan is not None
+    return telling_shares(graph) if offers(graph.plan.backend, "w8") and not graph._has_integer_outputs else ()
+
+
+def _weights_alone(planner: Planner) -> Planner:
+    return dataclasses.replace(planner, scheme=planner.backend._scheme("w8"))
