@@ -14,7 +14,7 @@ from fxq.api.targets import DEFAULT_TARGET, TargetLike, backend_for
 from fxq.calibration.calibrator import calibrate
 from fxq.calibration.reservoir import Reservoir
 from fxq.execution.executor import Executor
-from fxq.execution.sample import feeds_from
+from fxq.execution.sample import batches_from
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.passes.adaround import DEFAULT_STEPS, AdaRound
@@ -81,8 +81,8 @@ def _run(work: Pass, graph: Graph, batches: Iterable[Any]) -> bool:
     if isinstance(batches, Samples):
         return run_pass(work, graph, batches)
     reservoir, executor, observers = Reservoir(), Executor(graph), work._calibration_observers(graph)
-    for feed in feeds_from(graph, batches):
-        reservoir.add(graph, feed)
+    for batch in batches_from(graph, batches):
+        reservoir.add(graph, batch)
         if observers:  # ranges must see every batch
-            executor(feed, observers)
+            executor(batch, observers)
     return run_pass(work, graph, Samples(reservoir.sample(graph).typical))

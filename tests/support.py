@@ -43,8 +43,8 @@ def session(path, *, optimize=True, optimized_path=None):
 def run(path, *inputs, optimize=True):
     """The file's outputs in ONNX Runtime."""
     opened = session(path, optimize=optimize)
-    feed = {described.name: t.numpy() for described, t in zip(opened.get_inputs(), tree_leaves(inputs), strict=True)}
-    return [torch.from_numpy(output) for output in opened.run(None, feed)]
+    batch = {described.name: t.numpy() for described, t in zip(opened.get_inputs(), tree_leaves(inputs), strict=True)}
+    return [torch.from_numpy(output) for output in opened.run(None, batch)]
 
 
 def outputs(call, batches):

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fxq.errors import some
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed
 from fxq.execution.meter import decibels
 from fxq.execution.reference import Reference
 from fxq.ir.graph import Graph
 from fxq.numerics.quantizers import Quantizer
 from fxq.planning.costs import latency, planned_bytes, telling_shares
-from fxq.planning.ownership import input_sites, quantized_layers, readers_of, stored_quantizers
+from fxq.planning.ownership import input_quantizer_nodes, quantized_layers, readers_of, stored_quantizers
 from fxq.planning.upgrades import Noise, Upgrade, upgrades
 
 _WORTHWHILE_DB, _LEAST_GAIN_DB = 3.0, 1.0
@@ -66,7 +66,7 @@ def curve(graph: Graph, noise: Noise, sqnr: float) -> list[Point]:
     return points
 
 
-def measured_advice(graph: Graph, feeds: Sequence[Feed], noise: Noise) -> Advice | None:
+def measured_advice(graph: Graph, batches: Sequence[Batch], noise: Noise) -> Advice | None:
     """What it gains to keep float the layers of the first upgrades. None if there is nothing to try."""
     assert graph.plan is not None
     layers, ranked = quantized_layers(graph), next_upgrades(graph, noise)
@@ -78,16 +78,19 @@ def measured_advice(graph: Graph, feeds: Sequence[Feed], noise: Noise) -> Advice
     if not graph.plan.backend._has_float or not 0 < len(raised) < len(layers):
         return None
     gone = {quantizer for op in raised for quantizer in stored_quantizers(layers[op])}
-    for site in input_sites(graph):
-        writer = site.inputs[0].producer
+    for node in input_quantizer_nodes(graph):
+        writer = node.inputs[0].producer
         ends = {
-            *readers_of(site, layers),
+            *readers_of(node, layers),
             *(op for op in layers if writer and op.name in writer._choice.operations and op._choice.requantizes),
         }
-        gone |= {site._operator} if ends and ends <= raised else set()
-    acting, reference = {module for module in graph.modules() if isinstance(module, Quantizer)}, Reference(graph, feeds)
+        gone |= {node._operator} if ends and ends <= raised else set()
+    acting, reference = (
+        {module for module in graph.modules() if isinstance(module, Quantizer)},
+        Reference(graph, batches),
+    )
     before, after = (
-        min(error.worst_db for error in reference.errors(Executor(graph, quantized=quantizers).run(feeds)))
+        min(error.worst_db for error in reference.errors(Executor(graph, quantized=quantizers).run(batches)))
         for quantizers in (acting, acting - gone)
     )
     return Advice(dict.fromkeys(modules, "float"), after - before)

@@ -11,9 +11,9 @@ from torch import nn
 from fxq.capture.tracing import capture, unwrapped
 from fxq.capture.trial import Trial, device_of
 from fxq.errors import FxqError, warn
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.comparing import compare
 from fxq.execution.executor import Executor, watching_randomness
-from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError
 from fxq.execution.sample import pieces
 from fxq.ir.graph import Graph
@@ -25,15 +25,15 @@ _SAME_DB, _SAME_IN_16_BITS_DB = 35.0, 15.0
 _REPEATED_DB = 60.0
 
 
-def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[OutputError]:
+def check_capture(model: object, graph: Graph, sample: Sequence[Batch]) -> list[OutputError]:
     """Refuse a model that keeps state or changes when traced. Returns the error that rounding adds, if much."""
     if not isinstance(model, nn.Module) or isinstance(model, Graph):
         return []
     model, pair = unwrapped(model), next(pieces(graph, sample[0], 2))
     other = next(pieces(graph, sample[-1], 1))
-    feeds = [pair, other] if samples_in(other) == 1 or len(sample) > 1 else [pair]
+    batches = [pair, other] if samples_in(other) == 1 or len(sample) > 1 else [pair]
     with watching_randomness(device_of(model)) as was_random:
-        first, again, *rest = _results(model, graph, [pair, *feeds])
+        first, again, *rest = _results(model, graph, [pair, *batches])
         if was_random() or first is None:
             return []
     if again is None or compare(graph, lambda _: again, [pair], [first]).agreement < _REPEATED_DB:
@@ -43,7 +43,7 @@ def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[O
         )
     is_short = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
     least, executor = _SAME_IN_16_BITS_DB if is_short else _SAME_DB, Executor(graph)
-    found = [_agreement(graph, executor, *each) for each in zip(feeds, [first, *rest], strict=True)]
+    found = [_agreement(graph, executor, *each) for each in zip(batches, [first, *rest], strict=True)]
     if found[0] >= least > found[-1] and samples_in(other) < samples_in(pair):
         twice = next(pieces(graph, sample[-1], 2))
         if (both := _agreement(graph, executor, twice, _results(model, graph, [twice])[0])) >= least:
@@ -52,7 +52,7 @@ def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[O
         found.append(both)
     if (worst := min(found)) >= least:
         return []
-    if not is_short and _differs_when_traced(model, graph, feeds):
+    if not is_short and _differs_when_traced(model, graph, batches):
         raise FxqError(
             f"{graph.name} computes something else under torch.export than when it is called: the two agree to "
             f"{worst:.1f} dB. Make both paths agree, or use submodules=. If you want the exported path, pass the "
@@ -63,28 +63,28 @@ def check_capture(model: object, graph: Graph, sample: Sequence[Feed]) -> list[O
     return [OutputError(AGAINST_THE_MODEL, worst)]
 
 
-def _agreement(graph: Graph, executor: Executor, feed: Feed, result: list[Any] | None) -> float:
+def _agreement(graph: Graph, executor: Executor, batch: Batch, result: list[Any] | None) -> float:
     """With the model's `result`, if it has one."""
     if result is None:
         return math.inf
-    return compare(graph, lambda inputs: executor(Feed(tuple(inputs))), [feed], [result]).agreement
+    return compare(graph, lambda inputs: executor(Batch(tuple(inputs))), [batch], [result]).agreement
 
 
-def _differs_when_traced(model: nn.Module, graph: Graph, feeds: Sequence[Feed]) -> bool:
+def _differs_when_traced(model: nn.Module, graph: Graph, batches: Sequence[Batch]) -> bool:
     """A fresh capture runs the model's very operators, with nothing folded, so rounding cannot tell the two apart."""
-    for feed, result in zip(feeds, _results(model, graph, feeds), strict=True):
-        arguments = graph._signature.arguments.build(iter(feed.inputs))
+    for batch, result in zip(batches, _results(model, graph, batches), strict=True):
+        arguments = graph._signature.arguments.build(iter(batch.inputs))
         fresh = capture(model, arguments, {described.name: [] for described in graph._signature.inputs}, {})
-        if _agreement(graph, Executor(fresh.to(graph.device)), feed, result) < _SAME_DB:
+        if _agreement(graph, Executor(fresh.to(graph.device)), batch, result) < _SAME_DB:
             return True
     return False
 
 
-def _results(model: nn.Module, graph: Graph, feeds: Sequence[Feed]) -> list[list[Any] | None]:
+def _results(model: nn.Module, graph: Graph, batches: Sequence[Batch]) -> list[list[Any] | None]:
     """Of calls in a row. None where a call fails."""
     signature, trial, results = graph._signature, Trial(model), list[list[Any] | None]()
-    for feed in feeds:
-        args, kwargs = signature.parameters.unbind(signature.arguments.build(iter(feed.inputs)))
+    for batch in batches:
+        args, kwargs = signature.parameters.unbind(signature.arguments.build(iter(batch.inputs)))
         try:
             leaves = signature.result.flatten(trial(*args, **kwargs), "")
         except torch.OutOfMemoryError:

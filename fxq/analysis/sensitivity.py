@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from fxq._support.progress import track
-from fxq.execution.feeds import Feed
+from fxq.execution.batches import Batch
 from fxq.execution.frontier import Frontier
 from fxq.execution.meter import Error
 from fxq.execution.reference import Reference
@@ -15,9 +15,9 @@ from fxq.ir.graph import Graph
 K = TypeVar("K", bound=Hashable)
 
 
-def errors_alone(graph: Graph, feeds: Sequence[Feed], groups: Mapping[K, set[nn.Module]]) -> dict[K, Error]:
+def errors_alone(graph: Graph, batches: Sequence[Batch], groups: Mapping[K, set[nn.Module]]) -> dict[K, Error]:
     """For each group of quantizers. What lies before a group is computed once for all."""
-    reference, frontier = Reference(graph, feeds), Frontier(graph, feeds)
+    reference, frontier = Reference(graph, batches), Frontier(graph, batches)
     steps = frontier.executor.steps
     first_step: dict[object, int] = {op.quantizer: index for index, op in reversed(list(enumerate(steps)))}
     starts = {key: min(map(first_step.__getitem__, group), default=0) for key, group in groups.items()}

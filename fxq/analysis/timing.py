@@ -11,8 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fxq.execution.artifacts import Artifact
+from fxq.execution.batches import Batch
 from fxq.execution.comparing import Run
-from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
 from fxq.planning.backend import Backend
 from fxq.planning.insertion import without_quantizers
@@ -26,7 +26,7 @@ class Timing(NamedTuple):
     float_megabytes: float
 
 
-def beside_float(artifact: Artifact, feed: Feed) -> Timing:
+def beside_float(artifact: Artifact, batch: Batch) -> Timing:
     """What cannot be timed is left out."""
     session, in_float = artifact.session, weight_megabytes(artifact.graph)
     if not session.has_real_speed:
@@ -37,9 +37,9 @@ def beside_float(artifact: Artifact, feed: Feed) -> Timing:
             if artifact.path.is_dir():
                 path.mkdir()
             artifact.backend.write(float_graph(artifact.graph, artifact.backend), path, **artifact.float_options)
-            quantized, plain = latencies([session, artifact.open(path)], feed.inputs)
+            quantized, plain = latencies([session, artifact.open(path)], batch.inputs)
             return Timing(quantized, plain, megabytes(path))
-    return Timing(latencies([session], feed.inputs)[0], None, in_float)
+    return Timing(latencies([session], batch.inputs)[0], None, in_float)
 
 
 def float_graph(graph: Graph, backend: Backend) -> Graph:

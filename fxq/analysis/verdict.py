@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fxq.analysis.advice import measured_advice
-from fxq.calibration.calibrator import activation_sites
+from fxq.calibration.calibrator import activation_quantizer_nodes
 from fxq.calibration.reservoir import Sample
 from fxq.errors import SpeedWarning, warn
-from fxq.execution.feeds import Feed, samples_in
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.gains import predicted_noise
 from fxq.execution.padding import may_be_mask
 from fxq.ir.graph import Graph
 from fxq.planning.costs import latency, telling_shares
-from fxq.planning.ownership import quantized_layers, sites_by_layer, stored_quantizers
+from fxq.planning.ownership import quantized_layers, quantizer_nodes_by_layer, stored_quantizers
 
 _ADVISING_SAMPLES = 16
 _MORE_EFFORT = {"fast": "effort='balanced', ", "balanced": "effort='best', "}
@@ -24,8 +24,8 @@ def warn_if_inaccurate(graph: Graph, sample: Sample, errors: Sequence[OutputErro
         return
     noise, shares = predicted_noise(graph, sample.typical), defaultdict[str, float](float)
     layers = quantized_layers(graph)
-    for op, sites in sites_by_layer(graph).items():
-        quantizers = stored_quantizers(layers[op]) | {site._operator for site in sites}
+    for op, nodes in quantizer_nodes_by_layer(graph).items():
+        quantizers = stored_quantizers(layers[op]) | {node._operator for node in nodes}
         shares[op.module or op.name] += sum(noise[quantizer] for quantizer in quantizers) / (sum(noise.values()) or 1)
     names = sorted(shares, key=shares.__getitem__, reverse=True)[:3]
     worst = ", ".join(f"{name} ({shares[name]:.0%})" for name in names if shares[name] >= 0.01)
@@ -43,7 +43,7 @@ def warn_if_inaccurate(graph: Graph, sample: Sample, errors: Sequence[OutputErro
 
 def warn_if_slower(graph: Graph) -> None:
     """For a scheme that the user has named, and a runtime whose costs are known."""
-    if activation_sites(graph) and telling_shares(graph) and latency(graph) >= 1:
+    if activation_quantizer_nodes(graph) and telling_shares(graph) and latency(graph) >= 1:
         warn(
             "By its expected cost, this model will be no faster than in float. Measure it with fxq.verify, or leave "
             "out scheme=, so that fxq chooses one.",
@@ -51,10 +51,10 @@ def warn_if_slower(graph: Graph) -> None:
         )
 
 
-def warn_if_constant(graph: Graph, sample: list[Feed]) -> None:
+def warn_if_constant(graph: Graph, sample: list[Batch]) -> None:
     """Ranges from such data fit nothing else, and the error measured on it says nothing."""
     constant, floats = [], []
-    for name, tensors in zip(graph.inputs, zip(*(feed.inputs for feed in sample), strict=True), strict=True):
+    for name, tensors in zip(graph.inputs, zip(*(batch.inputs for batch in sample), strict=True), strict=True):
         if "mask" in name.lower() or not all(tensor.numel() for tensor in tensors) or may_be_mask(name, tensors[0]):
             continue
         first = tensors[0][:1] if tensors[0].dim() else tensors[0]

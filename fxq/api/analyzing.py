@@ -22,20 +22,20 @@ from fxq.calibration.calibrator import Calibrator
 from fxq.calibration.reservoir import Reservoir
 from fxq.capture.batches import Select
 from fxq.errors import FxqError
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.figures import OutputError
 from fxq.execution.gains import predicted_noise
 from fxq.execution.meter import Error, ErrorMeter, compared, thinned
 from fxq.execution.reference import Reference
-from fxq.execution.sample import feeds_from
+from fxq.execution.sample import batches_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
-from fxq.ir.views import Operation, site_of
-from fxq.numerics.quantizers import GridQuantizer, WeightQuantizer
+from fxq.ir.views import Operation, quantizer_node_of
+from fxq.numerics.quantizers import StaticQuantizer, WeightQuantizer
 from fxq.planning.ownership import (
     quantized_layers,
-    sites_by_layer,
+    quantizer_nodes_by_layer,
     stored_quantizers,
 )
 
@@ -72,18 +72,18 @@ def analyze(
         FxqError: if `quantized` is not a quantized model, or a batch does not fit it.
     """
     graph = graph_of(quantized)
-    feeds = surveyed(graph, batches, samples, inputs)
+    bound_batches = surveyed(graph, batches, samples, inputs)
     layers = quantized_layers(graph)
-    sites = sites_by_layer(graph)
+    nodes = quantizer_nodes_by_layer(graph)
     with showing_progress(progress):
-        stored, of_weights = _stored_errors(graph, feeds, layers)
-        groups = {op: stored[op] | {site._operator for site in sites[op]} for op in layers}
-        alone = of_weights | errors_alone(graph, feeds, {op: groups[op] for op in layers if sites[op]})
+        stored, of_weights = _stored_errors(graph, bound_batches, layers)
+        groups = {op: stored[op] | {node._operator for node in nodes[op]} for op in layers}
+        alone = of_weights | errors_alone(graph, bound_batches, {op: groups[op] for op in layers if nodes[op]})
         drops = _metric_drops(graph, groups, metric) if metric else {}
-    advice = measured_advice(graph, feeds, noise := predicted_noise(graph, feeds))
+    advice = measured_advice(graph, bound_batches, noise := predicted_noise(graph, bound_batches))
     advice = advice if advice and advice.helps else None
-    total, accumulated, values = _trace(graph, feeds, layers)
-    errors = [*Reference(graph, feeds).measure(graph).errors(), *of_capture(quantized)]
+    total, accumulated, values = _trace(graph, bound_batches, layers)
+    errors = [*Reference(graph, bound_batches).measure(graph).errors(), *of_capture(quantized)]
     reports = [
         LayerReport(
             name=name,
@@ -132,24 +132,24 @@ def of_capture(quantized: QuantizedModel) -> list[OutputError]:
     return [error for error in quantized.output_errors if error.name == AGAINST_THE_MODEL]
 
 
-def surveyed(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:
-    """Feeds that stand for the batches: so many typical samples, and the loudest and the quietest."""
+def surveyed(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Batch]:
+    """Batches that stand for the batches: so many typical samples, and the loudest and the quietest."""
     if type(samples) is not int or samples < 1:
         raise FxqError(f"samples must be a positive integer, not {samples!r}.")
     calibrator, reservoir = Calibrator(graph, "minmax"), Reservoir(fewest=samples, piece=min(8, samples))
     unread = math.inf if isinstance(batches, Sequence) else max(samples, _MOST_READ)
-    for feed in feeds_from(graph, batches, inputs):
-        for described, tensor in zip(graph._signature.inputs, feed.inputs, strict=True):
+    for batch in batches_from(graph, batches, inputs):
+        for described, tensor in zip(graph._signature.inputs, batch.inputs, strict=True):
             if tensor.isnan().any():
                 raise FxqError(f"There is NaN in the input {described.name!r}. Repair or drop that batch.")
-        reservoir.add(graph, feed, calibrator.observe(feed))
-        if (unread := unread - samples_in(feed)) <= 0:
+        reservoir.add(graph, batch, calibrator.observe(batch))
+        if (unread := unread - samples_in(batch)) <= 0:
             break
     return reservoir.sample(graph).survey(samples)
 
 
 def _stored_errors(
-    graph: Graph, feeds: list[Feed], layers: Mapping[Operation, list[Layer]]
+    graph: Graph, batches: list[Batch], layers: Mapping[Operation, list[Layer]]
 ) -> tuple[dict[Operation, set[nn.Module]], dict[Operation, Error]]:
     """The quantizers of each layer's stored tensors that it answers for, and the error that they cause.
 
@@ -161,7 +161,7 @@ def _stored_errors(
             one.bias_quantizer for one in group if one.bias_quantizer and one.bias_quantizer.correction.any()
         }:
             groups[op, False] = groups[op, True] - biases
-    errors = errors_alone(graph, feeds, groups)
+    errors = errors_alone(graph, batches, groups)
     best = {
         op: max((key for key in ((op, True), (op, False)) if key in errors), key=lambda key: errors[key].sqnr)
         for op in layers
@@ -174,8 +174,8 @@ def _metric_drops(
 ) -> dict[Operation, float]:
     def score(acting: set[nn.Module]) -> float:
         fork = graph._fork()
-        for site in (op for op in graph.operations.values() if op.quantizer and op.quantizer not in acting):
-            fork.remove(fork.operations[site.name])
+        for node in (op for op in graph.operations.values() if op.quantizer and op.quantizer not in acting):
+            fork.remove(fork.operations[node.name])
         with torch.no_grad():
             return float(metric(fork))
 
@@ -184,35 +184,35 @@ def _metric_drops(
 
 
 def _trace(
-    graph: Graph, feeds: list[Feed], layers: Mapping[Operation, list[Layer]]
+    graph: Graph, batches: list[Batch], layers: Mapping[Operation, list[Layer]]
 ) -> tuple[Error, dict[Operation, Error], dict[Operation, list[Tensor]]]:
     """The error at the outputs and after each layer, and a sample of each layer's float input with its extremes."""
     seen: dict[Operation, list[Tensor]] = defaultdict(list)
     total, meters = ErrorMeter(), {op: ErrorMeter() for op in layers}
     values: dict[Operation, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    sites = {op: site for op, group in layers.items() if (site := site_of(group[0].input))}
+    nodes = {op: node for op, group in layers.items() if (node := quantizer_node_of(group[0].input))}
 
-    def observe_output(op: Operation, result: Tensor, feed: Feed) -> None:
-        seen[op].append(thinned(result, feed, _MOST_KEPT * samples_in(feed)))
+    def observe_output(op: Operation, result: Tensor, batch: Batch) -> None:
+        seen[op].append(thinned(result, batch, _MOST_KEPT * samples_in(batch)))
 
-    def observe_input(site: Operation, tensor: Tensor, feed: Feed) -> None:
-        if (rows := feed.rows(tensor)).numel():
-            values[site].append(
-                (thinned(rows, Feed(()), _MOST_KEPT * samples_in(feed)).float(), torch.stack(rows.aminmax()))
+    def observe_input(node: Operation, tensor: Tensor, batch: Batch) -> None:
+        if (rows := batch.rows(tensor)).numel():
+            values[node].append(
+                (thinned(rows, Batch(()), _MOST_KEPT * samples_in(batch)).float(), torch.stack(rows.aminmax()))
             )
 
     of_outputs = {op.output: functools.partial(observe_output, op) for op in layers}
-    of_inputs = {site.output: functools.partial(observe_input, site) for site in sites.values()}
+    of_inputs = {node.output: functools.partial(observe_input, node) for node in nodes.values()}
     runs = (
-        Executor(graph).run(feeds, {**of_outputs, **of_inputs}),
-        Executor(graph, quantized=True).run(feeds, of_outputs),
+        Executor(graph).run(batches, {**of_outputs, **of_inputs}),
+        Executor(graph, quantized=True).run(batches, of_outputs),
     )
-    for wanted, actual, feed in zip(*runs, feeds, strict=True):
-        total.add(compared(graph, wanted, feed), compared(graph, actual, feed), weight=feed.weight)
+    for wanted, actual, batch in zip(*runs, batches, strict=True):
+        total.add(compared(graph, wanted, batch), compared(graph, actual, batch), weight=batch.weight)
         for op, meter in meters.items():
             in_float, quantized = seen.pop(op)
-            meter.add([in_float], [quantized], weight=feed.weight)
-    inputs = {op: list(map(torch.cat, zip(*values[site], strict=True))) for op, site in sites.items() if values[site]}
+            meter.add([in_float], [quantized], weight=batch.weight)
+    inputs = {op: list(map(torch.cat, zip(*values[node], strict=True))) for op, node in nodes.items() if values[node]}
     return total.error(), {op: meter.error() for op, meter in meters.items()}, inputs
 
 
@@ -222,10 +222,12 @@ def _histogram(values: Tensor, quantizer: nn.Module | None, extremes: Tensor | N
     low, high = (float(end) for end in (values if extremes is None else extremes).aminmax())
     counts = values.float().cpu().histc(_BINS, low, high).long().tolist()
     counts[0], counts[-1] = max(1, counts[0]), max(1, counts[-1])
-    if not isinstance(quantizer, GridQuantizer):
+    if not isinstance(quantizer, StaticQuantizer):
         return Histogram(low, high, counts, (low, high), 0.0, f"dynamic {getattr(quantizer, 'format', '')}")
     scale, zero_point = (
-        quantizer.grid() if isinstance(quantizer, WeightQuantizer) else (quantizer.scale, quantizer.zero_point)
+        quantizer.broadcast_scales()
+        if isinstance(quantizer, WeightQuantizer)
+        else (quantizer.scale, quantizer.zero_point)
     )
     first, last = ((end - zero_point) * scale for end in (quantizer.format.lowest, quantizer.format.highest))
     values = values.to(scale.device)

@@ -19,7 +19,7 @@ from fxq.capture.ends import BOTH_ENDS
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.plan import Plan
-from fxq.ir.views import site_of
+from fxq.ir.views import quantizer_node_of
 from fxq.onnx.backend import OnnxBackend
 from fxq.planning.overrides import Overrides, resolve_overrides
 from fxq.planning.planner import Planner
@@ -103,8 +103,8 @@ def _input_bits(calibrated: Graph, fresh: QuantizerSet, saved: State) -> dict[st
         for name, quantizer in fresh.named_children()
         if isinstance(quantizer, TrainableActivation) and f"{name}.base" in saved
     }
-    sites = {layer.op.name: site_of(layer.input) for layer in all_layers(calibrated)}
-    return {name: by_quantizer.get(fresh.at[site.name], 0) for name, site in sites.items() if site}
+    nodes = {layer.op.name: quantizer_node_of(layer.input) for layer in all_layers(calibrated)}
+    return {name: by_quantizer.get(fresh.at[node.name], 0) for name, node in nodes.items() if node}
 
 
 def _raised(backend: OnnxBackend, asked: Scheme, planned: Scheme, weights: float, inputs: float) -> Scheme | None:

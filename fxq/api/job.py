@@ -64,16 +64,16 @@ class Job:
         if self._goal.max_bytes is not None:
             check_size(graph, self._goal.max_bytes)
         graph._sample = [tensor.to("cpu", copy=True) for tensor in next(pieces(graph, sample.typical[0], 2)).inputs]
-        graph._extremes = [feed.to(torch.device("cpu")).inputs for feed in sample.extremes]
+        graph._extremes = [batch.to(torch.device("cpu")).inputs for batch in sample.extremes]
         return graph, errors
 
     def _allocated(self, graph: Graph, errors: list[OutputError], sample: Sample) -> tuple[Graph, list[OutputError]]:
         def restart(planner: Planner, schemes: Assignment, why: Mapping[str, str]) -> tuple[Graph, list[OutputError]]:
             fresh = self._placed(planner, schemes, why)
             self._start(planner)
-            recalibrate(fresh, sample.feeds, self._recipe.ranges or "minmax", keeps_unreached=False)
+            recalibrate(fresh, sample.batches, self._recipe.ranges or "minmax", keeps_unreached=False)
             if observers := self.observers(fresh):
-                Executor(fresh).observe(sample.feeds, observers)
+                Executor(fresh).observe(sample.batches, observers)
             return fresh, self._refined(fresh, sample)
 
         # With fewer bits the user has asked for the error, and with passes of their own for just those.

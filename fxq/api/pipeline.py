@@ -258,5 +258,5 @@ def _checked(model: Model, graph: Graph, sample: Sample) -> list[OutputError]:
     """Returns the errors of the capture."""
     with failing_together():
         of_capture = check_capture(model, graph, sample.typical)
-        warn_if_constant(graph, sample.feeds)
+        warn_if_constant(graph, sample.batches)
     return of_capture

@@ -21,7 +21,7 @@ from fxq.execution.figures import OutputError
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.modules.replacing import refuse_save_pretrained, with_replaced
-from fxq.numerics.quantizers import GridQuantizer
+from fxq.numerics.quantizers import StaticQuantizer
 from fxq.planning.backend import Backend
 
 
@@ -43,7 +43,7 @@ class QuantizedModel(nn.Module):
 
     def __init__(self, graph: Graph, *, target: TargetLike | None = None) -> None:
         super().__init__()
-        scales = [module.scale.sum() for module in graph.modules() if isinstance(module, GridQuantizer)]
+        scales = [module.scale.sum() for module in graph.modules() if isinstance(module, StaticQuantizer)]
         if scales and torch.stack(scales).isnan().any():
             raise FxqError(f"{graph.name} has quantizers without scales. Run fxq.stages.calibrate on it first.")
         if graph.plan and target is not None and backend_for(target) != graph.plan.backend:

@@ -16,8 +16,8 @@ from fxq.api.exporting import artifact_of
 from fxq.api.quantized import QuantizedModel
 from fxq.api.targets import writer_for
 from fxq.capture.batches import Select
-from fxq.execution.feeds import Feed
-from fxq.execution.sample import feeds_from, pieces
+from fxq.execution.batches import Batch
+from fxq.execution.sample import batches_from, pieces
 from fxq.ir.graph import Graph
 
 _MOST_SIZES, _SAMPLES_FOR_A_SIZE = 32, 4
@@ -50,12 +50,14 @@ def verify(
     graph, backend = graph_of(quantized), quantized._backend
     artifact = artifact_of(writer_for(backend, path), graph, Path(path))
     if most := artifact.most_samples:
-        feeds = surveyed(graph, itertools.islice(feeds_from(graph, batches, inputs), most), min(samples, most), None)
+        bound_batches = surveyed(
+            graph, itertools.islice(batches_from(graph, batches, inputs), most), min(samples, most), None
+        )
     else:
-        feeds = _feeds_of_all_sizes(graph, batches, samples, inputs)
-    comparison, session = artifact.compare(artifact.fitted(feeds)), artifact.session
+        bound_batches = _batches_of_all_sizes(graph, batches, samples, inputs)
+    comparison, session = artifact.compare(artifact.fitted(bound_batches)), artifact.session
     first_divergence, right_in = artifact.diagnose(comparison)
-    (integer, floating), timing = session.kernels(), beside_float(artifact, comparison.feeds[0])
+    (integer, floating), timing = session.kernels(), beside_float(artifact, comparison.batches[0])
     return Verification(
         runtime=session.title,
         sqnr=comparison.sqnr,
@@ -76,21 +78,21 @@ def verify(
     )
 
 
-def _feeds_of_all_sizes(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Feed]:
+def _batches_of_all_sizes(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select | None) -> list[Batch]:
     """A survey of the batches, and a few samples of each size that it misses."""
-    by_size: dict[object, Feed] = {}
+    by_size: dict[object, Batch] = {}
 
-    def few_of(feed: Feed) -> tuple[object, Feed]:
-        few = next(pieces(graph, feed, _SAMPLES_FOR_A_SIZE))
+    def few_of(batch: Batch) -> tuple[object, Batch]:
+        few = next(pieces(graph, batch, _SAMPLES_FOR_A_SIZE))
         return tuple(tensor.shape for tensor in few.inputs), few
 
-    def read() -> Iterator[Feed]:
-        for feed in feeds_from(graph, batches, inputs):
-            size, few = few_of(feed)
+    def read() -> Iterator[Batch]:
+        for batch in batches_from(graph, batches, inputs):
+            size, few = few_of(batch)
             if size not in by_size and len(by_size) < _MOST_SIZES:
-                by_size[size] = Feed.of(graph, [tensor.clone() for tensor in few.inputs])  # loaders reuse buffers
-            yield feed
+                by_size[size] = Batch.of(graph, [tensor.clone() for tensor in few.inputs])  # loaders reuse buffers
+            yield batch
 
     survey = surveyed(graph, list(read()) if isinstance(batches, Sequence) else read(), samples, None)
     met = dict(map(few_of, survey))
-    return [*survey, *(feed for size, feed in by_size.items() if size not in met)]
+    return [*survey, *(batch for size, batch in by_size.items() if size not in met)]

@@ -18,13 +18,13 @@ from fxq.calibration.discarded import coverable_range, useful_range, without_mas
 from fxq.calibration.ranges import METHODS, weight_range
 from fxq.calibration.statistics import Recorder, Statistics
 from fxq.errors import FxqError, check_choice, some
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.executor import Executor, Observer, Observers, together
-from fxq.execution.feeds import Feed, samples_in
-from fxq.execution.sample import feeds_from
+from fxq.execution.sample import batches_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.queries import locate
-from fxq.ir.views import Operation, Variable, site_of
+from fxq.ir.views import Operation, Variable, quantizer_node_of
 from fxq.numerics.pairs import is_quick_to_search, unbiased_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
@@ -41,13 +41,15 @@ def calibrate(graph: Graph, batches: Iterable[Any], *, ranges: str = "minmax") -
     Raises:
         FxqError: if a batch does not fit the graph, or leads to NaN or infinity.
     """
-    recalibrate(graph, feeds_from(graph, batches), ranges, keeps_unreached=False)
+    recalibrate(graph, batches_from(graph, batches), ranges, keeps_unreached=False)
 
 
-def recalibrate(graph: Graph, feeds: Iterable[Feed], ranges: str = "minmax", *, keeps_unreached: bool = True) -> None:
+def recalibrate(
+    graph: Graph, batches: Iterable[Batch], ranges: str = "minmax", *, keeps_unreached: bool = True
+) -> None:
     calibrator = Calibrator(graph, ranges)
-    for feed in track(feeds, "Calibrating"):
-        calibrator.observe(feed)
+    for batch in track(batches, "Calibrating"):
+        calibrator.observe(batch)
     calibrator.finish(keeps_unreached=keeps_unreached)
 
 
@@ -66,16 +68,16 @@ class Calibrator:
         self._attach(graph)
         return names == set(self._recorders)
 
-    def observe(self, feed: Feed, others: Observers | None = None) -> Tensor | None:
+    def observe(self, batch: Batch, others: Observers | None = None) -> Tensor | None:
         """Returns the peak of each sample in each tensor that is observed, with a row for each sample.
 
         Where there is nothing to measure, as for a language model's weights alone, a few runs show that it fits.
         """
-        is_idle = not (others or self._sets_ranges or any(tensor.is_floating_point() for tensor in feed.inputs))
+        is_idle = not (others or self._sets_ranges or any(tensor.is_floating_point() for tensor in batch.inputs))
         if is_idle and next(self._idle_runs) >= _MOST_IDLE_RUNS:
             return None
-        self._executor(feed, together(self.observers, others or {}))
-        if not (ends := [end.expand(samples_in(feed)) for one in self._recorders.values() for end in one.latest]):
+        self._executor(batch, together(self.observers, others or {}))
+        if not (ends := [end.expand(samples_in(batch)) for one in self._recorders.values() for end in one.latest]):
             return None
         peaks = torch.linalg.vector_norm(torch.stack(ends, 1).float().unflatten(1, (-1, 2)), math.inf, dim=2)
         self._peaks = self._peaks.maximum(peaks.amax(0))
@@ -94,19 +96,19 @@ class Calibrator:
         """Returns the quantizers that no value has reached."""
         with failing_together():
             self._check_finite()
-        sites = activation_sites(self._graph)
-        seen = {site: self._recorders[self._keys[site.inputs[0]]].statistics().of_all_ranks() for site in sites}
+        nodes = activation_quantizer_nodes(self._graph)
+        seen = {node: self._recorders[self._keys[node.inputs[0]]].statistics().of_all_ranks() for node in nodes}
         covered: dict[ActivationQuantizer, list[Statistics]] = {}
-        for site, statistics in seen.items():
-            covered.setdefault(site._operator, []).append(statistics.within(*coverable_range(site)))
+        for node, statistics in seen.items():
+            covered.setdefault(node._operator, []).append(statistics.within(*coverable_range(node)))
         for quantizer, records in covered.items():
             _set_range(quantizer, functools.reduce(operator.add, records), self._ranges)
-        return [site for site in sites if not seen[site].has_values]
+        return [node for node in nodes if not seen[node].has_values]
 
     def _drop_unreached(self, unreached: list[Operation], only_tell: bool) -> None:
         """A range that no value has shaped is a guess, as for an expert that no token chose."""
         graph = self._graph
-        layers = [layer for layer in all_layers(graph) if site_of(layer.input) in unreached]
+        layers = [layer for layer in all_layers(graph) if quantizer_node_of(layer.input) in unreached]
         if layers and not any(note.startswith("Calibration never") for note in graph._notes):
             result = "the range of their input is a guess" if only_tell else "their input stays float"
             graph._notes.append(f"Calibration never reached {some(layer.name for layer in layers)}, so {result}.")
@@ -114,23 +116,23 @@ class Calibrator:
             for layer in layers:
                 if biases := layer.bias_quantizer:
                     biases.sources = None
-            for site in unreached:
-                graph.remove(site)
+            for node in unreached:
+                graph.remove(node)
             graph._adopt(graph.plan)
 
     def _attach(self, graph: Graph) -> None:
-        self._graph, self._sets_ranges = graph, bool(activation_sites(graph))
-        sites = [
+        self._graph, self._sets_ranges = graph, bool(activation_quantizer_nodes(graph))
+        nodes = [
             op for op in graph.operations.values() if isinstance(op.quantizer, ActivationQuantizer | DynamicQuantizer)
         ]
-        self._quantized = {op.inputs[0] for op in sites}
+        self._quantized = {op.inputs[0] for op in nodes}
         ends = [
             v for v in (*graph.inputs.values(), *graph.outputs.values()) if v.is_tensor and v.dtype.is_floating_point
         ]
         observed = sorted({*self._quantized, *ends})
         # Names shift when another capture adds arithmetic on sizes; the order of the observed values does not.
         self._keys = {v: f"{index}:{v.producer and v.producer.module}" for index, v in enumerate(observed)}
-        ranged = {op.inputs[0] for op in activation_sites(graph)} if self._ranges != "minmax" else set()
+        ranged = {op.inputs[0] for op in activation_quantizer_nodes(graph)} if self._ranges != "minmax" else set()
         self._recorders = {
             key: self._recorders.get(key) or Recorder(graph.device, histogram=variable in ranged)
             for variable, key in self._keys.items()
@@ -143,18 +145,18 @@ class Calibrator:
 
     def _observer(self, variable: Variable) -> Observer:
         recorder = self._recorders[self._keys[variable]]
-        floor = useful_range(site.output)[0] if (site := variable.sole_consumer) and site.quantizer else -math.inf
+        floor = useful_range(node.output)[0] if (node := variable.sole_consumer) and node.quantizer else -math.inf
         # Once channels are rescaled, each has a floor of its own.
         floors = floor if isinstance(floor, Tensor) and floor.amin() < floor.amax() else None
         unmasked = without_masks(variable)
 
-        def observe_range(values: Tensor, feed: Feed) -> None:
+        def observe_range(values: Tensor, batch: Batch) -> None:
             values = unmasked(values) if floors is None else values.maximum(floors)
             # NaN in the padding of an input would reach real positions through attention.
-            recorder.update(feed.by_sample(feed.without_padding(values) if variable.producer else values))
+            recorder.update(batch.by_sample(batch.without_padding(values) if variable.producer else values))
 
-        def observe_end(values: Tensor, feed: Feed) -> None:
-            recorder.update(feed.by_sample(values))
+        def observe_end(values: Tensor, batch: Batch) -> None:
+            recorder.update(batch.by_sample(values))
 
         return observe_range if variable in self._quantized else observe_end
 
@@ -178,15 +180,15 @@ class Calibrator:
             )
 
 
-def activation_sites(graph: Graph) -> list[Operation]:
+def activation_quantizer_nodes(graph: Graph) -> list[Operation]:
     return [op for op in graph.operations.values() if isinstance(op.quantizer, ActivationQuantizer)]
 
 
-def free_sites(graph: Graph) -> list[Operation]:
+def free_quantizer_nodes(graph: Graph) -> list[Operation]:
     """Those whose range is theirs alone to change."""
-    sites = activation_sites(graph)
-    uses = Counter(site.quantizer for site in sites)
-    return [site for site in sites if uses[site.quantizer] == 1 and not site.quantizer.fixed]  # type: ignore[union-attr]
+    nodes = activation_quantizer_nodes(graph)
+    uses = Counter(node.quantizer for node in nodes)
+    return [node for node in nodes if uses[node.quantizer] == 1 and not node.quantizer.fixed]  # type: ignore[union-attr]
 
 
 def _set_range(quantizer: ActivationQuantizer, statistics: Statistics, ranges: str) -> None:

@@ -45,7 +45,7 @@ def useful_range(variable: Variable) -> tuple[Bound, Bound]:
         return -_OF_A_GATE, _OF_A_GATE
     if op.type in ("maximum", "minimum") and op._choice.kernel and (bound := unquantized(op["other"])).is_constant:
         least, most = (float(end) for end in bound.value.aminmax())
-        low, high = useful_range(site.output) if (site := op.output.sole_consumer) and site.quantizer else _ALL
+        low, high = useful_range(node.output) if (node := op.output.sole_consumer) and node.quantizer else _ALL
         if isinstance(low, float) and isinstance(high, float):
             return (max(low, least), high) if op.type == "maximum" else (low, min(high, most))
     if passes_scale(op) and len(op.outputs) == 1:
@@ -54,22 +54,22 @@ def useful_range(variable: Variable) -> tuple[Bound, Bound]:
     return _FLAT_BEYOND.get(op.type, _ALL)
 
 
-def coverable_range(site: Operation) -> tuple[float, float]:
+def coverable_range(node: Operation) -> tuple[float, float]:
     """A quantizer's range ends within these."""
-    low, high = useful_range(site.output)
+    low, high = useful_range(node.output)
     # The kernel absorbs an equalized ReLU6 only if the range ends below the bound of every channel.
-    if (clamp := site.inputs[0].producer) and clamp.type == "clamp" and clamp.name in site.graph._transforms:
+    if (clamp := node.inputs[0].producer) and clamp.type == "clamp" and clamp.name in node.graph._transforms:
         high = min(float(high), float(clamp["max"].value.amin()))
     return float(low.amin()) if isinstance(low, Tensor) else low, float(high)
 
 
 def without_masks(variable: Variable) -> Callable[[Tensor], Tensor]:
     """From the values of a variable that is quantized, those that its range must cover."""
-    site = next((op for op in variable.consumers if isinstance(op.quantizer, ActivationQuantizer)), None)
-    if site and (axis := masks.softmax_axis(variable)) is not None:
-        bits, may_be_masked = site._operator.format.bits, masks.may_be_masked(variable)
+    node = next((op for op in variable.consumers if isinstance(op.quantizer, ActivationQuantizer)), None)
+    if node and (axis := masks.softmax_axis(variable)) is not None:
+        bits, may_be_masked = node._operator.format.bits, masks.may_be_masked(variable)
         return lambda scores: masks.telling_scores(scores, axis, bits, may_be_masked=may_be_masked)
-    is_mask = site and masks.only_softmax_reads(variable) and any(op._choice.kernel for op in site.children)
+    is_mask = node and masks.only_softmax_reads(variable) and any(op._choice.kernel for op in node.children)
     return lambda values: values.clamp(min=masks.MASKED) if is_mask else values
 
 
@@ -109,5 +109,5 @@ def _closing_point(first: Operation, product: Operation) -> Bound | None:
 
 
 def _has_8_bits(op: Operation) -> bool:
-    site = op.output.sole_consumer
-    return op._choice.requantizes and site is not None and site.type == "quantize" and site._operator.format.bits <= 8
+    node = op.output.sole_consumer
+    return op._choice.requantizes and node is not None and node.type == "quantize" and node._operator.format.bits <= 8

@@ -15,9 +15,9 @@ from fxq.calibration.reservoir import Reservoir
 from fxq.capture.axes import Axes
 from fxq.capture.batches import no_batches
 from fxq.errors import FxqError
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Observers
-from fxq.execution.feeds import Feed
-from fxq.execution.sample import feed_from
+from fxq.execution.sample import batch_from
 from fxq.ir.graph import Graph
 from fxq.ir.signature import ShapeMismatchError
 
@@ -58,8 +58,8 @@ class FirstPass:
             # A rank whose shard is empty repeats the example, which moves no extreme.
             for index, arguments in enumerate(itertools.chain([example if first is None else first], calls)):
                 try:
-                    feed = self._bound(arguments)
-                    reservoir.add(self.graph, feed, self._calibrator.observe(feed, self._observers))
+                    batch = self._bound(arguments)
+                    reservoir.add(self.graph, batch, self._calibrator.observe(batch, self._observers))
                 except FxqError as error:
                     raise FxqError(f"In batch {index} (counting from 0): {error}") from error
         if is_merging():
@@ -71,13 +71,13 @@ class FirstPass:
         self.graph = self._build(self.example, self.varying)
         self._observers = self._observers_of(self.graph)
 
-    def _bound(self, arguments: Arguments) -> Feed:
+    def _bound(self, arguments: Arguments) -> Batch:
         try:
-            return feed_from(self.graph, arguments)
+            return batch_from(self.graph, arguments)
         except ShapeMismatchError as mismatch:
             if not self._free(mismatch.differing):
                 raise
-        return feed_from(self.graph, arguments)
+        return batch_from(self.graph, arguments)
 
     def _free(self, axes: Mapping[str, Any]) -> bool:
         """Capture again with these axes dynamic. Returns whether the statistics so far still apply."""

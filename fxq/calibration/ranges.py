@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fxq.calibration.statistics import Statistics
-from fxq.numerics.formats import Format, fake_quantize, fit_grid
+from fxq.numerics.formats import Format, fake_quantize, scale_and_zero_point
 
 Range = tuple[Tensor, Tensor]
 
@@ -29,7 +29,7 @@ def mse(statistics: Statistics, format: Format) -> Range:
     low, high = (
         end.flatten() for end in torch.meshgrid(statistics.low * shares, statistics.high * shares, indexing="ij")
     )
-    scale, zero_point = (tensor.double() for tensor in fit_grid(format, low, high))
+    scale, zero_point = (tensor.double() for tensor in scale_and_zero_point(format, low, high))
     moments = [_cumulative(counts * values**power) for power in range(3)]
 
     def sums(start: Tensor | None, end: Tensor | None) -> list[Tensor]:
@@ -91,7 +91,7 @@ def shrunk_range(
     shares = torch.linspace(
         1, 0.3 if format.block is None else 0.7, 15 if format.block is None else 7, device=rows.device
     )
-    grids = (fit_grid(format, low * share, high * share) for share in shares)
+    grids = (scale_and_zero_point(format, low * share, high * share) for share in shares)
     errors = [fake_quantize(rows, *grid, format).sub_(rows).square_().mul_(importance).sum(1) for grid in grids]
     error, best = torch.stack(errors).min(0)
     return low * shares[best, None], high * shares[best, None], error

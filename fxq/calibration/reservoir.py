@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fxq.execution.feeds import Feed, samples_in
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.sample import cut, joined, leading, pieces
 from fxq.ir.graph import Graph
 
@@ -36,33 +36,33 @@ class Sample:
         size: how many inputs there were in all.
     """
 
-    typical: list[Feed]
-    extremes: list[Feed]
+    typical: list[Batch]
+    extremes: list[Batch]
     size: int
 
     @property
-    def feeds(self) -> list[Feed]:
+    def batches(self) -> list[Batch]:
         return [*self.typical, *self.extremes]
 
-    def survey(self, samples: int) -> list[Feed]:
-        """Feeds that stand for all the data: so many typical samples, with their weight, and the extremes."""
+    def survey(self, samples: int) -> list[Batch]:
+        """Batches that stand for all the data: so many typical samples, with their weight, and the extremes."""
         chosen = leading(self.typical, samples)
         weight = (self.size - sum(map(samples_in, self.extremes))) / sum(map(samples_in, chosen))
-        return [*(dataclasses.replace(feed, weight=weight) for feed in chosen), *self.extremes]
+        return [*(dataclasses.replace(batch, weight=weight) for batch in chosen), *self.extremes]
 
 
 @dataclass(order=True)
 class _Piece:
     lot: float
     serial: int
-    feed: Feed = field(compare=False)
+    batch: Batch = field(compare=False)
 
 
 @dataclass(frozen=True)
 class _Extreme:
     """`index` is its place in the piece, or None if it is all of it."""
 
-    feed: Feed
+    batch: Batch
     peaks: Tensor
     serial: int
     index: int | None
@@ -73,7 +73,7 @@ class Reservoir:
 
     Args:
         fewest: the samples that it keeps even beyond its limits.
-        piece: the most samples in one feed.
+        piece: the most samples in one batch.
     """
 
     def __init__(self, *, fewest: int = 1, piece: int = _PIECE) -> None:
@@ -85,36 +85,36 @@ class Reservoir:
         self._unsorted_bytes = 0
         self._usual_peaks: Tensor | None = None
 
-    def add(self, graph: Graph, feed: Feed, peaks: Tensor | None = None) -> None:
+    def add(self, graph: Graph, batch: Batch, peaks: Tensor | None = None) -> None:
         """`peaks` are those that a `Calibrator` gives for it."""
         if self._unsorted_bytes > _MOST_BYTES or len(self._unsorted) > _MOST_UNSORTED:
             waiting = {piece.serial for piece, _ in self._unsorted}
             self._sort(graph)
             for piece in (piece for piece in self._kept if piece.serial in waiting):
-                piece.feed = _copy(graph, piece.feed)  # a slice keeps the whole batch alive
-        cuts = list(pieces(graph, _copy(graph, feed), self._piece))  # a loader may reuse its buffers
+                piece.batch = _copy(graph, piece.batch)  # a slice keeps the whole batch alive
+        cuts = list(pieces(graph, _copy(graph, batch), self._piece))  # a loader may reuse its buffers
         shares = [None] * len(cuts) if peaks is None else peaks.split(list(map(samples_in, cuts)))
         for part, share in zip(cuts, shares, strict=True):
             self._unsorted.append((_Piece(self._random.random(), next(self._serials), part), share))
-        self._unsorted_bytes += sum(tensor.nbytes for tensor in feed.inputs)
-        self._size += samples_in(feed)
+        self._unsorted_bytes += sum(tensor.nbytes for tensor in batch.inputs)
+        self._size += samples_in(batch)
 
     def sample(self, graph: Graph) -> Sample:
         self._sort(graph)
         extremes = self._extremes[: self._size // _FEWEST_FOR_EACH_EXTREME]
-        typical = [feed for piece in sorted(self._kept) for feed in _without(graph, piece, extremes)]
+        typical = [batch for piece in sorted(self._kept) for batch in _without(graph, piece, extremes)]
         if len(typical) < min(len(self._kept), 2):  # the model takes only whole batches, and there are few
-            return Sample([piece.feed for piece in sorted(self._kept)], [], self._size)
-        return Sample(typical, joined(graph, (extreme.feed for extreme in extremes)), self._size)
+            return Sample([piece.batch for piece in sorted(self._kept)], [], self._size)
+        return Sample(typical, joined(graph, (extreme.batch for extreme in extremes)), self._size)
 
     def _sort(self, graph: Graph) -> None:
         unsorted, self._unsorted, self._unsorted_bytes = self._unsorted, [], 0
         if measured := [(piece, peaks) for piece, peaks in unsorted if peaks is not None]:
             self._find_extremes(graph, measured)
         heapq.heapify(kept := self._kept + [piece for piece, _ in unsorted])
-        load, samples = sum(_share(piece.feed) for piece in kept), sum(samples_in(piece.feed) for piece in kept)
-        while load > 1 and len(kept) > 4 and samples - samples_in(kept[0].feed) >= self._fewest:
-            dropped = heapq.heappop(kept).feed
+        load, samples = sum(_share(piece.batch) for piece in kept), sum(samples_in(piece.batch) for piece in kept)
+        while load > 1 and len(kept) > 4 and samples - samples_in(kept[0].batch) >= self._fewest:
+            dropped = heapq.heappop(kept).batch
             load, samples = load - _share(dropped), samples - samples_in(dropped)
         self._kept = kept
 
@@ -129,8 +129,8 @@ class Reservoir:
             if row < len(known):
                 return known[row]
             piece, index = places[row - len(known)]
-            [feed] = (alone := cut(graph, piece.feed, [slice(index, index + 1)])) or [piece.feed]
-            return _Extreme(_copy(graph, feed), peaks[row].clone(), piece.serial, index if alone else None)
+            [batch] = (alone := cut(graph, piece.batch, [slice(index, index + 1)])) or [piece.batch]
+            return _Extreme(_copy(graph, batch), peaks[row].clone(), piece.serial, index if alone else None)
 
         found = map(extreme_at, _extreme_rows((peaks / self._usual_peaks).nan_to_num(1.0)))
         self._extremes = list({(extreme.serial, extreme.index): extreme for extreme in found}.values())
@@ -146,21 +146,21 @@ def _extreme_rows(loudness: Tensor) -> list[int]:
     return list(dict.fromkeys([*loud[:1], *quiet[:_MOST_QUIET], *loud[:_MOST_LOUD]]))
 
 
-def _without(graph: Graph, piece: _Piece, extremes: Sequence[_Extreme]) -> list[Feed]:
+def _without(graph: Graph, piece: _Piece, extremes: Sequence[_Extreme]) -> list[Batch]:
     """What is left of a piece, if anything."""
     if not (taken := {extreme.index for extreme in extremes if extreme.serial == piece.serial}):
-        return [piece.feed]
-    rest = [index for index in range(samples_in(piece.feed)) if index not in taken]
-    return [] if None in taken or not rest else cut(graph, piece.feed, [rest]) or []
+        return [piece.batch]
+    rest = [index for index in range(samples_in(piece.batch)) if index not in taken]
+    return [] if None in taken or not rest else cut(graph, piece.batch, [rest]) or []
 
 
-def _copy(graph: Graph, feed: Feed) -> Feed:
-    return Feed.of(graph, [tensor.clone() for tensor in feed.inputs])
+def _copy(graph: Graph, batch: Batch) -> Batch:
+    return Batch.of(graph, [tensor.clone() for tensor in batch.inputs])
 
 
-def _share(feed: Feed) -> float:
+def _share(batch: Batch) -> float:
     """Of the reservoir, by whichever limit this comes nearest to."""
-    tokens = max((t.numel() for t in feed.inputs if t.dim() == 2 and not t.is_floating_point()), default=0)
+    tokens = max((t.numel() for t in batch.inputs if t.dim() == 2 and not t.is_floating_point()), default=0)
     return max(
-        samples_in(feed) / _MOST_SAMPLES, tokens / _MOST_TOKENS, sum(t.nbytes for t in feed.inputs) / _MOST_BYTES
+        samples_in(batch) / _MOST_SAMPLES, tokens / _MOST_TOKENS, sum(t.nbytes for t in batch.inputs) / _MOST_BYTES
     )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxq._support.distributed import concatenated, reduced
-from fxq.execution.feeds import Feed
+from fxq.execution.batches import Batch
 
 _FEWEST_FITTED, _MOST_FITTED_SHARE = 16, 1 / 32  # values of a tail
 
@@ -46,8 +46,8 @@ class TailFit:
         self._largest: list[Tensor] = []  # by sample and side
         self._records = torch.zeros(2, channels)
 
-    def __call__(self, values: Tensor, feed: Feed) -> None:
-        values = feed.by_sample(torch.atleast_2d(feed.without_padding(values).movedim(self._axis, -1)))
+    def __call__(self, values: Tensor, batch: Batch) -> None:
+        values = batch.by_sample(torch.atleast_2d(batch.without_padding(values).movedim(self._axis, -1)))
         sides = torch.stack([-values, values], 1)
         # Zeros make all rows as long, and belong to no tail.
         self._largest.append(F.pad(sides.flatten(2), (0, self._length)).topk(self._length).values.cpu())

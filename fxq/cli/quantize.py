@@ -31,8 +31,8 @@ from fxq.errors import (
     first_line,
     suggest,
 )
-from fxq.execution.feeds import Feed
-from fxq.execution.sample import feeds_from
+from fxq.execution.batches import Batch
+from fxq.execution.sample import batches_from
 from fxq.generative.caches import cache_shapes
 from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
 from fxq.planning.backend import Backend
@@ -83,8 +83,8 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             if saves_in_new_folder:
                 _make_folder(arguments.output)
             _write(quantized, folder or arguments.output, arguments.save, exporting | {"check": arguments.check})
-            feed = next(feeds_from(quantized.graph, [first], options["inputs"]))
-            print(_measured(quantized, arguments.output, feed, exporting))
+            batch = next(batches_from(quantized.graph, [first], options["inputs"]))
+            print(_measured(quantized, arguments.output, batch, exporting))
     for warning in caught:
         if warning.category in (AccuracyWarning, NotRunWarning, SpeedWarning, FolderWarning):
             print(f"fxq: warning: {warning.message}", file=sys.stderr)
@@ -186,26 +186,26 @@ def _write(quantized: QuantizedModel, output: PathLike, save: Path | None, expor
     print(f"Wrote {output}: {megabytes(Path(output)):.1f} MB, from {in_float:.1f} MB of float weights")
 
 
-def _measured(quantized: QuantizedModel, output: Path, feed: Feed, exporting: dict[str, Any]) -> str:
+def _measured(quantized: QuantizedModel, output: Path, batch: Batch, exporting: dict[str, Any]) -> str:
     backend = quantized._backend
     if not output.is_dir() and exporting.get("format", backend._file_format) in ("encodings", "ncnn"):
         return "Latency was not measured: the file is for another toolchain."
     artifact = artifact_of(writer_for(backend, output, exporting.get("format")), quantized.graph, output, exporting)
     try:
-        session, feed = artifact.session, artifact.fitted([feed])[0]
+        session, batch = artifact.session, artifact.fitted([batch])[0]
         if artifact.most_samples:
-            logits, rate = artifact.compare([feed]).errors[0], artifact.tokens_per_second
+            logits, rate = artifact.compare([batch]).errors[0], artifact.tokens_per_second
             return f"Stepped through its cache in ONNX Runtime: {logits}" + (
                 f"; {rate:.0f} tokens a second" if rate else ""
             )
-        after, before, _ = beside_float(artifact, feed)
+        after, before, _ = beside_float(artifact, batch)
     except Exception as error:  # a runtime's errors share no base class
         if isinstance(error.__cause__, ModuleNotFoundError):
             return f"Latency was not measured. {error}"
         raise FxqError(f"{output} was written, but does not run: {first_line(error)}.") from error
     if after is None:
         return "Latency was not measured: the target's runtime does not run here."
-    text = f"Latency in {session.title} for {list(feed.inputs[0].shape)}: {after:.1f} ms"
+    text = f"Latency in {session.title} for {list(batch.inputs[0].shape)}: {after:.1f} ms"
     if before is None:
         return text
     return f"{text}, float {before:.1f} ms ({f'{before / after:.1f} times as fast' if after < before else 'no faster'})"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fxq.errors import FxqError, first_line
+from fxq.execution.batches import Batch
 from fxq.execution.comparing import Comparison, Run, compare
 from fxq.execution.executor import Executor, release_weights, watching_randomness
-from fxq.execution.feeds import Feed
 from fxq.execution.probes import first_probes, first_that_runs, second_probes
 from fxq.ir.graph import Graph
 from fxq.planning.backend import Backend
@@ -88,17 +88,17 @@ class Artifact:
             if output := self._misshapen_output(comparison) or comparison.differing_output(self.session.exact_db):
                 raise FxqError(
                     f"{self.session.title} would compute {output!r} wrongly ({comparison.agreement:.1f} dB from the "
-                    f"simulation), {self._sizes(comparison.feeds[0].inputs)}. {WAY_OUT}"
+                    f"simulation), {self._sizes(comparison.batches[0].inputs)}. {WAY_OUT}"
                 )
 
         return self._probe(self.session, judge)
 
-    def fitted(self, feeds: Sequence[Feed]) -> Sequence[Feed]:
+    def fitted(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """As the file takes them."""
-        return feeds
+        return batches
 
-    def compare(self, feeds: Sequence[Feed]) -> Comparison:
-        return compare(self.graph, self._guarded(self.session, "Export it again."), feeds)
+    def compare(self, batches: Sequence[Batch]) -> Comparison:
+        return compare(self.graph, self._guarded(self.session, "Export it again."), batches)
 
     def diagnose(self, comparison: Comparison) -> tuple[str | None, str | None]:
         """The first tensor that is wrong, if any, and the runtime's settings in which it is right, if any."""
@@ -115,8 +115,8 @@ class Artifact:
                 if (first := first_that_runs(simulation, first_probes(graph))) is None:
                     return "it needs real data; use fxq.verify"
                 second = first_that_runs(simulation, second_probes(graph, first[0]))
-                for feed, simulated in filter(None, (first, second)):
-                    comparison = compare(graph, self._guarded(run, WAY_OUT), [feed], [simulated])
+                for batch, simulated in filter(None, (first, second)):
+                    comparison = compare(graph, self._guarded(run, WAY_OUT), [batch], [simulated])
                     if not was_random():
                         judge(comparison)
                 return "its result is random" if was_random() else None

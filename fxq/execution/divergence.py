@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
 from fxq.ir.layers import layer_of, unquantized
 from fxq.ir.views import Operation, Variable
@@ -31,7 +31,7 @@ _ROUNDS = frozenset({"ceil", "floor", "fmod", "remainder", "round", "sign", "tru
 
 def first_divergence(
     graph: Graph,
-    feed: Feed,
+    batch: Batch,
     actual: Mapping[Variable, Tensor],
     steps: Mapping[Variable, float],
     acting: bool | Set[nn.Module],
@@ -49,7 +49,7 @@ def first_divergence(
                 if step is not None and simulated.shape == computed.shape:
                     # One grid may lie halfway between the points of the next, as after a hard sigmoid.
                     simulated = computed.where((computed - args[0]).abs() <= _TIE * step, simulated)
-                if variable not in unjudged and _differs(variable, simulated, computed, feed.at(variable), step):
+                if variable not in unjudged and _differs(variable, simulated, computed, batch.at(variable), step):
                     parted.append(variable)
                 elif simulated.shape == computed.shape or op.type in _BREAKS_TIES:
                     simulated = computed.to(simulated.dtype)
@@ -58,7 +58,7 @@ def first_divergence(
 
     producers = (variable.producer for variable in actual)
     stand_ins = {op: functools.partial(checked, op) for op in producers if op and not op.subgraphs}
-    Executor(graph, quantized=acting, stand_ins=stand_ins).observe([feed], {})
+    Executor(graph, quantized=acting, stand_ins=stand_ins).observe([batch], {})
     return parted[0] if parted else None
 
 
@@ -96,8 +96,8 @@ def _derived(graph: Graph, sources: Set[Variable]) -> set[Variable]:
 
 def _is_replaced(variable: Variable) -> bool:
     """Whether the simulation always goes on from the runtime's value."""
-    site = variable.producer
-    return site is not None and isinstance(site.quantizer, ActivationQuantizer) and None not in variable.shape
+    node = variable.producer
+    return node is not None and isinstance(node.quantizer, ActivationQuantizer) and None not in variable.shape
 
 
 def _jumps(op: Operation, result: Variable) -> bool:
@@ -108,14 +108,14 @@ def _jumps(op: Operation, result: Variable) -> bool:
     return decides and result.is_tensor and not result.dtype.is_floating_point
 
 
-def _differs(variable: Variable, simulated: Tensor, actual: Tensor, feed: Feed, step: float | None) -> bool:
+def _differs(variable: Variable, simulated: Tensor, actual: Tensor, batch: Batch, step: float | None) -> bool:
     if simulated.shape != actual.shape:
         return None not in variable.shape  # or else a value near a threshold may have decided
     if not simulated.numel():
         return False
     if not simulated.is_floating_point():
         return variable.producer.type not in _BREAKS_TIES and bool((simulated != actual).any())  # type: ignore[union-attr]
-    simulated, actual = (feed.to(values.device).without_padding(values) for values in (simulated, actual))
+    simulated, actual = (batch.to(values.device).without_padding(values) for values in (simulated, actual))
     if step is None:
         return not _agree(simulated, actual, _SAME_DB)
     # A float format's steps grow with the value, and at 16 bits float32 itself moves values by a step.

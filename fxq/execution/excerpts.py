@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxq.execution.feeds import Feed, samples_in
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.meter import counted_outputs, sampling_step
 from fxq.execution.selections import chosen_rows
 from fxq.ir.graph import Graph
@@ -28,7 +28,7 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Of one feed's outputs.
+    """Of one batch's outputs.
 
     Attributes:
         views: for each output, by the axis that holds channels.
@@ -41,18 +41,18 @@ class Excerpt:
     loudness: Tensor
 
 
-def excerpt(graph: Graph, outputs: Sequence[Any], feed: Feed) -> Excerpt:
+def excerpt(graph: Graph, outputs: Sequence[Any], batch: Batch) -> Excerpt:
     views, samples = [], []
     for name, variable, values in counted_outputs(graph, outputs):
-        at_output, chosen = feed.at(variable).to(values.device), chosen_rows(variable, values)
+        at_output, chosen = batch.at(variable).to(values.device), chosen_rows(variable, values)
         if chosen is None:
             views.append(_views(values, at_output, classes(name, variable)[0]))
             samples.append(_by_sample(values, at_output))
         else:
-            views.append({-1: View(chosen, feed.weight)})
+            views.append({-1: View(chosen, batch.weight)})
             samples.append(None)
-    first = next((rows for tensor in feed.inputs if (rows := _by_sample(tensor, feed)) is not None), None)
-    return Excerpt(views, samples, torch.ones(samples_in(feed)) if first is None else first.square().mean(1).sqrt())
+    first = next((rows for tensor in batch.inputs if (rows := _by_sample(tensor, batch)) is not None), None)
+    return Excerpt(views, samples, torch.ones(samples_in(batch)) if first is None else first.square().mean(1).sqrt())
 
 
 def classes(name: str, variable: Variable) -> tuple[int | None, str]:
@@ -70,23 +70,23 @@ def classes(name: str, variable: Variable) -> tuple[int | None, str]:
     return -1 if (layer := layer_of(op)) and layer.kind == "linear" else None, "possibly"
 
 
-def _views(values: Tensor, feed: Feed, class_axis: int | None) -> dict[int, View]:
+def _views(values: Tensor, batch: Batch, class_axis: int | None) -> dict[int, View]:
     values = torch.view_as_real(values).flatten(-2) if values.is_complex() and values.dim() else values.real
     if values.dim() < 2 or not values.numel():
-        return {-1: _view(values.reshape(-1, 1), feed)}
-    if feed.real is not None and values.shape == feed.real.shape:  # a value for each position
-        return {-1: _view(values[feed.real].reshape(-1, 1), feed)}
-    has_one_view = values.dim() < 3 or feed.real_rows(values) is not None or class_axis == -1
-    return {axis: _view(feed.rows(values, axis), feed) for axis in ((-1,) if has_one_view else (-1, 1))}
+        return {-1: _view(values.reshape(-1, 1), batch)}
+    if batch.real is not None and values.shape == batch.real.shape:  # a value for each position
+        return {-1: _view(values[batch.real].reshape(-1, 1), batch)}
+    has_one_view = values.dim() < 3 or batch.real_rows(values) is not None or class_axis == -1
+    return {axis: _view(batch.rows(values, axis), batch) for axis in ((-1,) if has_one_view else (-1, 1))}
 
 
-def _view(rows: Tensor, feed: Feed) -> View:
+def _view(rows: Tensor, batch: Batch) -> View:
     step = sampling_step(max(1, len(rows)), max(1, _MOST_KEPT // rows.shape[1]))
-    return View(rows[::step].to("cpu", copy=True), feed.weight * step)
+    return View(rows[::step].to("cpu", copy=True), batch.weight * step)
 
 
-def _by_sample(values: Tensor, feed: Feed) -> Tensor | None:
-    if not (values.is_floating_point() and values.numel() and values.shape[:1] == (samples_in(feed),)):
+def _by_sample(values: Tensor, batch: Batch) -> Tensor | None:
+    if not (values.is_floating_point() and values.numel() and values.shape[:1] == (samples_in(batch),)):
         return None
-    rows = feed.to(values.device).without_padding(values).reshape(len(values), -1)
+    rows = batch.to(values.device).without_padding(values).reshape(len(values), -1)
     return rows[:, :: sampling_step(rows.shape[1], _MOST_FOR_A_SAMPLE)].to("cpu", copy=True).double()

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
-from fxq.execution.feeds import Feed
+from fxq.execution.batches import Batch
 from fxq.ir import schema
 from fxq.ir.graph import Graph
 from fxq.ir.operators import RECURRENT
 from fxq.ir.queries import locate
-from fxq.ir.sums import exact_linear, summing_sites
+from fxq.ir.sums import exact_linear, summing_quantizer_nodes
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import Quantizer, WeightQuantizer
 
 # Sees a value and its batch, and must not change the value.
-Observer = Callable[[Tensor, Feed], object]
+Observer = Callable[[Tensor, Batch], object]
 Observers = Mapping[Variable, Observer]
 
 _aten = torch.ops.aten
@@ -38,7 +38,7 @@ _FEWEST_ROWS, _FEWEST_WEIGHTS = 128, 1 << 18
 
 
 class Values(dict[Variable, Any]):
-    """What a run holds for one feed. A parameter is fetched only when an operation asks for it."""
+    """What a run holds for one batch. A parameter is fetched only when an operation asks for it."""
 
     def __missing__(self, parameter: Variable) -> Any:
         return parameter.value
@@ -66,36 +66,36 @@ class Executor:
             self._spent_after[last] += [variable] * (not variable.is_output)
         self._overwritten = {op: op.inputs[0] for op in self.steps if _may_overwrite_input(op)}
 
-    def __call__(self, feed: Feed, observers: Observers | None = None) -> list[Any]:
+    def __call__(self, batch: Batch, observers: Observers | None = None) -> list[Any]:
         """The graph's outputs."""
-        feed = feed.to(self._device)
-        return self.finish(self.start(feed, observers), feed, self.steps, observers)
+        batch = batch.to(self._device)
+        return self.finish(self.start(batch, observers), batch, self.steps, observers)
 
-    def run(self, feeds: Iterable[Feed], observers: Observers | None = None) -> Iterator[list[Any]]:
-        """The outputs for each feed in turn. Weights are rounded once for all."""
+    def run(self, batches: Iterable[Batch], observers: Observers | None = None) -> Iterator[list[Any]]:
+        """The outputs for each batch in turn. Weights are rounded once for all."""
         try:
-            yield from (self(feed, observers) for feed in feeds)
+            yield from (self(batch, observers) for batch in batches)
         finally:
             release_weights(self.steps)
 
-    def observe(self, feeds: Iterable[Feed], observers: Observers) -> None:
-        for _ in self.run(feeds, observers):
+    def observe(self, batches: Iterable[Batch], observers: Observers) -> None:
+        for _ in self.run(batches, observers):
             pass
 
-    def start(self, feed: Feed, observers: Observers | None = None) -> Values:
-        values = Values(zip(self.graph.inputs.values(), feed.inputs, strict=True))
-        self.show(values, feed, observers or {})
+    def start(self, batch: Batch, observers: Observers | None = None) -> Values:
+        values = Values(zip(self.graph.inputs.values(), batch.inputs, strict=True))
+        self.show(values, batch, observers or {})
         return values
 
-    def show(self, values: Mapping[Variable, Any], feed: Feed, observers: Observers) -> None:
+    def show(self, values: Mapping[Variable, Any], batch: Batch, observers: Observers) -> None:
         """Let observers see values that are at hand."""
         with torch.no_grad(), full_precision(self._device):
-            _show(values, feed, observers)
+            _show(values, batch, observers)
 
     def advance(
         self,
         values: Values,
-        feed: Feed,
+        batch: Batch,
         steps: Sequence[Operation],
         observers: Observers | None = None,
         *,
@@ -108,15 +108,15 @@ class Executor:
                 source = None if gradients else self._overwritten.get(op)
                 in_place = source is not None and source not in held and source not in observers
                 values.update(results := self._results(op, values, in_place))
-                _show(results, feed, observers)
+                _show(results, batch, observers)
                 for spent in self._spent_after[op]:
                     values.pop(spent, None)
         return values
 
     def finish(
-        self, values: Values, feed: Feed, steps: Sequence[Operation], observers: Observers | None = None
+        self, values: Values, batch: Batch, steps: Sequence[Operation], observers: Observers | None = None
     ) -> list[Any]:
-        self.advance(values, feed, steps, observers)
+        self.advance(values, batch, steps, observers)
         return [values[output] for output in self._outputs]
 
     def _acts(self, quantizer: object) -> bool:
@@ -124,9 +124,9 @@ class Executor:
 
     def _summing(self, op: Operation) -> list[Any]:
         """The two quantizers of a linear layer, if both act."""
-        sites = summing_sites(op) if self.quantized else []
-        are_acting = all(self._acts(site.quantizer) and site not in self.stand_ins for site in sites)
-        return [site.quantizer for site in sites if are_acting]
+        nodes = summing_quantizer_nodes(op) if self.quantized else []
+        are_acting = all(self._acts(node.quantizer) and node not in self.stand_ins for node in nodes)
+        return [node.quantizer for node in nodes if are_acting]
 
     def _results(self, op: Operation, values: Values, in_place: bool) -> dict[Variable, Any]:
         args, kwargs = op._call(values.__getitem__)
@@ -160,7 +160,7 @@ def together(*several: Observers) -> Observers:
 
     def each(variable: Variable) -> Observer:
         chosen = [observers[variable] for observers in several if variable in observers]
-        return lambda values, feed: [observer(values, feed) for observer in chosen]
+        return lambda values, batch: [observer(values, batch) for observer in chosen]
 
     return {variable: each(variable) for observers in several for variable in observers}
 
@@ -189,7 +189,7 @@ def steps_of(graph: Graph) -> list[Operation]:
 
 
 def is_stored(op: Operation) -> bool:
-    """Whether its result is the same for every feed."""
+    """Whether its result is the same for every batch."""
     return op.inputs[0].is_constant if op.type == "quantize" else all(output.is_constant for output in op.outputs)
 
 
@@ -200,10 +200,10 @@ def release_weights(steps: Iterable[Operation]) -> None:
             quantizer.release()
 
 
-def _show(values: Mapping[Variable, Any], feed: Feed, observers: Observers) -> None:
+def _show(values: Mapping[Variable, Any], batch: Batch, observers: Observers) -> None:
     for variable, value in values.items():
         if observer := observers.get(variable):
-            observer(value, feed.at(variable))
+            observer(value, batch.at(variable))
 
 
 def _may_overwrite_input(op: Operation) -> bool:

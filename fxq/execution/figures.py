@@ -86,7 +86,7 @@ def predicts_tokens(graph: Graph) -> bool:
 
 
 def output_errors(graph: Graph, wanted: Sequence[Excerpt], actual: Sequence[Excerpt]) -> list[OutputError]:
-    """From the excerpts of each feed, on all ranks."""
+    """From the excerpts of each batch, on all ranks."""
     if is_merging():
         wanted, actual = ([part for rank in gathered(side) for part in rank] for side in (wanted, actual))
     pairs, errors = list(zip(wanted, actual, strict=True)), []

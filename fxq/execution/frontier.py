@@ -1,4 +1,4 @@
-"""Running a graph on many feeds a stretch at a time, so that a layer can change before the next one runs."""
+"""Running a graph on many batches a stretch at a time, so that a layer can change before the next one runs."""
 
 import copy
 from collections.abc import Iterator, Sequence, Set
@@ -6,28 +6,28 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor, Observers, Values, release_weights, together
-from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
 
 
 class Frontier:
-    """Holds, for each feed, only those values that operations still to run will read.
+    """Holds, for each batch, only those values that operations still to run will read.
 
     `observers` see each of their values once, on the way through the whole graph.
     """
 
     def __init__(
-        self, graph: Graph, feeds: Sequence[Feed], *, quantized: bool = False, observers: Observers | None = None
+        self, graph: Graph, batches: Sequence[Batch], *, quantized: bool = False, observers: Observers | None = None
     ) -> None:
         self.executor, self._observers, self._done = Executor(graph, quantized=quantized), observers or {}, 0
         self._places = {op: index for index, op in enumerate(self.executor.steps)}
-        self.feeds = [feed.to(graph.device) for feed in feeds]
-        self.values = [self.executor.start(feed, observers) for feed in self.feeds]
+        self.batches = [batch.to(graph.device) for batch in batches]
+        self.values = [self.executor.start(batch, observers) for batch in self.batches]
 
-    def read(self, variable: Variable) -> list[tuple[Tensor, Feed]]:
-        return [(values[variable], feed.at(variable)) for values, feed in zip(self.values, self.feeds, strict=True)]
+    def read(self, variable: Variable) -> list[tuple[Tensor, Batch]]:
+        return [(values[variable], batch.at(variable)) for values, batch in zip(self.values, self.batches, strict=True)]
 
     def run_until(self, op: Operation) -> None:
         self._run(self._places[op], {})
@@ -37,19 +37,19 @@ class Frontier:
         self._run(self._places[op] + 1, observers or {})
 
     def finish(self, observers: Observers | None = None) -> Iterator[list[Any]]:
-        """The outputs for each feed in turn, which together may be too large to hold."""
+        """The outputs for each batch in turn, which together may be too large to hold."""
         steps, every = self.executor.steps[self._done :], together(self._observers, observers or {})
-        for feed in self.feeds:
-            self.executor.show(values := self.values.pop(0), feed, observers or {})
-            yield self.executor.finish(values, feed, steps, every)
+        for batch in self.batches:
+            self.executor.show(values := self.values.pop(0), batch, observers or {})
+            yield self.executor.finish(values, batch, steps, every)
         release_weights(steps)
 
-    def refresh(self, site: Operation) -> None:
+    def refresh(self, node: Operation) -> None:
         """Take up a change to the quantizer of a weight that is already held."""
-        rounded = site._operator(site.inputs[0].value)
-        release_weights([site])
+        rounded = node._operator(node.inputs[0].value)
+        release_weights([node])
         for values in self.values:
-            values[site.output] = rounded
+            values[node.output] = rounded
 
     def fork(self, quantized: Set[nn.Module]) -> "Frontier":
         """Goes on from here by itself, with only these quantizers acting."""
@@ -60,8 +60,8 @@ class Frontier:
 
     def _run(self, stop: int, observers: Observers) -> None:
         steps, every = self.executor.steps[self._done : stop], together(self._observers, observers)
-        for values, feed in zip(self.values, self.feeds, strict=True):
-            self.executor.show(values, feed, observers)
-            self.executor.advance(values, feed, steps, every)
+        for values, batch in zip(self.values, self.batches, strict=True):
+            self.executor.show(values, batch, observers)
+            self.executor.advance(values, batch, steps, every)
         self._done = max(self._done, stop)
         release_weights(steps)

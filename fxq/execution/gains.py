@@ -15,8 +15,8 @@ from fxq._support.deferred import has_deferred
 from fxq._support.distributed import reduced
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor, release_weights
-from fxq.execution.feeds import Feed
 from fxq.execution.figures import signal_norms
 from fxq.execution.meter import counted_outputs
 from fxq.execution.sample import leading, pieces
@@ -30,69 +30,69 @@ _COHERENT_SHARE = 0.05
 _log = logging.getLogger("fxq")
 
 
-def noise_gains(graph: Graph, feeds: Sequence[Feed], axes: Mapping[Operation, int]) -> dict[Operation, Tensor]:
+def noise_gains(graph: Graph, batches: Sequence[Batch], axes: Mapping[Operation, int]) -> dict[Operation, Tensor]:
     """For each quantizer, with its channel axis: the outputs' noise share for a unit of noise power in each channel.
 
     It is zero where no gradient arrives.
     """
-    gains = {site: torch.zeros(site.output.shape[axis], device=graph.device) for site, axis in axes.items()}
+    gains = {node: torch.zeros(node.output.shape[axis], device=graph.device) for node, axis in axes.items()}
     dial, random = torch.zeros((), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
-    chosen = leading((piece for feed in feeds for piece in pieces(graph, feed, _AT_ONCE)), _SAMPLES)
+    chosen = leading((piece for batch in batches for piece in pieces(graph, batch, _AT_ONCE)), _SAMPLES)
 
-    def note(site: Operation, gradient: Tensor) -> None:
-        by_channel = gradient.movedim(axes[site], -1)
+    def note(node: Operation, gradient: Tensor) -> None:
+        by_channel = gradient.movedim(axes[node], -1)
         rows = by_channel.reshape(len(by_channel) if by_channel.dim() > 1 else 1, -1, by_channel.shape[-1])
-        gains[site] += (rows.square().sum((0, 1)) + _COHERENT_SHARE * rows.sum(1).square().sum(0)) / len(chosen)
+        gains[node] += (rows.square().sum((0, 1)) + _COHERENT_SHARE * rows.sum(1).square().sum(0)) / len(chosen)
 
-    def tapped(site: Operation, values: Tensor) -> Tensor:
+    def tapped(node: Operation, values: Tensor) -> Tensor:
         values = values if values.requires_grad else values + dial
         if values.numel():
-            values.register_hook(functools.partial(note, site))
+            values.register_hook(functools.partial(note, node))
         return values
 
-    executor = Executor(graph, stand_ins={site: functools.partial(tapped, site) for site in axes})
-    for feed in chosen if axes else ():
-        _backward(executor, feed, dial, random)
-    return {site: reduced(own).nan_to_num(0, 0, 0) for site, own in gains.items()}
+    executor = Executor(graph, stand_ins={node: functools.partial(tapped, node) for node in axes})
+    for batch in chosen if axes else ():
+        _backward(executor, batch, dial, random)
+    return {node: reduced(gain).nan_to_num(0, 0, 0) for node, gain in gains.items()}
 
 
-def predicted_noise(graph: Graph, feeds: Sequence[Feed]) -> dict[nn.Module, float]:
+def predicted_noise(graph: Graph, batches: Sequence[Batch]) -> dict[nn.Module, float]:
     """To first order, the share of noise in the outputs if one quantizer of a weight or an activation acts alone.
 
     Where no gradient reaches the outputs, it is the share of noise in the quantizer's own tensor.
     """
     if has_deferred(graph):  # a backward pass would hold all the weights
         return defaultdict(float)
-    sites = [op for op in graph.operations.values() if op.quantizer and not isinstance(op.quantizer, BiasQuantizer)]
-    dials, random = torch.zeros(len(sites), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
+    nodes = [op for op in graph.operations.values() if op.quantizer and not isinstance(op.quantizer, BiasQuantizer)]
+    dials, random = torch.zeros(len(nodes), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
 
-    local = torch.zeros(2, len(sites), device=graph.device)  # the power of each error, and of its signal
+    local = torch.zeros(2, len(nodes), device=graph.device)  # the power of each error, and of its signal
 
     def dialled(index: int, values: Tensor) -> Tensor:
         with torch.no_grad():
-            error = sites[index]._operator(values) - values
+            error = nodes[index]._operator(values) - values
             local[:, index] += torch.stack([error.norm(), values.norm()]).square()
         return torch.addcmul(values, error, dials[index])
 
-    executor = Executor(graph, stand_ins={site: functools.partial(dialled, index) for index, site in enumerate(sites)})
-    chosen = leading((one for feed in feeds for one in pieces(graph, feed, 1)), _SAMPLES)
-    powers = reduced(torch.stack([_backward(executor, feed, dials, random) for feed in chosen]).square().mean(0))
+    executor = Executor(graph, stand_ins={node: functools.partial(dialled, index) for index, node in enumerate(nodes)})
+    chosen = leading((one for batch in batches for one in pieces(graph, batch, 1)), _SAMPLES)
+    powers = reduced(torch.stack([_backward(executor, batch, dials, random) for batch in chosen]).square().mean(0))
     powers = powers if powers.any() else torch.div(*reduced(local))
-    release_weights(sites)
+    release_weights(nodes)
     found: dict[nn.Module, float] = defaultdict(float)
-    for site, power in zip(sites, powers.nan_to_num(0, 0, 0).tolist(), strict=True):
-        found[site._operator] += power
+    for node, power in zip(nodes, powers.nan_to_num(0, 0, 0).tolist(), strict=True):
+        found[node._operator] += power
     return found
 
 
-def _backward(executor: Executor, feed: Feed, dials: Tensor, random: torch.Generator) -> Tensor:
+def _backward(executor: Executor, batch: Batch, dials: Tensor, random: torch.Generator) -> Tensor:
     """The gradient of the outputs along a random direction. It is zero if an operator has no derivative."""
-    graph, feed = executor.graph, feed.to(dials.device)
+    graph, batch = executor.graph, batch.to(dials.device)
     try:
-        values = executor.advance(executor.start(feed), feed, executor.steps, gradients=True)
+        values = executor.advance(executor.start(batch), batch, executor.steps, gradients=True)
         counted = ((variable, values[variable]) for _, variable, _ in counted_outputs(graph, list(graph.outputs)))
         outputs = {v: tensor for v, tensor in counted if tensor.requires_grad and tensor.is_floating_point()}
-        directions = [_direction(feed.at(v).without_padding(tensor.detach()), random) for v, tensor in outputs.items()]
+        directions = [_direction(batch.at(v).without_padding(tensor.detach()), random) for v, tensor in outputs.items()]
         with full_precision(graph.device):
             return torch.autograd.grad(list(outputs.values()), dials, directions, materialize_grads=True)[0]
     except torch.OutOfMemoryError:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxq._support.distributed import reduced
-from fxq.execution.feeds import Feed, samples_in
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.selections import chosen_rows, matched
 from fxq.ir.graph import Graph
 from fxq.ir.views import Variable
@@ -68,27 +68,27 @@ def counted_outputs(graph: Graph, outputs: Sequence[Any]) -> list[tuple[str, Var
     return named or floats or tensors
 
 
-def compared(graph: Graph, outputs: Sequence[Any], feed: Feed) -> list[Tensor]:
-    return [comparable(variable, values, feed) for _, variable, values in counted_outputs(graph, outputs)]
+def compared(graph: Graph, outputs: Sequence[Any], batch: Batch) -> list[Tensor]:
+    return [comparable(variable, values, batch) for _, variable, values in counted_outputs(graph, outputs)]
 
 
-def comparable(variable: Variable, values: Tensor, feed: Feed) -> Tensor:
+def comparable(variable: Variable, values: Tensor, batch: Batch) -> Tensor:
     """What an `ErrorMeter` takes of one output."""
-    return thinned(values, feed.at(variable)) if (rows := chosen_rows(variable, values)) is None else rows
+    return thinned(values, batch.at(variable)) if (rows := chosen_rows(variable, values)) is None else rows
 
 
-def sqnr_between(graph: Graph, wanted: Sequence[Any], actual: Sequence[Any], feed: Feed) -> float:
-    """Of two results for one feed."""
+def sqnr_between(graph: Graph, wanted: Sequence[Any], actual: Sequence[Any], batch: Batch) -> float:
+    """Of two results for one batch."""
     meter = ErrorMeter()
-    meter.add(compared(graph, wanted, feed), compared(graph, actual, feed))
+    meter.add(compared(graph, wanted, batch), compared(graph, actual, batch))
     return meter.error().sqnr
 
 
-def thinned(values: Tensor, feed: Feed, most: int | None = None) -> Tensor:
+def thinned(values: Tensor, batch: Batch, most: int | None = None) -> Tensor:
     """The elements of `values` that are compared, padding apart. They go to the CPU, as not every GPU has float64."""
-    flat = feed.to(values.device).without_padding(values).flatten()
+    flat = batch.to(values.device).without_padding(values).flatten()
     flat = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-    most = most or _MOST_FOR_A_SAMPLE * samples_in(feed)
+    most = most or _MOST_FOR_A_SAMPLE * samples_in(batch)
     return flat[:: sampling_step(max(1, len(flat)), most)].cpu().to(torch.float64, copy=True)
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fxq.errors import FxqError
+from fxq.execution.batches import Batch, Padding
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed, Padding
 from fxq.ir.graph import Graph
 
 _TOLERANCE = 1e-4  # of an output's largest value; a finite mask constant lets a trace through
@@ -26,11 +26,11 @@ class _Reach(IntEnum):
     ELSEWHERE = 2
 
 
-def learn_padding(graph: Graph, feed: Feed) -> None:
-    """Settle the graph's padding, if that is still open and `feed` has a mask with both values. It should be small."""
+def learn_padding(graph: Graph, batch: Batch) -> None:
+    """Settle the graph's padding, if that is still open and `batch` has a mask with both values. It should be small."""
     if graph._padding is not None:
         return
-    inputs = feed.to(graph.device).inputs
+    inputs = batch.to(graph.device).inputs
     masks = [index for index, name in enumerate(graph.inputs) if may_be_mask(name, inputs[index])]
     if telling := [index for index in masks if any(row.unique().tolist() == [0, 1] for row in inputs[index])]:
         graph._padding = next(filter(None, (_tried(graph, inputs, index, masks) for index in telling)), False)
@@ -42,13 +42,13 @@ def may_be_mask(name: str, tensor: Tensor) -> bool:
 
 def _tried(graph: Graph, inputs: Sequence[Tensor], mask: int, masks: Sequence[int]) -> Padding | None:
     run, is_set = Executor(graph), inputs[mask] != 0
-    before = run(Feed(tuple(inputs)))
+    before = run(Batch(tuple(inputs)))
 
     def reach(index: int, positions: Tensor) -> _Reach:
         first = positions & (positions.cumsum(1) == 1) & is_set.any(1, True) & ~is_set.all(1, True)
         changed = _changed(inputs[index], first)
         try:
-            after = run(Feed((*inputs[:index], changed, *inputs[index + 1 :])))
+            after = run(Batch((*inputs[:index], changed, *inputs[index + 1 :])))
         except FxqError:
             return _Reach.ELSEWHERE
         return max(_reach(*pair, first) for pair in zip(before, after, strict=True))

@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 
 from fxq.errors import FxqError
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed
 from fxq.execution.sample import resized
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Input
 
 
-def first_probes(graph: Graph) -> Iterator[Feed]:
+def first_probes(graph: Graph) -> Iterator[Batch]:
     """The best first. A loaded model has no real data, and may not take just any values."""
     if graph._sample:
         yield resized(graph, graph._sample, {})
     random, inputs = torch.Generator().manual_seed(0), graph._signature.inputs
     batch = inputs[0].axes.get(0, "")
     for made_up in ([_made_up(spec, random) for spec in inputs], [torch.ones(spec.shape) for spec in inputs]):
-        feeds = (resized(graph, made_up, sizes) for sizes in ({batch: 2}, {}))
-        yield next(feed for feed in feeds if _fits(graph, feed))
+        batches = (resized(graph, made_up, sizes) for sizes in ({batch: 2}, {}))
+        yield next(bound_batch for bound_batch in batches if _fits(graph, bound_batch))
 
 
-def second_probes(graph: Graph, first: Feed) -> Iterator[Feed]:
+def second_probes(graph: Graph, first: Batch) -> Iterator[Batch]:
     """With every dynamic axis at another size, where the model allows one. Smaller sizes come first."""
     pairs = zip(graph._signature.inputs, first.inputs, strict=True)
     present = {name: tensor.shape[axis] for described, tensor in pairs for axis, name in described.axes.items()}
@@ -40,11 +40,11 @@ def second_probes(graph: Graph, first: Feed) -> Iterator[Feed]:
             yield resized(graph, first.inputs, sizes)
 
 
-def first_that_runs(simulation: Executor, feeds: Iterable[Feed]) -> tuple[Feed, list[Any]] | None:
+def first_that_runs(simulation: Executor, batches: Iterable[Batch]) -> tuple[Batch, list[Any]] | None:
     """With its outputs."""
-    for feed in feeds:
+    for batch in batches:
         with suppress(FxqError):
-            return feed, simulation(feed)
+            return batch, simulation(batch)
     return None
 
 
@@ -55,8 +55,8 @@ def _made_up(described: Input, random: torch.Generator) -> Tensor:
     return noise if described.dtype.is_floating_point or described.dtype.is_complex else noise > 0
 
 
-def _fits(graph: Graph, feed: Feed) -> bool:
+def _fits(graph: Graph, batch: Batch) -> bool:
     with suppress(FxqError):
-        graph._signature.check(feed.inputs)
+        graph._signature.check(batch.inputs)
         return True
     return False

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fxq.execution.batches import Batch
 from fxq.execution.excerpts import Excerpt, excerpt
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed
 from fxq.execution.figures import OutputError, output_errors
 from fxq.execution.meter import Error, ErrorMeter, compared, thinned
 from fxq.ir.graph import Graph
@@ -39,10 +39,10 @@ class _Run(NamedTuple):
 
 
 class Reference:
-    """Holds the float outputs for some feeds. `probe` names an operation whose output is measured too."""
+    """Holds the float outputs for some batches. `probe` names an operation whose output is measured too."""
 
-    def __init__(self, graph: Graph, feeds: Sequence[Feed], probe: str | None = None) -> None:
-        self._graph, self.feeds, self._probe = graph, feeds, probe
+    def __init__(self, graph: Graph, batches: Sequence[Batch], probe: str | None = None) -> None:
+        self._graph, self.batches, self._probe = graph, batches, probe
         self._wanted = list(self._runs(graph, quantized=False))
 
     def measure(self, graph: Graph) -> Measurement:
@@ -57,15 +57,15 @@ class Reference:
         return Measurement(sqnr, score, lambda: self._errors(excerpts))
 
     def errors(self, outputs: Iterable[Sequence[Any]]) -> list[OutputError]:
-        """The figures of what some other run gave for each feed."""
-        return self._errors([excerpt(self._graph, *pair) for pair in zip(outputs, self.feeds, strict=True)])
+        """The figures of what some other run gave for each batch."""
+        return self._errors([excerpt(self._graph, *pair) for pair in zip(outputs, self.batches, strict=True)])
 
     def error(self, outputs: Iterable[Sequence[Any]]) -> Error:
-        """Of what some other run gave for each feed. Where there are several figures, its SQNR is the lowest."""
+        """Of what some other run gave for each batch. Where there are several figures, its SQNR is the lowest."""
         meter, excerpts = ErrorMeter(), []
-        for wanted, actual, feed in zip(self._wanted, outputs, self.feeds, strict=True):
-            meter.add(wanted.outputs, compared(self._graph, actual, feed), weight=feed.weight)
-            excerpts += [excerpt(self._graph, actual, feed)] if self._has_several_figures else []
+        for wanted, actual, batch in zip(self._wanted, outputs, self.batches, strict=True):
+            meter.add(wanted.outputs, compared(self._graph, actual, batch), weight=batch.weight)
+            excerpts += [excerpt(self._graph, actual, batch)] if self._has_several_figures else []
         error = meter.error(of_all_ranks=True)
         return dataclasses.replace(error, sqnr=min(e.sqnr for e in self._errors(excerpts))) if excerpts else error
 
@@ -79,8 +79,8 @@ class Reference:
     def _runs(self, graph: Graph, *, quantized: bool) -> Iterator[_Run]:
         seen: list[Tensor] = []
         probed = [graph.operations[self._probe].output] if self._probe else []
-        observers = dict.fromkeys(probed, lambda values, feed: seen.append(thinned(values, feed)))
-        runs = Executor(graph, quantized=quantized).run(self.feeds, observers)
-        for outputs, feed in zip(runs, self.feeds, strict=True):
-            yield _Run(compared(graph, outputs, feed), seen[:], excerpt(graph, outputs, feed))
+        observers = dict.fromkeys(probed, lambda values, batch: seen.append(thinned(values, batch)))
+        runs = Executor(graph, quantized=quantized).run(self.batches, observers)
+        for outputs, batch in zip(runs, self.batches, strict=True):
+            yield _Run(compared(graph, outputs, batch), seen[:], excerpt(graph, outputs, batch))
             seen.clear()

@@ -10,26 +10,26 @@ from torch import Tensor
 from fxq.capture.batches import Select, each_batch, no_batches
 from fxq.capture.tracing import binder_for
 from fxq.errors import FxqError
-from fxq.execution.feeds import Feed, samples_in
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.padding import learn_padding, may_be_mask
 from fxq.execution.rows import refers_to_rows
 from fxq.ir.graph import Graph
 from fxq.rewrite.bags import reads_offsets
 
 
-def feed_from(graph: Graph, arguments: Mapping[str, Any]) -> Feed:
+def batch_from(graph: Graph, arguments: Mapping[str, Any]) -> Batch:
     inputs = [tensor.detach() for tensor in graph._signature.flatten(arguments)]
     if graph._padding is None and any(map(may_be_mask, graph.inputs, inputs)):
-        for piece in pieces(graph, Feed(tuple(inputs)), 2):
+        for piece in pieces(graph, Batch(tuple(inputs)), 2):
             learn_padding(graph, piece)
-    return Feed.of(graph, inputs)
+    return Batch.of(graph, inputs)
 
 
-def feeds_from(graph: Graph, batches: Iterable[Any], inputs: Select | None = None) -> Iterator[Feed]:
-    bind, feed = binder_for(graph, inputs), None
+def batches_from(graph: Graph, batches: Iterable[Any], inputs: Select | None = None) -> Iterator[Batch]:
+    bind, bound_batch = binder_for(graph, inputs), None
     for batch in each_batch(batches):
-        yield (feed := batch if isinstance(batch, Feed) else feed_from(graph, bind(batch)))
-    if feed is None:
+        yield (bound_batch := batch if isinstance(batch, Batch) else batch_from(graph, bind(batch)))
+    if bound_batch is None:
         raise no_batches()
 
 
@@ -39,49 +39,49 @@ def example_samples(graph: Graph) -> int:
     return (shape[0] or 1) if shape else 1
 
 
-def leading(feeds: Iterable[Feed], samples: int) -> list[Feed]:
-    """The fewest leading feeds that hold `samples`, or all."""
+def leading(batches: Iterable[Batch], samples: int) -> list[Batch]:
+    """The fewest leading batches that hold `samples`, or all."""
     taken = []
-    for feed in feeds:
-        taken.append(feed)
-        if (samples := samples - samples_in(feed)) <= 0:
+    for batch in batches:
+        taken.append(batch)
+        if (samples := samples - samples_in(batch)) <= 0:
             break
     return taken
 
 
-def pieces(graph: Graph, feed: Feed, size: int) -> Iterator[Feed]:
-    """`feed` cut along its batch axis, if the graph allows that."""
-    cuts = cut(graph, feed, [slice(start, start + size) for start in range(0, samples_in(feed), size)])
-    return iter(cuts or [Feed.of(graph, feed.inputs, feed.weight)])
+def pieces(graph: Graph, batch: Batch, size: int) -> Iterator[Batch]:
+    """`batch` cut along its batch axis, if the graph allows that."""
+    cuts = cut(graph, batch, [slice(start, start + size) for start in range(0, samples_in(batch), size)])
+    return iter(cuts or [Batch.of(graph, batch.inputs, batch.weight)])
 
 
-def cut(graph: Graph, feed: Feed, choices: Iterable[slice | list[int]]) -> list[Feed] | None:
-    """A feed for each choice of samples, or None if the graph does not take them all."""
-    if (axes := _batch_axes(graph, feed)) is None:
+def cut(graph: Graph, batch: Batch, choices: Iterable[slice | list[int]]) -> list[Batch] | None:
+    """A batch for each choice of samples, or None if the graph does not take them all."""
+    if (axes := _batch_axes(graph, batch)) is None:
         return None
     cuts = [
-        [t if axis is None else t[*[slice(None)] * axis, chosen] for t, axis in zip(feed.inputs, axes, strict=True)]
+        [t if axis is None else t[*[slice(None)] * axis, chosen] for t, axis in zip(batch.inputs, axes, strict=True)]
         for chosen in choices
     ]
-    return [Feed.of(graph, inputs, feed.weight) for inputs in cuts] if all(_takes(graph, c) for c in cuts) else None
+    return [Batch.of(graph, inputs, batch.weight) for inputs in cuts] if all(_takes(graph, c) for c in cuts) else None
 
 
-def joined(graph: Graph, feeds: Iterable[Feed]) -> list[Feed]:
+def joined(graph: Graph, batches: Iterable[Batch]) -> list[Batch]:
     """Those that are alike but for their number of samples as one, where the graph allows that. It saves launches."""
-    groups: dict[object, list[Feed]] = defaultdict(list)
-    for feed in feeds:
-        is_stacked = set(_batch_axes(graph, feed) or ()) == {0}
-        groups[(feed.weight, *(t.shape[1:] for t in feed.inputs)) if is_stacked else feed].append(feed)
+    groups: dict[object, list[Batch]] = defaultdict(list)
+    for batch in batches:
+        is_stacked = set(_batch_axes(graph, batch) or ()) == {0}
+        groups[(batch.weight, *(t.shape[1:] for t in batch.inputs)) if is_stacked else batch].append(batch)
     found = []
     for first, *others in groups.values():
         inputs = [torch.cat(parts) for parts in zip(*(f.inputs for f in (first, *others)), strict=True) if others]
-        found += [Feed.of(graph, inputs, first.weight)] if others and _takes(graph, inputs) else [first, *others]
+        found += [Batch.of(graph, inputs, first.weight)] if others and _takes(graph, inputs) else [first, *others]
     return found
 
 
-def _batch_axes(graph: Graph, feed: Feed) -> list[int | None] | None:
+def _batch_axes(graph: Graph, batch: Batch) -> list[int | None] | None:
     """Of each input, or None if the samples cannot be parted."""
-    described, count = graph._signature.inputs, samples_in(feed)
+    described, count = graph._signature.inputs, samples_in(batch)
     if (
         not (first := described[0].axes.get(0))
         or reads_offsets(graph)
@@ -90,7 +90,7 @@ def _batch_axes(graph: Graph, feed: Feed) -> list[int | None] | None:
         return None
     return [
         next((axis for axis, name in d.axes.items() if name == first or (axis == 0 and len(t) == count)), None)
-        for d, t in zip(described, feed.inputs, strict=True)
+        for d, t in zip(described, batch.inputs, strict=True)
     ]
 
 
@@ -102,7 +102,7 @@ def _takes(graph: Graph, inputs: Sequence[Tensor]) -> bool:
     return True
 
 
-def resized(graph: Graph, tensors: Sequence[Tensor], sizes: Mapping[str, int]) -> Feed:
+def resized(graph: Graph, tensors: Sequence[Tensor], sizes: Mapping[str, int]) -> Batch:
     """Cut or repeated, to these sizes of dynamic axes and to the graph's own of the others; in the graph's types."""
     fitted = []
     for tensor, described in zip(tensors, graph._signature.inputs, strict=True):
@@ -111,4 +111,4 @@ def resized(graph: Graph, tensors: Sequence[Tensor], sizes: Mapping[str, int]) -
             if present not in (0, size):
                 tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % present)
         fitted.append(tensor.to(described.dtype))
-    return Feed.of(graph, fitted)
+    return Batch.of(graph, fitted)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fxq.errors import FxqError
 from fxq.execution.artifacts import Artifact
+from fxq.execution.batches import Batch
 from fxq.execution.comparing import Comparison, compare
-from fxq.execution.feeds import Feed
 from fxq.execution.probes import first_probes
 from fxq.execution.sample import pieces, resized
 from fxq.generative.stepping import Stepper, prompt_length
@@ -41,10 +41,10 @@ class SteppedFolder(Artifact):
             )
         return None
 
-    def fitted(self, feeds: Sequence[Feed], most_tokens: int = _VERIFIED_TOKENS) -> Sequence[Feed]:
-        return [_unpadded(self.graph, one, most_tokens) for feed in feeds for one in pieces(self.graph, feed, 1)]
+    def fitted(self, batches: Sequence[Batch], most_tokens: int = _VERIFIED_TOKENS) -> Sequence[Batch]:
+        return [_unpadded(self.graph, one, most_tokens) for batch in batches for one in pieces(self.graph, batch, 1)]
 
-    def compare(self, feeds: Sequence[Feed]) -> Comparison:
+    def compare(self, batches: Sequence[Batch]) -> Comparison:
         graph, stepper = self.graph._fork(), self.session
         graph._counted_outputs = ("logits",)
 
@@ -62,23 +62,23 @@ class SteppedFolder(Artifact):
             logits = outputs[list(graph.outputs).index("logits")]
             return only(logits[:1, prompt_length(logits.shape[1]) - 1 :])
 
-        return compare(graph, self._guarded(stepped, "Export it again."), feeds, view=after_prompt)
+        return compare(graph, self._guarded(stepped, "Export it again."), batches, view=after_prompt)
 
     def diagnose(self, comparison: Comparison) -> tuple[str | None, str | None]:
         return "logits" if comparison.is_worse(self.session.exact_db) else None, None
 
 
-def _tokens(graph: Graph, feed: Feed) -> Tensor:
-    named = dict(zip(graph.inputs, feed.inputs, strict=True))
+def _tokens(graph: Graph, batch: Batch) -> Tensor:
+    named = dict(zip(graph.inputs, batch.inputs, strict=True))
     return named["decoder_input_ids" if "decoder_input_ids" in named else "input_ids"]
 
 
-def _unpadded(graph: Graph, feed: Feed, most_tokens: int) -> Feed:
+def _unpadded(graph: Graph, batch: Batch, most_tokens: int) -> Batch:
     """Of one sample. Padding that cannot be cut off counts as tokens."""
-    described, named = graph._signature.inputs, dict(zip(graph.inputs, feed.inputs, strict=True))
+    described, named = graph._signature.inputs, dict(zip(graph.inputs, batch.inputs, strict=True))
     mask = named.get("attention_mask")
     inputs = []
-    for spec, tensor in zip(described, feed.inputs, strict=True):
+    for spec, tensor in zip(described, batch.inputs, strict=True):
         is_masked = mask is not None and tensor.shape == mask.shape and not spec.name.startswith("decoder_")
         if is_masked and 1 in spec.axes and (real := mask.bool().any(0)).sum() > 1:  # type: ignore[union-attr]
             tensor = tensor[:, real]
@@ -86,5 +86,5 @@ def _unpadded(graph: Graph, feed: Feed, most_tokens: int) -> Feed:
     prefix = "decoder_" if "decoder_input_ids" in named else ""
     # Tracing may not see that a mask is as long as its tokens, and give its axis another name.
     lengths = [spec.axes[1] for spec in described if spec.name.startswith(prefix) and 1 in spec.axes]
-    length = min(most_tokens, _tokens(graph, Feed(tuple(inputs))).shape[1])
+    length = min(most_tokens, _tokens(graph, Batch(tuple(inputs))).shape[1])
     return resized(graph, inputs, dict.fromkeys(lengths, length))

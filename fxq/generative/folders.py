@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxq.calibration.calibrator import activation_sites
+from fxq.calibration.calibrator import activation_quantizer_nodes
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FolderWarning, FxqError, check_choice, warn
 from fxq.execution.artifacts import Session
@@ -97,7 +97,9 @@ def _write_with_cache(
         # Spelled out, attention shows all that it does. A fused one may drop a soft cap.
         model: Any = with_quantized_layers(skeleton, graph, stand_ins, attn_implementation="eager")
     except MisfitError as misfit:
-        way_out = "Try a scheme for weights alone, such as 'w8', or export" if activation_sites(graph) else "Export"
+        way_out = (
+            "Try a scheme for weights alone, such as 'w8', or export" if activation_quantizer_nodes(graph) else "Export"
+        )
         raise FxqError(
             f"{graph.name} cannot be given a key-value cache: {misfit}. {way_out} it as one file, which takes whole "
             "sequences."

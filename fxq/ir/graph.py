@@ -322,13 +322,13 @@ class Graph(nn.Module):
         self._changed()
         return Variable(self, node)
 
-    def _set_quantizer(self, site: Operation, quantizer: Quantizer) -> None:
-        storage.put(self.module, str(site._node.target), quantizer.to(self.device))
+    def _set_quantizer(self, node: Operation, quantizer: Quantizer) -> None:
+        storage.put(self.module, str(node._node.target), quantizer.to(self.device))
 
-    def _share(self, site: Operation, other: Operation) -> None:
+    def _share(self, quantizer_node: Operation, other: Operation) -> None:
         """Make one `quantize` operation call the quantizer of another."""
         nodes = self.module.graph.find_nodes(op="call_module")
-        if (old := site._node.target) != other._node.target:
+        if (old := quantizer_node._node.target) != other._node.target:
             for node in (node for node in nodes if node.target == old):
                 node.target = other._node.target
             storage.drop(self.module, str(old))

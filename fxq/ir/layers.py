@@ -52,7 +52,7 @@ class Layer:
     @property
     def tied(self) -> list[Layer]:
         """The quantized layers that read its float weight, this one among them."""
-        readers = (layer for site in self.weight.consumers for op in site.children for layer in layers_of(op))
+        readers = (layer for node in self.weight.consumers for op in node.children for layer in layers_of(op))
         return [layer for layer in readers if layer.weight == self.weight]
 
     @property
@@ -146,10 +146,10 @@ def all_layers(graph: Graph) -> list[Layer]:
     return [layer for op in graph.operations.values() for layer in layers_of(op)]
 
 
-def inserted_before(site: Operation | None) -> dict[str, Operation]:
+def inserted_before(node: Operation | None) -> dict[str, Operation]:
     """What transforms of channels put before a quantizer, in order and by type: "matmul", "sub" or "mul"."""
     steps: dict[str, Operation] = {}
-    op = site.inputs[0].producer if site and site.quantizer else None
+    op = node.inputs[0].producer if node and node.quantizer else None
     while op and op._inserted == "before":
         steps, op = {op.type: op, **steps}, op.inputs[0].producer
     return steps

@@ -11,15 +11,15 @@ from typing import Any, TypeGuard
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fxq.ir.views import Operation, Owner, site_of
+from fxq.ir.views import Operation, Owner, quantizer_node_of
 from fxq.numerics.formats import round_through
-from fxq.numerics.quantizers import ActivationQuantizer, GridQuantizer, WeightQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, StaticQuantizer, WeightQuantizer
 
 
-def summing_sites(op: Operation) -> list[Operation]:
+def summing_quantizer_nodes(op: Operation) -> list[Operation]:
     """For a linear layer that reads two quantizers, these."""
-    sites = [site_of(op["input"]), op["weight"].producer] if op.type == "linear" else []
-    found = [site for site in sites if site and site.quantizer]
+    nodes = [quantizer_node_of(op["input"]), op["weight"].producer] if op.type == "linear" else []
+    found = [node for node in nodes if node and node.quantizer]
     return found if len(found) == 2 else []
 
 
@@ -37,12 +37,12 @@ def exact_forward(graph: Owner) -> Callable[..., Any]:
     nodes, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     nodes.output(nodes.graph_copy(graph.module.graph, copies))
     for op in graph.operations.values():
-        if sites := summing_sites(op):
+        if quantizer_nodes := summing_quantizer_nodes(op):
             with nodes.inserting_before(node := copies[op._node]):
-                quantizers = [nodes.get_attr(str(site._node.target)) for site in sites]
+                quantizers = [nodes.get_attr(str(quantizer_node._node.target)) for quantizer_node in quantizer_nodes]
             node.target, node.args = exact_linear, (*quantizers, *node.args)
     return type(fx.GraphModule(graph.module, nodes)).forward
 
 
-def _gives_bytes(quantizer: object, kind: type[GridQuantizer]) -> TypeGuard[GridQuantizer]:
+def _gives_bytes(quantizer: object, kind: type[StaticQuantizer]) -> TypeGuard[StaticQuantizer]:
     return isinstance(quantizer, kind) and quantizer.format.element.integer_bits <= 8 and not quantizer.format.block

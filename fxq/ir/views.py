@@ -178,7 +178,7 @@ class Variable(_View):
     @property
     def quantizer(self) -> Quantizer | None:
         """The quantizer whose scale and zero point this has, or None for a float value."""
-        return site.quantizer if (site := site_of(self)) else None
+        return node.quantizer if (node := quantizer_node_of(self)) else None
 
     def __repr__(self) -> str:
         return f"<Variable {self.name}: {self._node.meta['type']}>"
@@ -402,7 +402,7 @@ def passes_scale(op: Operation) -> bool:
     return custom.role == "passing" if custom else op.type in operators.PASSING
 
 
-def site_of(variable: Variable) -> Operation | None:
+def quantizer_node_of(variable: Variable) -> Operation | None:
     """The `quantize` operation whose scale and zero point `variable` has."""
     while (producer := variable.producer) and passes_scale(producer):
         variable = producer.inputs[0]

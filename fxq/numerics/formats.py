@@ -82,7 +82,7 @@ def allowed_scale(format: Format, scale: Tensor) -> Tensor:
     return format.scale_type.round_up(scale.clamp(min=SMALLEST_SCALE))
 
 
-def fit_grid(format: Format, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+def scale_and_zero_point(format: Format, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and zero point that cover `low` to `high`, and zero."""
     low, high = low.clamp(max=0), high.clamp(min=0)
     scale = allowed_scale(format, (torch.maximum(-low, high) if format.symmetric else high - low) / format.highest)

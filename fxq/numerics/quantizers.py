@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fxq._support import internals
 from fxq._support.deferred import Deferred, loaded, slices_at_once, spilled, zeros_beside
-from fxq.numerics.formats import Format, allowed_scale, fake_quantize, fit_grid, quantize, round_through
+from fxq.numerics.formats import Format, allowed_scale, fake_quantize, quantize, round_through, scale_and_zero_point
 from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
 
 # A quarter of int32 is left for the sum of products that the bias is added to.
@@ -23,7 +23,7 @@ class Quantizer(nn.Module):
     """Maps a float tensor to the float values that its integer form stands for."""
 
 
-class GridQuantizer(Quantizer):
+class StaticQuantizer(Quantizer):
     """A quantizer with stored scales and zero points."""
 
     scale: Tensor
@@ -37,13 +37,13 @@ class GridQuantizer(Quantizer):
         self.register_buffer("zero_point", torch.zeros(shape))
 
     def set_range(self, low: Tensor, high: Tensor) -> None:
-        self.scale, self.zero_point = fit_grid(self.format, low, high)
+        self.scale, self.zero_point = scale_and_zero_point(self.format, low, high)
 
     def extra_repr(self) -> str:
         return str(self.format)
 
 
-class ActivationQuantizer(GridQuantizer):
+class ActivationQuantizer(StaticQuantizer):
     """One scale for a tensor, or for several that must agree. It is calibrated, unless its ends are `fixed`."""
 
     def __init__(self, format: Format, fixed: tuple[float, float] | None = None) -> None:
@@ -73,16 +73,18 @@ class DynamicQuantizer(Quantizer):
         if not values.numel():
             return values
         if self.format.block is None:
-            return fake_quantize(values, *fit_grid(self.format, *values.detach().aminmax()), self.format)
+            return fake_quantize(values, *scale_and_zero_point(self.format, *values.detach().aminmax()), self.format)
         blocks = in_blocks(values, self.format.block)
-        fitted = fit_grid(self.format, blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True))
+        fitted = scale_and_zero_point(
+            self.format, blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True)
+        )
         return fake_quantize(blocks, *fitted, self.format).flatten(-2)[..., : values.shape[-1]]
 
     def extra_repr(self) -> str:
         return str(self.format)
 
 
-class WeightQuantizer(GridQuantizer):
+class WeightQuantizer(StaticQuantizer):
     """Quantizes a weight whose output channels lie along `axis`. Blocks run along the rows of a matrix.
 
     `code_offsets` holds, for each element, the steps between its nearest code and the one that refinement chose. The
@@ -125,7 +127,7 @@ class WeightQuantizer(GridQuantizer):
         if isinstance(weight, Deferred):
             self.code_offsets = zeros_beside(weight, torch.int8)
 
-    def grid(self) -> tuple[Tensor, Tensor]:
+    def broadcast_scales(self) -> tuple[Tensor, Tensor]:
         """Scales and zero points that broadcast against the weight."""
         weight = self.code_offsets  # which has its shape
         return spread(self.scale, self.format, weight), spread(self.zero_point, self.format, weight)
@@ -136,16 +138,16 @@ class WeightQuantizer(GridQuantizer):
             return nearest.add_(offsets).clamp_(self.format.lowest, self.format.highest)
 
         if not isinstance(weight, Deferred):
-            return chosen(weight.detach(), *self.grid(), self.code_offsets)
+            return chosen(weight.detach(), *self.broadcast_scales(), self.code_offsets)
         # A few rows at a time, and in place: a head may take a good share of all memory.
-        tensors = (codes := weight.scratch(), *self.grid(), loaded(self.code_offsets))
+        tensors = (codes := weight.scratch(), *self.broadcast_scales(), loaded(self.code_offsets))
         for part in zip(*(tensor.expand_as(codes).split(slices_at_once(codes)) for tensor in tensors), strict=True):
             part[0].copy_(chosen(*part))
         return codes
 
     def set_codes(self, weight: Tensor, codes: Tensor) -> None:
         codes = limit_pairs(codes) if self.paired else codes
-        offsets = (codes - quantize(weight, *self.grid(), self.format)).clamp_(-127, 127).to(torch.int8)
+        offsets = (codes - quantize(weight, *self.broadcast_scales(), self.format)).clamp_(-127, 127).to(torch.int8)
         self.code_offsets = spilled(offsets) if isinstance(weight, Deferred) else offsets
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -168,7 +170,7 @@ class WeightQuantizer(GridQuantizer):
         self._cached = None
 
     def _dequantized(self, weight: Tensor) -> Tensor:
-        scale, zero_point = self.grid()
+        scale, zero_point = self.broadcast_scales()
         return self.codes(weight).sub_(zero_point).mul_(scale)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -15,9 +15,9 @@ from torch import nn
 
 from fxq.errors import FxqError, first_line
 from fxq.execution.artifacts import WAY_OUT, Artifact, Session
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.comparing import Comparison, Run, compare
 from fxq.execution.divergence import after_jumps
-from fxq.execution.feeds import Feed, samples_in
 from fxq.execution.sample import resized
 from fxq.ir.graph import Graph
 from fxq.ir.queries import locate
@@ -69,17 +69,17 @@ class OnnxArtifact(Artifact):
             raise FxqError(f"ONNX Runtime would not load the file: {self._explained(error)}. {WAY_OUT}") from error
         return self._probe(run, self._judge, self._acting(self.graph))
 
-    def fitted(self, feeds: Sequence[Feed]) -> Sequence[Feed]:
+    def fitted(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """Each counts for as much as before."""
-        pairs = ((feed, resized(self.graph, feed.inputs, {})) for feed in feeds)
+        pairs = ((batch, resized(self.graph, batch.inputs, {})) for batch in batches)
         return [dataclasses.replace(new, weight=old.weight * samples_in(old) / samples_in(new)) for old, new in pairs]
 
-    def compare(self, feeds: Sequence[Feed]) -> Comparison:
+    def compare(self, batches: Sequence[Batch]) -> Comparison:
         if not reading.has_codes(self.model) and any(op.quantizer for op in self.graph.operations.values()):
             raise FxqError(
                 f"{self.path} is a float graph, which only its own toolchain quantizes. Verify one with format='qdq'."
             )
-        comparison = compare(self.graph, self._in_floats(self.session), feeds)
+        comparison = compare(self.graph, self._in_floats(self.session), batches)
         if set(comparison.misshapen_outputs) == set(self.graph.outputs):
             raise FxqError(f"The outputs of {self.path} have other shapes than {self.graph.name}'s. Export it again.")
         return comparison
@@ -95,8 +95,8 @@ class OnnxArtifact(Artifact):
             plain = {
                 value for value in self.graph.outputs.values() if not (value.producer and value.producer.quantizer)
             }
-            feeds, unjudged = [exact.feeds[0], exact.worst_feed], plain | after_jumps(self.graph)
-            if found := tapped_divergence(self.graph, self.model, open, feeds, unjudged=unjudged):
+            batches, unjudged = [exact.batches[0], exact.worst_batch], plain | after_jumps(self.graph)
+            if found := tapped_divergence(self.graph, self.model, open, batches, unjudged=unjudged):
                 return found.tensor, None
         if (wrong := exact.wrong_output(precise.exact_db)) or not session.precise:
             return wrong, None
@@ -126,20 +126,20 @@ class OnnxArtifact(Artifact):
             return
         # Only before a runtime's last changes, such as float16, can a fault be told from rounding.
         model = self.model if self.backend.is_as_built(self.model) else self._built(self.graph)
-        [feed], open = comparison.feeds, self.backend.checking_session
-        if not (coarse := tapped_divergence(self.graph, model, open, [feed], acting=self._acting(self.graph))):
+        [batch], open = comparison.batches, self.backend.checking_session
+        if not (coarse := tapped_divergence(self.graph, model, open, [batch], acting=self._acting(self.graph))):
             return
-        site, sizes = coarse.variable.producer, self._sizes(feed.inputs)
-        if culprit := self._first_wrong_operator(feed, site):
+        node, sizes = coarse.variable.producer, self._sizes(batch.inputs)
+        if culprit := self._first_wrong_operator(batch, node):
             raise FxqError(f"The file would compute {locate(culprit)} wrongly, {sizes}. {WAY_OUT}")
         # Each operator is right by itself. So the runtime fuses some wrongly, or a tie fell the other way.
-        if site and site.quantizer and coarse.variable not in after_jumps(self.graph):
+        if node and node.quantizer and coarse.variable not in after_jumps(self.graph):
             raise FxqError(
-                f"The runtime would fuse {locate(next(iter(site.parents), site))} into a kernel that computes "
+                f"The runtime would fuse {locate(next(iter(node.parents), node))} into a kernel that computes "
                 f"something else, {sizes}. {WAY_OUT}"
             )
 
-    def _first_wrong_operator(self, feed: Feed, last: Operation | None) -> Operation | None:
+    def _first_wrong_operator(self, batch: Batch, last: Operation | None) -> Operation | None:
         """From another export, in which every value on the way to `last` is an output."""
         fork = self.graph._fork()
         fork._has_integer_outputs = False
@@ -148,8 +148,8 @@ class OnnxArtifact(Artifact):
                 if value.is_tensor and not (value.is_constant or value.is_output or value.dtype.is_complex):
                     fork.mark_output(value, f"{value.name}/value")
         fork._adopt(self._writer._plan_for(self.graph))
-        open, feeds = self.backend.checking_session, [Feed.of(fork, feed.inputs)]
-        found = tapped_divergence(fork, self._built(fork), open, feeds, acting=self._acting(fork))
+        open, batches = self.backend.checking_session, [Batch.of(fork, batch.inputs)]
+        found = tapped_divergence(fork, self._built(fork), open, batches, acting=self._acting(fork))
         wrong = found.variable.producer if found else None
         return wrong.parents[0] if wrong and wrong.quantizer and wrong.parents else wrong
 

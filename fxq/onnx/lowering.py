@@ -32,8 +32,8 @@ class Lowering(NodeWriter):
         self.graph.opset_imports.pop(DOMAIN, None)
 
     def constant(self, value: Any) -> ir.Value:
-        if isinstance(value, Variable) and (site := value.producer) and site.quantizer:
-            layer = next(layer for op in site.children for layer in layers_of(op))
+        if isinstance(value, Variable) and (node := value.producer) and node.quantizer:
+            layer = next(layer for op in node.children for layer in layers_of(op))
             is_weight = value.quantizer is layer.weight_quantizer
             return (
                 self._weight(Marker("weight", value, layer)) if is_weight else self._bias(Marker("bias", value, layer))

@@ -164,8 +164,8 @@ class _Marking:
 
 def _is_absorbed(op: Operation, plan: Plan[Dialect]) -> bool:
     """Whether `op` is a clamp that changes no code of the quantizer after it."""
-    site = op.output.sole_consumer if op.type in CLAMPS else None
-    if not (site and isinstance(quantizer := site.quantizer, ActivationQuantizer)):
+    node = op.output.sole_consumer if op.type in CLAMPS else None
+    if not (node and isinstance(quantizer := node.quantizer, ActivationQuantizer)):
         return False
     is_kernel = plan[op].kernel and plan[op].operations == (op.name,)
     if is_kernel or (bounds := clamp_bounds(op)) is None:

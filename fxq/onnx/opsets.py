@@ -30,9 +30,9 @@ def _first_opset(format: Format) -> int:
 def downgrade(model: ir.Model, opset: int) -> None:
     """From `LOWEST_TRANSLATED`, in place."""
     for node in list(model.graph.all_nodes()):
-        since, respell = _RESPELLINGS.get("Reduce" if node.op_type.startswith("Reduce") else node.op_type, (0, None))
-        if respell and opset < since:
-            respell(node)
+        since, convert = _CONVERSIONS.get("Reduce" if node.op_type.startswith("Reduce") else node.op_type, (0, None))
+        if convert and opset < since:
+            convert(node)
     for node in model.graph.all_nodes():
         node.version = None
         if not node.domain:
@@ -128,7 +128,7 @@ def _layer_norm(node: ir.Node) -> None:
 
 
 # For each operator, the opset that gave it today's form.
-_RESPELLINGS: dict[str, tuple[int, Callable[[ir.Node], None]]] = {
+_CONVERSIONS: dict[str, tuple[int, Callable[[ir.Node], None]]] = {
     "Reduce": (18, _reduce),
     "Split": (18, _split),
     "LayerNormalization": (17, _layer_norm),

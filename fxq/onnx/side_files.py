@@ -15,7 +15,7 @@ from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, unquantized
 from fxq.ir.plan import Plan
-from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, GridQuantizer, WeightQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer, StaticQuantizer, WeightQuantizer
 from fxq.onnx.dialect import Dialect
 from fxq.onnx.lowering import Lowering
 from fxq.onnx.markers import Marker
@@ -31,7 +31,7 @@ class _Grid:
     block: int | None = None
 
     @staticmethod
-    def of(quantizer: GridQuantizer) -> "_Grid":
+    def of(quantizer: StaticQuantizer) -> "_Grid":
         format = quantizer.format
         return _Grid(
             format.bits, format.symmetric, quantizer.scale, quantizer.zero_point, format.rounding, format.block
@@ -41,7 +41,7 @@ class _Grid:
 def check_describable(graph: Graph) -> None:
     for module in graph.modules():
         is_dynamic = isinstance(module, DynamicQuantizer) and not module.format.block
-        if is_dynamic or (isinstance(module, GridQuantizer) and not module.format.element.is_uniform):
+        if is_dynamic or (isinstance(module, StaticQuantizer) and not module.format.element.is_uniform):
             raise FxqError("A side file holds only calibrated integer grids. Export this scheme with format='qdq'.")
 
 

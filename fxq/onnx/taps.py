@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from torch import nn
 
-from fxq.calibration.calibrator import activation_sites
+from fxq.calibration.calibrator import activation_quantizer_nodes
+from fxq.execution.batches import Batch
 from fxq.execution.comparing import Run
 from fxq.execution.divergence import first_divergence
-from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
 from fxq.ir.views import Variable
 from fxq.onnx.integer_outputs import dequantizing
@@ -29,14 +29,17 @@ def tapped_divergence(
     graph: Graph,
     model: ir.Model,
     open: Callable[[Path], Run],
-    feeds: Sequence[Feed],
+    batches: Sequence[Batch],
     *,
     acting: bool | Set[nn.Module] = True,
     unjudged: Set[Variable] = frozenset(),
 ) -> Divergence | None:
     """The first of `model`'s quantized activations and outputs that the runtime computes otherwise."""
     values, count = {value.name: value for node in model.graph for value in node.outputs}, len(graph.outputs)
-    named = {site.output: f"{site.name}/DequantizeLinear" for site in activation_sites(graph)}
+    named = {
+        quantizer_node.output: f"{quantizer_node.name}/DequantizeLinear"
+        for quantizer_node in activation_quantizer_nodes(graph)
+    }
     # The codes are tapped: a second reader of the dequantized value would change the kernels.
     taps: dict[Variable, Any] = {v: values[name].producer().inputs for v, name in named.items() if name in values}  # type: ignore[union-attr]
     names = {variable: name for name, variable in graph.outputs.items()} | {tap: named[tap] for tap in taps}
@@ -49,12 +52,12 @@ def tapped_divergence(
         while len(model.graph.outputs) > count:
             model.graph.remove(model.graph.outputs.pop().producer(), safe=True)  # type: ignore[arg-type]
         run = dequantizing(open(path), model)
-        for feed in dict.fromkeys(feeds):
-            results = run(feed.inputs)
+        for batch in dict.fromkeys(batches):
+            results = run(batch.inputs)
             actual, steps = dict(zip(graph.outputs.values(), results, strict=False)), {}
             for (variable, (_, *stored)), codes in zip(taps.items(), results[count:], strict=True):
                 steps[variable], zero_point = (float(value.const_value.numpy()) for value in stored)
                 actual[variable] = (codes - zero_point) * steps[variable]
-            if parted := first_divergence(graph, feed, actual, steps, acting, unjudged):
+            if parted := first_divergence(graph, batch, actual, steps, acting, unjudged):
                 return Divergence(parted, names[parted])
     return None

@@ -35,7 +35,7 @@ DEFAULT_STEPS = 250
 # Twice as far as Adam can go in all its steps: for codes, and for the logarithms of scales.
 _ROUNDING_RATE, _ACTIVATION_RATE, _WEIGHT_RATE = 3.0, 1.0, 0.1
 _SHARE_FOR_CODES = 0.7
-_CHECKED_SHARE, _MOST_CHECKED = 1 / 6, 8  # of the feeds, kept from learning
+_CHECKED_SHARE, _MOST_CHECKED = 1 / 6, 8  # of the batches, kept from learning
 # After so many blocks in a row that gained less than this, the rest are not worth their time.
 _PATIENCE, _LEAST_GAIN_DB = 3, 0.1
 _PULL = 6.0
@@ -74,7 +74,7 @@ class _SoftWeight:
         assert layer.weight_quantizer is not None
         self.quantizer, self._weight = layer.weight_quantizer, layer.weight.value.detach()
         format, self._codes = self.quantizer.format, self.quantizer.codes(self._weight)
-        self._steps = self._codes - self.quantizer.grid()[1]
+        self._steps = self._codes - self.quantizer.broadcast_scales()[1]
         self._bounds = (format.lowest - self._codes).clamp(min=-1), (format.highest - self._codes).clamp(max=1)
         self.moves = torch.zeros_like(self._codes)
         self.log_gain = torch.zeros_like(self.quantizer.scale, requires_grad=True)
@@ -84,7 +84,7 @@ class _SoftWeight:
 
     def loosen(self) -> None:
         """Nearest codes start from the float weight. Codes that an earlier stage has chosen start where they are."""
-        exact = self._weight / self.quantizer.grid()[0] - self._steps
+        exact = self._weight / self.quantizer.broadcast_scales()[0] - self._steps
         self.moves = (
             exact.where(~self.quantizer.code_offsets.any(), 0).clamp(*self._bounds).contiguous().requires_grad_()
         )
@@ -132,7 +132,7 @@ class _SoftActivation:
 
 
 def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: list[Values], steps: int) -> float:
-    """Returns the dB gained on feeds that were not learned from. If there are none to gain, nothing changes."""
+    """Returns the dB gained on batches that were not learned from. If there are none to gain, nothing changes."""
     executor = copy.copy(start.executor)
     random = torch.Generator(executor.graph.device).manual_seed(0)
     weights = [_SoftWeight(layer) for layer in layers]
@@ -140,26 +140,26 @@ def _reconstruct(block: Block, layers: list[Layer], start: Frontier, wanted: lis
     activations = [_SoftActivation(module, random) for module in used if isinstance(module, ActivationQuantizer)]
     learners: list[_SoftWeight | _SoftActivation] = [*weights, *activations]
     spared = min(int(len(wanted) * _CHECKED_SHARE), _MOST_CHECKED)
-    feeds = itertools.cycle(range(spared, len(wanted)))
+    batches = itertools.cycle(range(spared, len(wanted)))
 
-    def loss(feed: int, acting: Iterable[_SoftWeight | _SoftActivation]) -> Tensor:
+    def loss(batch: int, acting: Iterable[_SoftWeight | _SoftActivation]) -> Tensor:
         softened: dict[object, Any] = {soft.quantizer: soft for soft in acting}
         executor.stand_ins = {op: softened[op.quantizer] for op in block.steps if op.quantizer in softened}
-        values, gradients = Values(start.values[feed]), torch.is_grad_enabled()
-        executor.advance(values, start.feeds[feed], block.steps, gradients=gradients)
-        return _loss(block.outputs, values, wanted[feed])
+        values, gradients = Values(start.values[batch]), torch.is_grad_enabled()
+        executor.advance(values, start.batches[batch], block.steps, gradients=gradients)
+        return _loss(block.outputs, values, wanted[batch])
 
     @torch.no_grad()
     def error() -> Tensor:
         for soft in activations:
             soft.drops = False
-        losses = [loss(feed, learners) for feed in range(spared or len(wanted))]
+        losses = [loss(batch, learners) for batch in range(spared or len(wanted))]
         for soft in activations:
             soft.drops = True
         return reduced(torch.stack(losses).sum())
 
     def next_loss() -> Tensor:
-        return loss(next(feeds), learners)
+        return loss(next(batches), learners)
 
     before = error()
     for soft in weights:

@@ -161,10 +161,10 @@ class _Search:
 
     def finished(self, count: int) -> tuple[Graph, list[OutputError]]:
         """Later biases may still make up for the errors of the layers that were raised, so they are corrected again."""
-        best, feeds = self.outcome(count), leading(fitted(self._sample, self._held_out), _CORRECTING_SAMPLES)
+        best, batches = self.outcome(count), leading(fitted(self._sample, self._held_out), _CORRECTING_SAMPLES)
         biases = (layer.bias_quantizer for layer in all_layers(best.graph))
-        if count and feeds and not self._goal.metric and any(bias.correction.any() for bias in biases if bias):
-            run_pass(BiasCorrection(), corrected := best.graph._fork(), Samples(feeds))
+        if count and batches and not self._goal.metric and any(bias.correction.any() for bias in biases if bias):
+            run_pass(BiasCorrection(), corrected := best.graph._fork(), Samples(batches))
             tails, reference = self._judges
             best = max(best, _Outcome(corrected, tails.errors(corrected, reference)), key=lambda outcome: outcome.sqnr)
         if count:
@@ -265,7 +265,7 @@ class _Search:
         graph, errors = self._graph, self._errors
         if count:
             graph, (tails, reference) = (
-                self.replanner.replanned(self.upgrades[:count], self._sample.feeds),
+                self.replanner.replanned(self.upgrades[:count], self._sample.batches),
                 self._judges,
             )
             errors = tails.errors(graph, reference)

@@ -9,8 +9,8 @@ from torch import Tensor
 from fxq._support.distributed import concatenated
 from fxq._support.progress import track
 from fxq.calibration.discarded import useful_range
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Observers
-from fxq.execution.feeds import Feed
 from fxq.execution.frontier import Frontier
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
@@ -53,13 +53,13 @@ class BiasCorrection(Pass):
                 _shift(layer, _systematic(errors) / _passing_share(layer, outputs, bounds), outputs)
         return bool(self._bounds)
 
-    def _observe(self, layer: Layer, outputs: Tensor, feed: Feed) -> None:
-        self._means[layer].append(self._mean(layer, outputs, feed))
+    def _observe(self, layer: Layer, outputs: Tensor, batch: Batch) -> None:
+        self._means[layer].append(self._mean(layer, outputs, batch))
         if layer in self._moments:
-            self._moments[layer].append(_moments(layer, outputs, feed))
+            self._moments[layer].append(_moments(layer, outputs, batch))
 
-    def _mean(self, layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
-        return feed.rows(outputs, layer.channel_axis).clamp(*self._bounds[layer]).mean(0)
+    def _mean(self, layer: Layer, outputs: Tensor, batch: Batch) -> Tensor:
+        return batch.rows(outputs, layer.channel_axis).clamp(*self._bounds[layer]).mean(0)
 
 
 def _may_rescale(layer: Layer) -> bool:
@@ -68,15 +68,15 @@ def _may_rescale(layer: Layer) -> bool:
     return format.bits < 8 and is_free and layer.kind in ("conv", "linear")
 
 
-def _moments(layer: Layer, outputs: Tensor, feed: Feed) -> Tensor:
-    rows = feed.rows(outputs, layer.channel_axis)
+def _moments(layer: Layer, outputs: Tensor, batch: Batch) -> Tensor:
+    rows = batch.rows(outputs, layer.channel_axis)
     return (
         torch.stack(torch.var_mean(rows, 0, correction=0)) if len(rows) else rows.new_full((2, rows.shape[1]), math.nan)
     )
 
 
 def _measured(figures: Tensor) -> Tensor:
-    """Those of every rank's feeds, less the feeds without a position, as for an expert that no token chose."""
+    """Those of every rank's batches, less the batches without a position, as for an expert that no token chose."""
     figures = concatenated(figures)
     return figures[~figures.flatten(1).isnan().any(1)]
 
@@ -122,7 +122,7 @@ def _bounds_after(layer: Layer) -> tuple[Tensor, Tensor]:
 
 def _passing_share(layer: Layer, outputs: list[Tensor], bounds: tuple[Tensor, Tensor]) -> Tensor:
     """Of each channel's values: those that a shift moves. It has a floor, as a rare channel's mean is mostly chance."""
-    rows = (Feed(()).rows(values, layer.channel_axis) for values in outputs)
+    rows = (Batch(()).rows(values, layer.channel_axis) for values in outputs)
     shares = torch.stack([values.clamp(*bounds).eq_(values).mean(0) for values in rows])
     return _measured(shares).mean(0).clamp(min=_LEAST_PASSING_SHARE)
 
@@ -132,7 +132,7 @@ def _along_channels(layer: Layer) -> tuple[int, ...]:
 
 
 def _systematic(errors: Tensor) -> Tensor:
-    """The mean of the feeds' errors, shrunk by the share of it that their scatter would explain."""
+    """The mean of the batches' errors, shrunk by the share of it that their scatter would explain."""
     mean = errors.mean(0)
     if len(errors) == 1:
         return mean

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation
-from fxq.numerics.formats import fit_grid
+from fxq.numerics.formats import scale_and_zero_point
 from fxq.numerics.quantizers import ActivationQuantizer
 
 _MOST_ROWS = 256
@@ -105,22 +105,22 @@ class Reader:
         return self._rounding * (ranges * (inputs.variance / divisors.square()).view(groups, -1).sum(1)).sum()
 
 
-def activation_noise(site: Operation, seen: Channels, unseen: Channels, energy: Tensor, divisors: Tensor) -> Tensor:
+def activation_noise(node: Operation, seen: Channels, unseen: Channels, energy: Tensor, divisors: Tensor) -> Tensor:
     """What a quantizer adds to the output of layers with this `energy`, with its channels divided by `divisors`.
 
     Its range is fitted to `seen`, and clips `unseen`. That is the price of stretching a channel that seldom fires.
     """
-    assert isinstance(site.quantizer, ActivationQuantizer)
+    assert isinstance(node.quantizer, ActivationQuantizer)
     seen, unseen = seen.mapped(divisors), unseen.mapped(divisors)
     low, high = seen.lows.amin().clamp(max=0), seen.highs.amax().clamp(min=0)
-    step, _ = fit_grid(site.quantizer.format, low, high)
+    step, _ = scale_and_zero_point(node.quantizer.format, low, high)
     clipped = ((unseen.highs - high).relu().square() + (low - unseen.lows).relu().square()).mean(0)
     return (energy * divisors.square() * (step.square() / 12 + clipped * _WEIGHT_OF_PEAK / unseen.rows)).sum()
 
 
-def is_uniform(site: Operation) -> bool:
+def is_uniform(node: Operation) -> bool:
     """Whether a quantizer's steps are all alike. In a float format, a quiet channel has fine steps as it is."""
-    return site.quantizer.format.element.is_uniform  # type: ignore[union-attr,return-value]
+    return node.quantizer.format.element.is_uniform  # type: ignore[union-attr,return-value]
 
 
 def is_private(layer: Layer | None) -> bool:

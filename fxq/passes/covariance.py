@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxq._support.distributed import gathered, reduced
-from fxq.execution.feeds import Feed
+from fxq.execution.batches import Batch
 from fxq.ir.layers import Layer
 
 _PANEL = 128
@@ -21,21 +21,21 @@ class Covariance:
     products of the inputs with the error that earlier layers cause in the output. Both are whole after `finish`.
     """
 
-    def __init__(self, layer: Layer, widest: int, rows_per_feed: int) -> None:
+    def __init__(self, layer: Layer, widest: int, rows_per_batch: int) -> None:
         self.inputs = math.prod(layer.weight.shape[1:])
         self.blocks = math.ceil(self.inputs / widest)
         self.width = math.ceil(self.inputs / self.blocks)
         self.moments = layer.weight.value.new_zeros(layer.groups * self.blocks, self.width, self.width)
         self.rows = 0
         self.drift: Tensor | None = None
-        self._rows_per_feed, self._random = rows_per_feed, torch.Generator().manual_seed(0)
+        self._rows_per_batch, self._random = rows_per_batch, torch.Generator().manual_seed(0)
 
-    def update(self, layer: Layer, values: Tensor, feed: Feed, reference: Tensor | None = None) -> None:
+    def update(self, layer: Layer, values: Tensor, batch: Batch, reference: Tensor | None = None) -> None:
         """`reference` is the float model's input, where `values` is the quantized one's."""
         if not values.numel():
             return
         state = self._random.get_state()
-        blocks = self._sampled(layer, values, feed)
+        blocks = self._sampled(layer, values, batch)
         for start in range(0, self.width, _PANEL):  # the lower triangle is enough, and little over half the work
             stop = start + _PANEL
             self.moments[:, start:stop, :stop].baddbmm_(blocks[..., start:stop].mT, blocks[..., :stop])
@@ -43,7 +43,7 @@ class Covariance:
         if reference is not None:
             self._random.set_state(state)  # for the same positions
             weights = self.in_blocks(layer.weight.value.reshape(layer.groups, -1, self.inputs))
-            drift = blocks.mT @ ((self._sampled(layer, reference, feed) - blocks) @ weights.mT)
+            drift = blocks.mT @ ((self._sampled(layer, reference, batch) - blocks) @ weights.mT)
             self.drift = drift if self.drift is None else self.drift + drift
 
     def finish(self) -> None:
@@ -60,15 +60,15 @@ class Covariance:
     def from_blocks(self, blocks: Tensor) -> Tensor:
         return blocks.unflatten(0, (-1, self.blocks)).transpose(1, 2).flatten(2)[..., : self.inputs]
 
-    def _sampled(self, layer: Layer, values: Tensor, feed: Feed) -> Tensor:
-        rows = self._patches(layer, values) if layer.kind == "conv" else self._some(feed.rows(values))
+    def _sampled(self, layer: Layer, values: Tensor, batch: Batch) -> Tensor:
+        rows = self._patches(layer, values) if layer.kind == "conv" else self._some(batch.rows(values))
         return self.in_blocks(rows.reshape(len(rows), layer.groups, self.inputs).transpose(0, 1)).contiguous()
 
     def _pick(self, count: int, device: torch.device) -> Tensor:
-        return torch.randperm(count, generator=self._random)[: self._rows_per_feed].to(device)
+        return torch.randperm(count, generator=self._random)[: self._rows_per_batch].to(device)
 
     def _some(self, rows: Tensor) -> Tensor:
-        return rows if len(rows) <= self._rows_per_feed else rows[self._pick(len(rows), rows.device)]
+        return rows if len(rows) <= self._rows_per_batch else rows[self._pick(len(rows), rows.device)]
 
     def _patches(self, layer: Layer, values: Tensor) -> Tensor:
         kernel, stride, padding, dilation = zip(*layer.windows, strict=True)

@@ -4,7 +4,7 @@ The layers that write a channel scale it to fill its quantizer's range, and the 
 no cost when run.
 """
 
-from fxq.calibration.calibrator import activation_sites, free_sites, make_room_for_biases
+from fxq.calibration.calibrator import activation_quantizer_nodes, free_quantizer_nodes, make_room_for_biases
 from fxq.calibration.discarded import coverable_range, useful_range
 from fxq.execution.gains import noise_gains
 from fxq.ir.graph import Graph
@@ -28,15 +28,15 @@ class Equalization(Balancing):
         self._clips = clips
 
     def axes(self, graph: Graph) -> dict[Variable, int]:
-        return {site.output: axis for site, axis in _sites(_usable_groups(graph), gates_of(graph)).items()}
+        return {node.output: axis for node, axis in _quantizer_nodes(_usable_groups(graph), gates_of(graph)).items()}
 
     def balance(self, graph: Graph, profiles: dict[Variable, Channels], samples: Samples) -> bool:
         if not (groups := _usable_groups(graph)):
             return False
-        sites = _sites(groups, gates := gates_of(graph))
-        for site in sites:
-            profiles[site.output] = profiles[site.output].above(useful_range(site.output)[0])
-        divisors, ranges = solve(groups, gates, profiles, noise_gains(graph, samples, sites))
+        nodes = _quantizer_nodes(groups, gates := gates_of(graph))
+        for node in nodes:
+            profiles[node.output] = profiles[node.output].above(useful_range(node.output)[0])
+        divisors, ranges = solve(groups, gates, profiles, noise_gains(graph, samples, nodes))
         writers = [*(layer.op for group in groups for layer in group.writers), *(gate.factor for gate in gates)]
         for group in groups:
             # No bound of a ReLU6 comes to lie below the old one, so the quantizer still absorbs it.
@@ -44,23 +44,23 @@ class Equalization(Balancing):
                 divisors[clamp.output] = divisors[clamp.output].view(-1, *[1] * (-1 - group.axes[clamp.output]))
                 writers.append(clamp)
         readers = [layer for group in groups for layer in group.readers]
-        apply_transform(ChannelTransform(writers, readers, list(sites), divisors=divisors), profiles)
-        for site, (low, high) in ranges.items():
+        apply_transform(ChannelTransform(writers, readers, list(nodes), divisors=divisors), profiles)
+        for node, (low, high) in ranges.items():
             if not self._clips:
-                low = low.minimum((seen := profiles[site.output]).lows.amin())
-                high = high.maximum(seen.highs.amax().clamp(max=coverable_range(site)[1]))
-            site._operator.set_range(low, high)
+                low = low.minimum((seen := profiles[node.output]).lows.amin())
+                high = high.maximum(seen.highs.amax().clamp(max=coverable_range(node)[1]))
+            node._operator.set_range(low, high)
         make_room_for_biases(all_layers(graph))
         return True
 
 
-def _sites(groups: list[Group], gates: list[Gate]) -> dict[Operation, int]:
+def _quantizer_nodes(groups: list[Group], gates: list[Gate]) -> dict[Operation, int]:
     """Each with its channel axis."""
-    inside = {site: group.axes[site.output] for group in groups for site in group.sites()}
-    return inside | {gate.site: 1 - len(gate.result.shape) for gate in gates if gate.site and groups}
+    inside = {node: group.axes[node.output] for group in groups for node in group.nodes()}
+    return inside | {gate.node: 1 - len(gate.result.shape) for gate in gates if gate.node and groups}
 
 
 def _usable_groups(graph: Graph) -> list[Group]:
-    free = {site.output for site in free_sites(graph) if is_uniform(site)}
-    bound = {site.output for site in activation_sites(graph)} - free
+    free = {node.output for node in free_quantizer_nodes(graph) if is_uniform(node)}
+    bound = {node.output for node in activation_quantizer_nodes(graph)} - free
     return [group for group in closed_groups(graph) if bound.isdisjoint(group.axes) and not free.isdisjoint(group.axes)]

@@ -37,7 +37,7 @@ class Group:
     def producers(self) -> list[Operation]:
         return [variable.producer for variable in self.axes if variable.producer]
 
-    def sites(self) -> list[Operation]:
+    def nodes(self) -> list[Operation]:
         return [op for op in self.producers() if isinstance(op.quantizer, ActivationQuantizer)]
 
 
@@ -50,7 +50,7 @@ class Gate:
     result: Variable
 
     @property
-    def site(self) -> Operation | None:
+    def node(self) -> Operation | None:
         reader = self.factor.output.sole_consumer
         return reader if reader and reader.quantizer else None
 

@@ -65,16 +65,16 @@ class _Problem:
         for gate in gates:
             unscaled = torch.zeros(gate.result.shape[1], dtype=torch.long)
             result, source = (self._ratios.get(end, (unscaled,))[0] for end in (gate.result, gate.source))
-            self._ratios |= {end.output: (result, source) for end in (gate.factor, gate.site) if end}
-        self.size, self._sites, of_gates = sum(self._sizes), list(gains), {gate.site for gate in gates}
+            self._ratios |= {end.output: (result, source) for end in (gate.factor, gate.node) if end}
+        self.size, self._quantizer_nodes, of_gates = sum(self._sizes), list(gains), {gate.node for gate in gates}
         readers = [layer for group in groups for layer in group.readers if layer.weight_quantizer]
-        entries, of_sites = [], []
-        for index, site in enumerate(self._sites):
-            channels, gain, format = profiles[site.output].cpu(), _usable(gains[site].cpu()), site._operator.format
-            constants = (torch.full_like(gain, value) for value in (index, _ceiling(site), site not in of_gates))
+        entries, of_nodes = [], []
+        for index, node in enumerate(self._quantizer_nodes):
+            channels, gain, format = profiles[node.output].cpu(), _usable(gains[node].cpu()), node._operator.format
+            constants = (torch.full_like(gain, value) for value in (index, _ceiling(node), node not in of_gates))
             entries.append(
                 (
-                    *self._ratios[site.output],
+                    *self._ratios[node.output],
                     *constants,
                     gain * (channels.activity + _LEAST_ACTIVITY),
                     gain * _share_near_peaks(channels),
@@ -82,34 +82,36 @@ class _Problem:
                     *_tails(channels),
                 )
             )
-            noises = [_weight_noise(layer) for layer in readers if layer.input == site.output]
-            of_sites.append([format.highest, format.symmetric, sum(noises) / max(1, len(noises))])
+            noises = [_weight_noise(layer) for layer in readers if layer.input == node.output]
+            of_nodes.append([format.highest, format.symmetric, sum(noises) / max(1, len(noises))])
         columns = [torch.cat(column, -1) for column in zip(*entries, strict=True)]
-        self._channel, self._over, site_index, self._ceiling, leads, self._gain, self._per_peak, self._variance = (
+        self._channel, self._over, node_index, self._ceiling, leads, self._gain, self._per_peak, self._variance = (
             columns[:-2]
         )
-        self._site, (self._mode, self._spread) = site_index.long(), columns[-2:]
-        self._levels, symmetric, self._weight_noise = self._gain.new_tensor(of_sites).T
+        self._node_of_quantizer, (self._mode, self._spread) = node_index.long(), columns[-2:]
+        self._levels, symmetric, self._weight_noise = self._gain.new_tensor(of_nodes).T
         self._is_symmetric, reach = symmetric > 0, self._mode + 3 * self._spread
-        widest = self._gain.new_zeros(2, len(self._sites)).scatter_reduce(1, self._site.expand(2, -1), reach, "amax")
+        widest = self._gain.new_zeros(2, len(self._quantizer_nodes)).scatter_reduce(
+            1, self._node_of_quantizer.expand(2, -1), reach, "amax"
+        )
         self._has_side, self._reach = widest > 0, reach * leads
         self.start = widest.maximum(widest.amax(0).where(widest.amax(0) > 0, 1) / 16)
         # A gate's range starts from the divisors that the other ranges give.
         divided = (reach / self._of_entries(self._divisors(self.start, self._gain.new_zeros(self.size)))).where(
             leads == 0, 0
         )
-        self.start = self.start.scatter_reduce(1, self._site.expand(2, -1), divided, "amax")
+        self.start = self.start.scatter_reduce(1, self._node_of_quantizer.expand(2, -1), divided, "amax")
 
     def noise(self, ends: Tensor, margins: Tensor) -> Tensor:
         divisors, used = self._of_entries(self._divisors(ends, margins)), ends * self._has_side
         steps = used.amax(0).where(self._is_symmetric, used.sum(0)) / self._levels
-        limits = used.amax(0).where(self._is_symmetric, ends)[:, self._site] * divisors
+        limits = used.amax(0).where(self._is_symmetric, ends)[:, self._node_of_quantizer] * divisors
         excess = (self._mode - limits) / self._spread.clamp(min=1e-30)
         # The peak of a batch has an exponential tail. Deep inside it, the exponential is continued by a parabola.
         beyond = excess.clamp(min=0)
         clipped = 2 * self._spread.square() * excess.clamp(-60, 0).exp() * (1 + beyond + beyond.square() / 2)
         terms = self._gain * divisors.square(), self._variance / divisors.square()
-        gain, variance = (torch.zeros_like(steps).index_add(0, self._site, term) for term in terms)
+        gain, variance = (torch.zeros_like(steps).index_add(0, self._node_of_quantizer, term) for term in terms)
         return (gain * (steps.square() / 12 + self._weight_noise * variance)).sum() + (self._per_peak * clipped).sum()
 
     def solution(self, ends: Tensor, margins: Tensor) -> tuple[dict[Variable, Tensor], Tensor]:
@@ -119,7 +121,7 @@ class _Problem:
         divisors = {
             v: ((found / tops)[one] / (found / tops)[other]).float() for v, (one, other) in self._ratios.items()
         }
-        ratios = (self._ratios[site.output] for site in self._sites)
+        ratios = (self._ratios[node.output] for node in self._quantizer_nodes)
         below, above = ends * self._has_side * torch.stack([tops[one[0]] / tops[other[0]] for one, other in ratios])
         # The zero point is a whole number. It is rounded up, since the low side may be only a few steps.
         steps = (below + above) / self._levels
@@ -128,11 +130,11 @@ class _Problem:
 
     def _divisors(self, ends: Tensor, margins: Tensor) -> Tensor:
         """Each channel about fills the first range that it meets, so that a range takes its channels along."""
-        filled = (self._reach / ends[:, self._site]).pow(_SHARPNESS).sum(0)
+        filled = (self._reach / ends[:, self._node_of_quantizer]).pow(_SHARPNESS).sum(0)
         fitted = margins.new_full((self.size,), _SMALLEST_DIVISOR**_SHARPNESS).index_add(0, self._channel, filled)
         # A quantizer absorbs a ReLU6 only while no channel's bound lies inside its range.
         # That limit is smooth too, or a channel that met it could not come back.
-        bounded = (ends[1, self._site] / self._ceiling).pow(_SHARPNESS)
+        bounded = (ends[1, self._node_of_quantizer] / self._ceiling).pow(_SHARPNESS)
         free = fitted * (_SHARPNESS * margins.clamp(-_WIDEST_MARGIN, _WIDEST_MARGIN)).exp()
         divisors = free.reciprocal().index_add(0, self._channel, bounded).pow(-1 / _SHARPNESS)
         return torch.cat([divisors.new_ones(1), divisors[1:]])
@@ -169,8 +171,8 @@ def _share_near_peaks(channels: Channels) -> Tensor:
     return crowded.clamp(min=min(_WEIGHT_OF_PEAK, max(1, channels.rows / 8)) / channels.rows).double()
 
 
-def _ceiling(site: Operation) -> float:
-    clamp = site.inputs[0].producer
+def _ceiling(node: Operation) -> float:
+    clamp = node.inputs[0].producer
     return float(clamp["max"]) if clamp and clamp.type == "clamp" and clamp["max"] is not None else 1e30
 
 

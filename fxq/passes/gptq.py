@@ -121,11 +121,11 @@ def _widest(layer: Layer) -> int:
     return int(math.cbrt(_PRODUCTS_TO_FACTOR if _is_narrow(layer) else _PRODUCTS_TO_FACTOR_AT_8_BITS))
 
 
-def _empty_covariance(layer: Layer, feeds: int) -> Covariance:
+def _empty_covariance(layer: Layer, batches: int) -> Covariance:
     rows = min(_ROWS if _is_narrow(layer) else _ROWS_AT_8_BITS, _PLENTY_FOR_AN_INPUT * _inputs(layer))
     if layer.is_depthwise and not _is_narrow(layer):
         rows = min(rows, _VALUES_GATHERED_AT_8_BITS // (layer.groups * _inputs(layer)))
-    return Covariance(layer, _widest(layer), math.ceil(rows / feeds))
+    return Covariance(layer, _widest(layer), math.ceil(rows / batches))
 
 
 def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]], others: Observers) -> Iterator[Covariance]:
@@ -173,9 +173,9 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
         reference.run_until(layer.op)
         quantized.run_until(layer.op)
         covariance = _empty_covariance(layer, len(samples))
-        for (actual, feed), (wanted, _) in zip(quantized.read(layer.input), reference.read(layer.input), strict=True):
+        for (actual, batch), (wanted, _) in zip(quantized.read(layer.input), reference.read(layer.input), strict=True):
             # Where a router picks the rows, the quantized model may have picked others.
-            covariance.update(layer, actual, feed, wanted if None not in layer.input.shape else None)
+            covariance.update(layer, actual, batch, wanted if None not in layer.input.shape else None)
         covariance.finish()
         return_free_memory(beside=layer.weight.value)
         yield covariance
@@ -203,11 +203,11 @@ def _round(layers: list[Layer], covariance: Covariance, *, symmetric: bool) -> N
         blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
         return blocks[torch.arange(len(order), device=order.device)[:, None], order]
 
-    weights, offsets = columns(_compensated(weight, covariance)), columns(quantizer.grid()[1])
+    weights, offsets = columns(_compensated(weight, covariance)), columns(quantizer.broadcast_scales()[1])
     lowest, highest = format.lowest - offsets, format.highest - offsets
 
     def steps() -> Tensor:
-        return columns(quantizer.grid()[0]).clamp_(min=torch.finfo(torch.float32).tiny)
+        return columns(quantizer.broadcast_scales()[0]).clamp_(min=torch.finfo(torch.float32).tiny)
 
     if (span := _gains(layers[0])) and _may_try_gains(layers[0]):
         gains = torch.linspace(*span, device=weight.device)

@@ -2,7 +2,7 @@
 
 import torch
 
-from fxq.calibration.calibrator import Calibrator, activation_sites, make_room_for_biases
+from fxq.calibration.calibrator import Calibrator, activation_quantizer_nodes, make_room_for_biases
 from fxq.execution.executor import Observers
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
@@ -26,7 +26,7 @@ class Mse(Pass):
         return not _has_narrow_activations(progress) and (self._also_if_balanced or _rescaled_share(progress) < 0.5)
 
     def observers(self, graph: Graph) -> Observers:
-        if self._calibrator or not activation_sites(graph):
+        if self._calibrator or not activation_quantizer_nodes(graph):
             return {}
         self._calibrator = Calibrator(graph, "mse")
         return self._calibrator.observers
@@ -35,8 +35,8 @@ class Mse(Pass):
         if self._calibrator is None:
             return False
         self._calibrator.move_to(graph)
-        for feed in samples._extremes:
-            self._calibrator.observe(feed)
+        for batch in samples._extremes:
+            self._calibrator.observe(batch)
         self._calibrator.set_activation_ranges()
         make_room_for_biases(all_layers(graph))
         return True
@@ -52,13 +52,13 @@ class NarrowMse(Mse):
 
 
 def _has_narrow_activations(progress: Progress) -> bool:
-    return is_narrow(site.quantizer for site in activation_sites(progress.calibrated))
+    return is_narrow(node.quantizer for node in activation_quantizer_nodes(progress.calibrated))
 
 
 def _rescaled_share(progress: Progress) -> float:
     """Of the activations' scales, those that passes have changed."""
     old, new = (
-        {site.name: site._operator.scale for site in activation_sites(graph)}
+        {node.name: node._operator.scale for node in activation_quantizer_nodes(graph)}
         for graph in (progress.calibrated, progress.graph)
     )
     changed = [old[name] != new[name] for name in old if name in new]

@@ -10,8 +10,8 @@ from torch.linalg import vector_norm
 from fxq._support.distributed import concatenated, reduced
 from fxq._support.progress import track
 from fxq.calibration.statistics import Reduction, extremes
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor, Observers
-from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
 from fxq.ir.views import Variable
 from fxq.passes.channels import Channels
@@ -37,12 +37,12 @@ class Profiler:
         self._records = {variable.name: record for variable, record in zip(axes, records, strict=True)}
         return {variable: functools.partial(self._records[variable.name].add, axis) for variable, axis in axes.items()}
 
-    def profile(self, graph: Graph, feeds: Sequence[Feed]) -> dict[Variable, Channels]:
-        """From what was observed, or else from `feeds`."""
+    def profile(self, graph: Graph, batches: Sequence[Batch]) -> dict[Variable, Channels]:
+        """From what was observed, or else from `batches`."""
         axes = self._choose(graph)
         if any(variable.name not in self._records for variable in axes):
             self._records = {}
-            Executor(graph).observe(track(feeds, "Profiling channels"), self.observers(graph))
+            Executor(graph).observe(track(batches, "Profiling channels"), self.observers(graph))
         records, self._records = self._records, {}
         return {v: records[v.name].channels(v.shape[axis], graph.device) for v, axis in axes.items()}
 
@@ -53,10 +53,10 @@ class _Record:
         self._sums, self._norms, self._active = Reduction(torch.sum), Reduction(vector_norm), Reduction(torch.sum)
         self._positions = self._sampled = 0
 
-    def add(self, axis: int, values: Tensor, feed: Feed) -> None:
+    def add(self, axis: int, values: Tensor, batch: Batch) -> None:
         if not values.numel():  # as for an expert that no token chose
             return
-        values = feed.by_sample(torch.atleast_2d((feed.refilled(values) if axis == -1 else values).movedim(axis, -1)))
+        values = batch.by_sample(torch.atleast_2d((batch.refilled(values) if axis == -1 else values).movedim(axis, -1)))
         values = values.reshape(len(values), -1, values.shape[-1])
         lows, highs = extremes(values)
         self._lows.add(lows)

@@ -4,21 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor, Observers
-from fxq.execution.feeds import Feed
 from fxq.ir.graph import Graph
-from fxq.numerics.quantizers import DynamicQuantizer, GridQuantizer
+from fxq.numerics.quantizers import DynamicQuantizer, StaticQuantizer
 
 
-class Samples(list[Feed]):
+class Samples(list[Batch]):
     """Typical batches, which a pass works from. The functions in `fxq.stages` take them as they are."""
 
-    def __init__(self, feeds: Iterable[Feed], extremes: Iterable[Feed] = ()) -> None:
-        super().__init__(feeds)
+    def __init__(self, batches: Iterable[Batch], extremes: Iterable[Batch] = ()) -> None:
+        super().__init__(batches)
         self._extremes = list(extremes)  # for the passes that set ranges
 
     @property
-    def _with_extremes(self) -> list[Feed]:
+    def _with_extremes(self) -> list[Batch]:
         return [*self, *self._extremes]
 
 
@@ -85,4 +85,4 @@ def run_pass(work: Pass, graph: Graph, samples: Samples) -> bool:
 
 def is_narrow(modules: Iterable[object]) -> bool:
     """Whether any is a quantizer of fewer than 8 bits."""
-    return any(isinstance(module, GridQuantizer | DynamicQuantizer) and module.format.bits < 8 for module in modules)
+    return any(isinstance(module, StaticQuantizer | DynamicQuantizer) and module.format.bits < 8 for module in modules)

@@ -9,14 +9,14 @@ from torch import nn
 
 from fxq.calibration.calibrator import make_room_for_biases, recalibrate
 from fxq.errors import some
-from fxq.execution.feeds import Feed
+from fxq.execution.batches import Batch
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.views import Operation
-from fxq.numerics.quantizers import BiasQuantizer, GridQuantizer, WeightQuantizer
+from fxq.numerics.quantizers import BiasQuantizer, StaticQuantizer, WeightQuantizer
 from fxq.planning.insertion import without_quantizers
 from fxq.planning.overrides import Overrides, resolve_overrides
-from fxq.planning.ownership import input_sites
+from fxq.planning.ownership import input_quantizer_nodes
 from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme, name_of
 from fxq.planning.upgrades import FLOAT, Upgrade, upgraded
@@ -81,15 +81,15 @@ class Replanner:
                 groups[name_of(scheme)].append(op.module or name)
         return [f"Raised to {scheme} ({FOR_ACCURACY}): {some(names)}" for scheme, names in groups.items()]
 
-    def replanned(self, upgrades: Sequence[Upgrade], feeds: Sequence[Feed]) -> Graph:
-        """Each quantizer that stays keeps its state, and new ones are calibrated on `feeds`."""
+    def replanned(self, upgrades: Sequence[Upgrade], batches: Sequence[Batch]) -> Graph:
+        """Each quantizer that stays keeps its state, and new ones are calibrated on `batches`."""
         graph, raised = self.in_float._fork(), self.assignment(upgrades)
         schemes = {graph.operations[name]: scheme for name, scheme in {**self._schemes, **raised}.items()}
         self._planner.place(graph, schemes, self.reasons(upgrades, FOR_ACCURACY))
         old, new = _by_role(self._graph), _by_role(graph)
-        if fresh := [new[role] for role in new.keys() - old.keys() if isinstance(new[role], GridQuantizer)]:
+        if fresh := [new[role] for role in new.keys() - old.keys() if isinstance(new[role], StaticQuantizer)]:
             needs_data = not all(isinstance(quantizer, WeightQuantizer) for quantizer in fresh)
-            recalibrate(graph, feeds if needs_data else feeds[:1], keeps_unreached=True)
+            recalibrate(graph, batches if needs_data else batches[:1], keeps_unreached=True)
         for role in new.keys() & old.keys():
             new[role].load_state_dict(old[role].state_dict(), assign=True)
             if isinstance(weight := new[role], WeightQuantizer):
@@ -115,8 +115,8 @@ def _is_large(op: Operation) -> bool:
 def _by_role(graph: Graph) -> dict[tuple[object, ...], nn.Module]:
     """Each quantizer under a key that another plan gives it again only if its state still applies."""
     found: dict[tuple[object, ...], nn.Module] = {}
-    for site in input_sites(graph):
-        found[site.inputs[0].name, site._operator.format] = site._operator
+    for node in input_quantizer_nodes(graph):
+        found[node.inputs[0].name, node._operator.format] = node._operator
     for layer in all_layers(graph):
         if weight := layer.weight_quantizer:
             found[role := (layer.op.name, layer.weight_port, weight.format)] = weight

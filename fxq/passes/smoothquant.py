@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from fxq.calibration.calibrator import free_sites, make_room_for_biases
+from fxq.calibration.calibrator import free_quantizer_nodes, make_room_for_biases
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Kind, Layer, all_layers, inserted_before, layer_of, layers_of
 from fxq.ir.views import Operation, Variable
@@ -45,15 +45,15 @@ class SmoothQuant(Balancing):
         self._centre, self._fold = centre, fold
 
     def axes(self, graph: Graph) -> dict[Variable, int]:
-        inputs, outputs = self._sites(graph)
-        axes = {site.output: layers[0].channel_axis for site, layers in inputs.items()}
-        return axes | {site.output: layer.channel_axis for site, layer in outputs.items()}
+        inputs, outputs = self._quantizer_nodes(graph)
+        axes = {node.output: layers[0].channel_axis for node, layers in inputs.items()}
+        return axes | {node.output: layer.channel_axis for node, layer in outputs.items()}
 
     def balance(self, graph: Graph, profiles: dict[Variable, Channels], samples: Samples) -> bool:
-        inputs, outputs = self._sites(graph)
+        inputs, outputs = self._quantizer_nodes(graph)
         proposals = itertools.chain(
-            *(output_scaling(site, layer, profiles) for site, layer in outputs.items()),
-            *(self._proposals(site, layers, profiles) for site, layers in inputs.items()),
+            *(output_scaling(node, layer, profiles) for node, layer in outputs.items()),
+            *(self._proposals(node, layers, profiles) for node, layers in inputs.items()),
         )
         changed = False
         for transform in proposals:  # each is worked out once those before it are applied
@@ -62,7 +62,7 @@ class SmoothQuant(Balancing):
         make_room_for_biases(all_layers(graph))
         return changed
 
-    def _sites(self, graph: Graph) -> tuple[dict[Operation, list[Layer]], dict[Operation, Layer]]:
+    def _quantizer_nodes(self, graph: Graph) -> tuple[dict[Operation, list[Layer]], dict[Operation, Layer]]:
         """Those before layers, and those after a convolution. An NPU has no room for the float operators."""
         if not self._fold:
             return _smoothable(graph, ("linear",)), {}
@@ -71,24 +71,24 @@ class SmoothQuant(Balancing):
         return _smoothable(graph, ("linear", "conv")), scalable_outputs(graph)
 
     def _proposals(
-        self, site: Operation, layers: list[Layer], profiles: dict[Variable, Channels]
+        self, node: Operation, layers: list[Layer], profiles: dict[Variable, Channels]
     ) -> Iterator[ChannelTransform]:
         if self._fold:
-            yield from outlier_copies(site, layers, profiles[site.output])
-        source, channels, folds = site.inputs[0], profiles[site.output], self._fold and layers[0].kind == "linear"
+            yield from outlier_copies(node, layers, profiles[node.output])
+        source, channels, folds = node.inputs[0], profiles[node.output], self._fold and layers[0].kind == "linear"
         scalers, shifters = (scaling_writers(source), shifting_writers(source)) if folds else ([], [])
-        centred, divisors = self._search(site, layers, channels, bool(scalers), bool(shifters))
+        centred, divisors = self._search(node, layers, channels, bool(scalers), bool(shifters))
         if centred:
-            yield ChannelTransform(shifters, layers, [site], shifts=channels.middle)
+            yield ChannelTransform(shifters, layers, [node], shifts=channels.middle)
             scalers = shifters  # a factor can go upstream only if the shift went there too
         if divisors:
-            yield ChannelTransform(scalers, layers, [site], divisors=divisors(profiles[site.output]))
+            yield ChannelTransform(scalers, layers, [node], divisors=divisors(profiles[node.output]))
 
     def _search(
-        self, site: Operation, layers: list[Layer], channels: Channels, folds_scale: bool, folds_shift: bool
+        self, node: Operation, layers: list[Layer], channels: Channels, folds_scale: bool, folds_shift: bool
     ) -> tuple[bool, Divisors | None]:
         """Whether to centre, and how to scale. Each half of the samples judges what the other would choose."""
-        is_linear, is_raw, readers = layers[0].kind == "linear", _is_raw(site.inputs[0]), list(map(Reader, layers))
+        is_linear, is_raw, readers = layers[0].kind == "linear", _is_raw(node.inputs[0]), list(map(Reader, layers))
         energy = torch.stack([reader.energy for reader in readers]).sum(0)
         scale_price = 1.0 if folds_scale else _PRICE_OF_OPERATOR if is_linear else _PRICE_BEFORE_CONVOLUTION
         scale_price *= 1 if all(map(is_private, layers)) else _PRICE_OF_COPY
@@ -99,7 +99,7 @@ class SmoothQuant(Balancing):
             shifted = channels.mapped(shifts=channels.half(half).middle) if centred else channels
             seen, unseen = shifted.half(half), shifted.half(1 - half)
             divisors = scaling(seen) if scaling else torch.ones_like(energy)
-            noise = activation_noise(site, seen, unseen, energy, divisors)
+            noise = activation_noise(node, seen, unseen, energy, divisors)
             noise = noise + sum(reader.weight_noise(seen, divisors) for reader in readers)
             return noise * (scale_price if scaling else 1) * (shift_price if centred else 1)
 
@@ -113,11 +113,11 @@ class SmoothQuant(Balancing):
 
 
 def complete_smoothing(graph: Graph) -> None:
-    """Add each step that a site could have had, as a neutral one, so that a checkpoint fits whatever the batches."""
+    """Add each step that a quantizer could have had, as a neutral one, so that any checkpoint fits."""
     graph._adopt(graph.plan)
-    for site, layers in _smoothable(graph, ("linear",)).items():
-        steps, width = inserted_before(site), site.output.shape[-1]
-        scaling = steps.get("mul") or insert("scale", torch.ones(width), "before", site, layers[0])
+    for node, layers in _smoothable(graph, ("linear",)).items():
+        steps, width = inserted_before(node), node.output.shape[-1]
+        scaling = steps.get("mul") or insert("scale", torch.ones(width), "before", node, layers[0])
         if "sub" not in steps and _have_biases(layers):
             insert("shift", torch.zeros(width), "before", scaling, layers[0])
 
@@ -133,21 +133,21 @@ def _units(margin: float, channels: Channels) -> Tensor:
 
 
 def _smoothable(graph: Graph, kinds: tuple[Kind, ...]) -> dict[Operation, list[Layer]]:
-    sites = [site for site in free_sites(graph) if is_uniform(site)]
-    return {site: layers for site in sites for kind in kinds if (layers := _readers(site, kind))}
+    nodes = [node for node in free_quantizer_nodes(graph) if is_uniform(node)]
+    return {node: layers for node in nodes for kind in kinds if (layers := _readers(node, kind))}
 
 
-def _readers(site: Operation, kind: Kind) -> list[Layer]:
+def _readers(node: Operation, kind: Kind) -> list[Layer]:
     """The layers that read a quantizer, if they are all of one kind, and it does not end an integer kernel."""
-    layers = [layer_of(op) for op in site.output.consumers]
+    layers = [layer_of(op) for op in node.output.consumers]
     usable = [
         layer
         for layer in layers
         if layer and layer.kind == kind and layer.weight_quantizer and layer.op["weight"].sole_consumer
         and (layer.bias is None or (layer.bias_quantizer and layer.bias.sole_consumer))
     ]  # fmt: skip
-    ends_kernel = (writer := site.inputs[0].producer) is not None and writer._choice.requantizes
-    return usable if len(usable) == len(layers) and not site.output.is_output and not ends_kernel else []
+    ends_kernel = (writer := node.inputs[0].producer) is not None and writer._choice.requantizes
+    return usable if len(usable) == len(layers) and not node.output.is_output and not ends_kernel else []
 
 
 def _is_raw(variable: Variable) -> bool:

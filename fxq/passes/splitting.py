@@ -21,9 +21,9 @@ _HEADROOM = 1.5  # over the largest of the ordinary channels: on other data, oth
 _ACTIVATIONS = ("gelu", "hardswish", "leaky_relu", "mish", "relu", "silu")
 
 
-def outlier_copies(site: Operation, readers: list[Layer], channels: Channels) -> Iterator[ChannelTransform]:
+def outlier_copies(node: Operation, readers: list[Layer], channels: Channels) -> Iterator[ChannelTransform]:
     """Copies of the largest channels at a quantizer, and the divisors that they make room for, if that pays."""
-    writers, width = _writers(site.inputs[0]), len(channels.variance)
+    writers, width = _writers(node.inputs[0]), len(channels.variance)
     spare = int(width * _MOST_GROWTH) // _TILE * _TILE
     if not (spare and writers and all(map(_may_widen, (*writers, *readers)))):
         return
@@ -36,9 +36,9 @@ def outlier_copies(site: Operation, readers: list[Layer], channels: Channels) ->
     if level * _LEAST_GAIN > reach.amax():
         return
     sources = torch.cat([torch.arange(width, device=reach.device), parts.indices[:spare] // (spare + 1)])
-    yield ChannelTransform([layer.op for layer in writers], readers, [site], copies=sources)
+    yield ChannelTransform([layer.op for layer in writers], readers, [node], copies=sources)
     divisors = (reach[sources] / level).clamp(min=1)
-    yield ChannelTransform(scaling_writers(site.inputs[0]), readers, [site], divisors=divisors)
+    yield ChannelTransform(scaling_writers(node.inputs[0]), readers, [node], divisors=divisors)
 
 
 def _writers(variable: Variable) -> list[Layer]:

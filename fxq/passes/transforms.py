@@ -21,9 +21,9 @@ class ChannelTransform:
     """What a pass proposes: one of `divisors`, `shifts`, `copies` and `rotation`.
 
     Attributes:
-        writers: the operations whose constants take it up. Without any, it becomes an operation before each site.
-        readers: the layers whose weights undo it. Without any, an operation after each site does.
-        sites: the quantizer nodes in between.
+        writers: the operations whose constants take it up. Without any, it becomes an operation before each quantizer.
+        readers: the layers whose weights undo it. Without any, an operation after each quantizer does.
+        nodes: the quantizer nodes in between.
         divisors: of the channels or, if they pass through several tensors, of each tensor's.
         shifts: what is subtracted from each channel.
         copies: for each new channel, the old one that it repeats.
@@ -33,7 +33,7 @@ class ChannelTransform:
 
     writers: Sequence[Operation]
     readers: Sequence[Layer]
-    sites: Sequence[Operation] = ()
+    nodes: Sequence[Operation] = ()
     divisors: Tensor | Mapping[Variable, Tensor] | None = None
     shifts: Tensor | None = None
     copies: Tensor | None = None
@@ -52,7 +52,7 @@ class ChannelTransform:
 
 
 def apply_transform(transform: ChannelTransform, profiles: dict[Variable, Channels]) -> None:
-    """Fit the quantizers to the new values, and record it in the plan. The sites' `profiles` are kept up to date."""
+    """Fit the quantizers to the new values, and record it in the plan. Their `profiles` are kept up to date."""
     layers = list(dict.fromkeys([*(layer for op in transform.writers for layer in layers_of(op)), *transform.readers]))
     if transform.shifts is not None:
         _shift(transform, transform.shifts)
@@ -64,9 +64,9 @@ def apply_transform(transform: ChannelTransform, profiles: dict[Variable, Channe
         _scale(transform)
     for layer in layers if transform.shifts is None else ():
         fit_weight(layer, clip=False)
-    for site in transform.sites:
-        profiles[site.output] = channels = transform.carried(site.output, profiles[site.output])
-        site._operator.set_range(channels.lows.amin(), channels.highs.amax())
+    for node in transform.nodes:
+        profiles[node.output] = channels = transform.carried(node.output, profiles[node.output])
+        node._operator.set_range(channels.lows.amin(), channels.highs.amax())
 
 
 def insert(
@@ -94,11 +94,11 @@ def _scale(transform: ChannelTransform) -> None:
         layer.op._record("scale")
     for op in transform.writers:
         _divide_output(op, transform.divisors_of(op.output))._record("scale")
-    for site in transform.sites:
+    for node in transform.nodes:
         if not transform.writers:
-            insert("scale", 1 / transform.divisors_of(site.output), "before", site, transform.readers[0])
+            insert("scale", 1 / transform.divisors_of(node.output), "before", node, transform.readers[0])
         elif not transform.readers:
-            insert("scale", transform.divisors_of(site.output), "after", site, layers_of(transform.writers[0])[0])
+            insert("scale", transform.divisors_of(node.output), "after", node, layers_of(transform.writers[0])[0])
 
 
 def _divide_output(op: Operation, divisors: Tensor) -> Operation:
@@ -136,8 +136,8 @@ def _shift(transform: ChannelTransform, shifts: Tensor) -> None:
         bias = unquantized(op["bias"])
         bias.value = bias.value - shifts
         op._record("shift")
-    for site in () if transform.writers else transform.sites:
-        insert("shift", shifts, "before", site, transform.readers[0])
+    for node in () if transform.writers else transform.nodes:
+        insert("shift", shifts, "before", node, transform.readers[0])
     for layer in transform.readers:
         if layer.bias is None:
             zeros = layer.op.graph.add_constant(f"{layer.name}.bias", shifts.new_zeros(layer.channels))
@@ -174,7 +174,7 @@ def _rotate(transform: ChannelTransform, turn: Callable[[Tensor], Tensor]) -> No
         norm = transform.norms.get(layer)
         gains = norm.value.detach() if norm else torch.ones(layer.weight.shape[1], device=layer.op.graph.device)
         if layer.weight in tables:  # a tied table stays one, so the norm's weight becomes a matrix before it
-            first = site if (site := layer.input.producer) and site.quantizer else layer.op
+            first = node if (node := layer.input.producer) and node.quantizer else layer.op
             insert("rotation", turn(turn(gains.diag()).T), "before", first, layer)
         else:
             layer.weight.value = transformed(layer.weight.value, lambda weight, gains=gains: turn(weight * gains))  # type: ignore[misc]

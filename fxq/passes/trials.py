@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fxq._support.distributed import is_merging
 from fxq.calibration.reservoir import Sample
 from fxq.calibration.tails import Tails
-from fxq.execution.feeds import Feed, samples_in
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.figures import OutputError, predicts_tokens
 from fxq.execution.reference import Reference
 from fxq.execution.sample import example_samples, leading, pieces
@@ -50,15 +50,15 @@ def refine(
 
 def split(graph: Graph, sample: Sample) -> tuple[Sample, int]:
     """The sample in pieces that can be parted, and how many of its leading samples are held out to judge."""
-    quarter = max(1, sum(map(samples_in, sample.feeds)) // 4)
+    quarter = max(1, sum(map(samples_in, sample.batches)) // 4)
     if len(sample.typical) < 4:
-        cuts = [piece for feed in sample.typical for piece in pieces(graph, feed, quarter)]
+        cuts = [piece for batch in sample.typical for piece in pieces(graph, batch, quarter)]
         sample = dataclasses.replace(sample, typical=cuts)
     return sample, min(_MOST_HELD_OUT, quarter)
 
 
-def fitted(sample: Sample, held_out: int) -> list[Feed]:
-    """The feeds that passes work from."""
+def fitted(sample: Sample, held_out: int) -> list[Batch]:
+    """The batches that passes work from."""
     rest = sample.typical[len(leading(sample.typical, held_out)) :]
     return rest or (sample.typical if is_merging() else [])  # every rank must take part
 
@@ -66,7 +66,7 @@ def fitted(sample: Sample, held_out: int) -> list[Feed]:
 class _Trials:
     """`best` is the best graph so far. Passes start from `latest`, which is worse only on credit."""
 
-    def __init__(self, graph: Graph, held_out: list[Feed]) -> None:
+    def __init__(self, graph: Graph, held_out: list[Batch]) -> None:
         self._start, self._held_out = graph, held_out
         self._reference = self.of_outputs = Reference(graph, held_out)
         # Narrow weights shift all logits of a position by far more than they differ, and the softmax ignores that.
@@ -84,8 +84,8 @@ class _Trials:
                 self._judge_by_outputs()
             elif self._reference is self.of_outputs and _has_few_outputs(self._start):
                 self._judge_by_features()
-            feeds = leading(samples, work._samples[self.latest.is_narrow]) if work._samples else samples
-            self._attempt(work, self.latest.graph._fork(), Samples(feeds, samples._extremes), work._credit)
+            batches = leading(samples, work._samples[self.latest.is_narrow]) if work._samples else samples
+            self._attempt(work, self.latest.graph._fork(), Samples(batches, samples._extremes), work._credit)
         dropped = []
         for work in requested:  # a user's pass may change any float value, and write to tensors in place
             self._judge_by_outputs()

@@ -30,10 +30,10 @@ def _scaled(query: Variable, factor: float) -> Variable:
     while source.sole_consumer and (op := source.producer) and op.type in ("permute", "reshape", "transpose"):
         source = op.inputs[0]
     layer = layer_of(source.producer) if source.sole_consumer and len(query.uses) == 1 else None
-    stored = [own for own in (layer.weight, layer.bias) if own] if layer else []
-    if not stored or not all(own.is_parameter and own.sole_consumer for own in stored):
+    stored = [tensor for tensor in (layer.weight, layer.bias) if tensor] if layer else []
+    if not stored or not all(tensor.is_parameter and tensor.sole_consumer for tensor in stored):
         return call("mul", query, torch.tensor(factor))
-    query.graph._assign({own: own.value * factor for own in stored})
+    query.graph._assign({tensor: tensor.value * factor for tensor in stored})
     return query
 
 
@@ -43,8 +43,8 @@ def _positions(rows: Variable) -> Variable:
 
 
 def _repeated(heads: Variable, count: int) -> Variable:
-    own = heads.shape[-3]
-    return heads if own == count else call("index_select", heads, -3, torch.arange(count) // (count // own))
+    present = heads.shape[-3]
+    return heads if present == count else call("index_select", heads, -3, torch.arange(count) // (count // present))
 
 
 def _is_plain(op: Operation) -> bool:

@@ -68,12 +68,12 @@ def fold_normalization(layer: Layer) -> None:
 
 def _unpadded(layer: Layer) -> tuple[Variable, list[list[int]]]:
     """The image, and the zeros before and after each of its two axes."""
-    margins, pad = [[own, own] for own in (layer.op["padding"] * 2)[:2]], layer.input.producer
+    margins, pad = [[margin, margin] for margin in (layer.op["padding"] * 2)[:2]], layer.input.producer
     if not (pad and pad.type == "pad" and pad["mode"] == "constant" and not pad["value"] and len(pad["pad"]) == 4):
         return layer.input, margins
-    if not all(isinstance(own, int) and own >= 0 for own in pad["pad"]):
+    if not all(isinstance(margin, int) and margin >= 0 for margin in pad["pad"]):
         return layer.input, margins
-    (left, right, top, bottom), (rows, columns) = pad["pad"], (own for own, _ in margins)
+    (left, right, top, bottom), (rows, columns) = pad["pad"], (margin for margin, _ in margins)
     return pad.inputs[0], [[rows + top, rows + bottom], [columns + left, columns + right]]
 
 
@@ -81,7 +81,7 @@ def _way_from_bytes(image: Variable) -> list[Operation]:
     """Casts, arithmetic with constants and at most one change of the axes' order; or nothing."""
     way: list[Operation] = []
     while (op := image.producer) and op.type in ("to", "permute", *_ARITHMETIC):
-        is_affine = all(own.is_constant for own in op.inputs[1:]) and not op.attrs.get("rounding_mode")
+        is_affine = all(value.is_constant for value in op.inputs[1:]) and not op.attrs.get("rounding_mode")
         if not is_affine or (op.type != "permute" and not op.output.dtype.is_floating_point):
             return []
         if op.type != "permute" and op.output.shape != op.inputs[0].shape:

@@ -132,12 +132,12 @@ def conversion_work(variable: Variable, share: float) -> Work:
 
 def conversions(graph: Graph) -> Iterator[Variable]:
     """Each tensor that is quantized apart from a kernel, and each that is dequantized for a float operation."""
-    for site in graph.operations.values():
-        if site.quantizer and not site.inputs[0].is_constant and not site._operator.format.block:
-            if not ((writer := site.inputs[0].producer) and writer._choice.requantizes):
-                yield site.output
-            if any(reader is None or not reader._choice.kernel for reader in readers_on_grid(site.output)):
-                yield site.output
+    for node in graph.operations.values():
+        if node.quantizer and not node.inputs[0].is_constant and not node._operator.format.block:
+            if not ((writer := node.inputs[0].producer) and writer._choice.requantizes):
+                yield node.output
+            if any(reader is None or not reader._choice.kernel for reader in readers_on_grid(node.output)):
+                yield node.output
 
 
 def readers_on_grid(variable: Variable) -> Iterator[Operation | None]:

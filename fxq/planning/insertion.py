@@ -7,7 +7,7 @@ import torch
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.plan import Plan, Quantization
-from fxq.ir.views import Operation, Variable, site_of
+from fxq.ir.views import Operation, Variable, quantizer_node_of
 from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, Quantizer, WeightQuantizer
 from fxq.planning.masks import MASKED, only_softmax_reads
@@ -100,12 +100,12 @@ def constant_range(values: torch.Tensor, *, is_mask: bool) -> tuple[torch.Tensor
 
 def _share_scale(group: list[Operation], output: Variable) -> None:
     """Give a kernel's inputs the quantizer of its output. One with another kind of range is quantized once more."""
-    graph, site, shared = output.graph, output.producer, output.quantizer
-    assert site is not None and isinstance(shared, ActivationQuantizer)
+    graph, node, shared = output.graph, output.producer, output.quantizer
+    assert node is not None and isinstance(shared, ActivationQuantizer)
     for op in (op for op in group if not layers_of(op)):
         for port in range(len(op.inputs)):
             if (source := op.inputs[port].quantizer) is None or op.inputs[port].producer in group:
                 continue
             if not isinstance(source, ActivationQuantizer) or source.fixed or source.format != shared.format:
                 op.set_input(port, graph._quantize(op.inputs[port], ActivationQuantizer(shared.format)))
-            graph._share(site_of(op.inputs[port]), site)
+            graph._share(quantizer_node_of(op.inputs[port]), node)

@@ -11,14 +11,14 @@ from fxq.ir.views import Operation
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
 
-def sites_by_layer(graph: Graph) -> dict[Operation, list[Operation]]:
+def quantizer_nodes_by_layer(graph: Graph) -> dict[Operation, list[Operation]]:
     """An activation's quantizer belongs to the layers that read it or, if none does, to the one that wrote it."""
     layers = quantized_layers(graph)
     found: dict[Operation, list[Operation]] = {op: [] for op in layers}
-    for site in input_sites(graph):
-        later = (op for op in site.downstream() if op in layers)
-        for op in readers_of(site, layers) or [_nearest_writer(site, layers) or next(later, next(iter(layers)))]:
-            found[op].append(site)
+    for node in input_quantizer_nodes(graph):
+        later = (op for op in node.downstream() if op in layers)
+        for op in readers_of(node, layers) or [_nearest_writer(node, layers) or next(later, next(iter(layers)))]:
+            found[op].append(node)
     return found
 
 
@@ -36,24 +36,24 @@ def stored_quantizers(layers: Sequence[Layer]) -> set[nn.Module]:
     return {stored for layer in layers for stored in (layer.weight_quantizer, layer.bias_quantizer) if stored}
 
 
-def input_sites(graph: Graph) -> list[Operation]:
+def input_quantizer_nodes(graph: Graph) -> list[Operation]:
     return [op for op in graph.operations.values() if isinstance(op.quantizer, ActivationQuantizer | DynamicQuantizer)]
 
 
-def readers_of(site: Operation, layers: Mapping[Operation, list[Layer]]) -> list[Operation]:
-    """The layers whose input lies on the grid of `site`."""
-    found, waiting = [], site.children
+def readers_of(node: Operation, layers: Mapping[Operation, list[Layer]]) -> list[Operation]:
+    """The layers whose input lies on the grid of `node`."""
+    found, waiting = [], node.children
     while waiting:
         if (op := waiting.pop()) in layers:
-            found += [op] if layers[op][0].input.quantizer is site.quantizer else []
-        elif not op.quantizer and op.output.quantizer is site.quantizer:
+            found += [op] if layers[op][0].input.quantizer is node.quantizer else []
+        elif not op.quantizer and op.output.quantizer is node.quantizer:
             waiting += op.children
     return found
 
 
-def _nearest_writer(site: Operation, layers: Mapping[Operation, list[Layer]]) -> Operation | None:
-    """The latest layer upstream of `site`."""
-    op: Operation | None = site
+def _nearest_writer(node: Operation, layers: Mapping[Operation, list[Layer]]) -> Operation | None:
+    """The latest layer upstream of `node`."""
+    op: Operation | None = node
     while op and op not in layers:
         op = max(op.parents, default=None)
     return op

@@ -17,7 +17,7 @@ def size_only_operations(graph: Graph) -> set[Operation]:
 def _found(graph: Graph) -> set[Operation]:
     known = set[Operation]()
     for op in graph.operations.values():
-        has_known_inputs = all(own.is_constant or own.producer in known for own in op.inputs)
+        has_known_inputs = all(value.is_constant or value.producer in known for value in op.inputs)
         if op.type in _READ_ONLY_SIZES or (has_known_inputs and not op.quantizer):
             known.add(op)
     return known

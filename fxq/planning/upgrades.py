@@ -22,7 +22,7 @@ from fxq.planning.costs import (
     readers_on_grid,
     weight_bytes,
 )
-from fxq.planning.ownership import input_sites, quantized_layers
+from fxq.planning.ownership import input_quantizer_nodes, quantized_layers
 from fxq.planning.ranking import Step, Term, ranked
 from fxq.planning.schemes import Scheme, name_of
 from fxq.planning.work import size
@@ -94,13 +94,15 @@ def activation_upgrades(
     graph: Graph, noise: Noise, held: Collection[str], share: float, *, for_speed: bool
 ) -> Iterator[Upgrade]:
     backend = _backend(graph)
-    sites = [site for site in input_sites(graph) if not site._operator.format.block]  # a kernel's rounding is its own
+    nodes = [
+        node for node in input_quantizer_nodes(graph) if not node._operator.format.block
+    ]  # a kernel's rounding is its own
     whole, reached = float_time(graph, backend.costs, share) or 1.0, 0
     for bits in _activation_widths(backend):
-        narrow = {site: site._operator.format.bits for site in sites if site._operator.format.bits < bits}
+        narrow = {node: node._operator.format.bits for node in nodes if node._operator.format.bits < bits}
         # Each bit quarters the noise.
-        removed = {site: 4.0 ** (has - max(has, reached)) - 4.0 ** (has - bits) for site, has in narrow.items()}
-        left = {site: noise.get(site._operator, 0.0) * part for site, part in removed.items()}
+        removed = {node: 4.0 ** (has - max(has, reached)) - 4.0 ** (has - bits) for node, has in narrow.items()}
+        left = {node: noise.get(node._operator, 0.0) * part for node, part in removed.items()}
         for step in _ranked_groups(graph, left, held, share, saves=for_speed and bits == FLOAT):
             operations = [op for group in step.items for op in group]
             # Where weights alone cannot be quantized, they become float too.
@@ -144,18 +146,18 @@ def _ranked_groups(
     """A tensor's noise goes once its writer and all its readers are upgraded. Between unlike ones it is converted."""
     costs, terms, groups = _backend(graph).costs, list[Term[Group]](), dict[Group, None]()
     by_quantizer = defaultdict(list)
-    for site in noise:
-        by_quantizer[site.quantizer].append(site)
-    for sites in by_quantizer.values():
-        ends = [end for site in sites for end in _ends(site)]
+    for node in noise:
+        by_quantizer[node.quantizer].append(node)
+    for nodes in by_quantizer.values():
+        ends = [end for node in nodes for end in _ends(node)]
         members = {tuple(map(graph.operations.__getitem__, op._choice.operations)): None for op in ends if op}
         free = [group for group in members if all(op.name not in held for op in group)]
         groups |= dict.fromkeys(free)
-        conversion = sum(costs.conversion(site.output, share) for site in sites)
+        conversion = sum(costs.conversion(node.output, share) for node in nodes)
         # Beside float, it is converted already, and is so no longer once all are float.
         fee, is_removable = 0.0 if saves and None in ends else conversion, len(free) == len(members)
         if free:
-            terms.append(Term(frozenset(free), fee, conversion * is_removable, noise[sites[0]] * is_removable))
+            terms.append(Term(frozenset(free), fee, conversion * is_removable, noise[nodes[0]] * is_removable))
 
     def cost(group: Group) -> float:
         operations = [op for op in group if computes(op)]
@@ -166,11 +168,11 @@ def _ranked_groups(
     return ranked({group: cost(group) for group in sorted(groups)}, terms)
 
 
-def _ends(site: Operation) -> list[Operation | None]:
+def _ends(node: Operation) -> list[Operation | None]:
     """The operations that write and read a quantized tensor as such. None stands for one that takes it as float."""
-    writer = site.inputs[0].producer
+    writer = node.inputs[0].producer
     readers = (
-        op if op and (op._choice.kernel or _is_quantized_layer(op)) else None for op in readers_on_grid(site.output)
+        op if op and (op._choice.kernel or _is_quantized_layer(op)) else None for op in readers_on_grid(node.output)
     )
     return [writer if writer and writer._choice.requantizes else None, *readers]
 

@@ -16,7 +16,7 @@ CONVERSION = 28  # of one value between float and integers, which in a CNN also 
 
 def size(variable: Variable) -> int:
     """For the example batch, as is all here."""
-    return math.prod(own or 1 for own in variable.shape)
+    return math.prod(length or 1 for length in variable.shape)
 
 
 def products(layer: Layer) -> int:

@@ -27,24 +27,24 @@ def freeze(calibrated: Graph, current: Graph, quantizers: QuantizerSet) -> Graph
     """`calibrated` with the values of the float graph `current`, and with the scales that `quantizers` have now."""
     graph, quantizers = on_device(calibrated, current.device), _gathered(quantizers, current.device)
     _take_constants(graph, current)
-    sites = [op for op in graph.operations.values() if op.quantizer]
-    for site in sites:
-        for type, vector in quantizers.vectors_at(site).items():
+    nodes = [op for op in graph.operations.values() if op.quantizer]
+    for node in nodes:
+        for type, vector in quantizers.vectors_at(node).items():
             if vector.ne(_NEUTRAL[type]).any():
-                _smooth(site, type, vector)
+                _smooth(node, type, vector)
     plain: dict[object, Any] = {}
-    for site in sorted(sites, key=lambda op: isinstance(quantizers.at[op.name], TrainableBias)):  # they need the others
-        if not (trainable := quantizers.at[site.name]).enabled:
-            graph.remove(site)
+    for node in sorted(nodes, key=lambda op: isinstance(quantizers.at[op.name], TrainableBias)):  # they need the others
+        if not (trainable := quantizers.at[node.name]).enabled:
+            graph.remove(node)
         elif trainable not in plain:
             if isinstance(trainable, TrainableBias):
                 source, weight = map(plain.get, trainable.sources)
                 plain[trainable] = trainable.freeze((source, weight) if source and weight else None)
             elif isinstance(trainable, TrainableWeight | TrainableConstant):
-                plain[trainable] = trainable.freeze(site.inputs[0].value)
+                plain[trainable] = trainable.freeze(node.inputs[0].value)
             else:
                 plain[trainable] = trainable.freeze()
-            graph._set_quantizer(site, plain[trainable])
+            graph._set_quantizer(node, plain[trainable])
     prefer_channels_last(graph)
     graph._adopt(graph.plan)
     return graph.requires_grad_(False).eval()
@@ -91,9 +91,9 @@ def _take_constants(graph: Graph, current: Graph) -> None:
                     variable.value = source.value
 
 
-def _smooth(site: Operation, type: str, vector: Tensor) -> None:
-    layers, kind = list(filter(None, map(layer_of, site.children))), _KINDS[type]
-    insert(kind, vector, "before", site, layers[0])
+def _smooth(node: Operation, type: str, vector: Tensor) -> None:
+    layers, kind = list(filter(None, map(layer_of, node.children))), _KINDS[type]
+    insert(kind, vector, "before", node, layers[0])
     for layer in layers:
         layer.op._record(kind)
         if type == "mul":

@@ -10,7 +10,7 @@ from fxq.ir.layers import all_layers, inserted_before
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.planning.masks import only_softmax_reads
-from fxq.planning.ownership import input_sites
+from fxq.planning.ownership import input_quantizer_nodes
 from fxq.training.checkpoints import PLAN_KEY, StoredPlan
 from fxq.training.quantizers import (
     TrainableActivation,
@@ -48,15 +48,15 @@ class QuantizerSet(nn.Module):
                 self.add_module(storage.free_path(self, quantizer_name(next(iter(owners), ""), role)), trainable)
             self.owners.setdefault(trainables[start], []).extend(owners)
 
-        layers, sites = all_layers(graph), [op for op in graph.operations.values() if op.quantizer]
+        layers, nodes = all_layers(graph), [op for op in graph.operations.values() if op.quantizer]
         readers: dict[object, list[str]] = {}
         for layer in layers:
             readers.setdefault(layer.input.quantizer, []).append(layer.op.module)
-        for site in input_sites(graph):
-            start, writers = site._operator, [op.module for op in site.parents]
+        for node in input_quantizer_nodes(graph):
+            start, writers = node._operator, [op.module for op in node.parents]
             make = TrainableActivation if isinstance(start, ActivationQuantizer) else TrainableDynamic
             add(start, make(start), "activation", readers.get(start, writers))
-            for type, step in inserted_before(site).items():
+            for type, step in inserted_before(node).items():
                 trainables[start].register_buffer(VECTOR_NAMES[type], step["other"].value.clone())
         for layer in layers:
             if weight := layer.weight_quantizer:
@@ -64,10 +64,10 @@ class QuantizerSet(nn.Module):
                 if bias := layer.bias_quantizer:
                     sources = bias.sources and trainables[bias.sources[0]], trainables[weight]
                     add(bias, TrainableBias(bias, sources), "bias", [layer.op.module])  # type: ignore[arg-type]
-        for site in (site for site in sites if site.quantizer not in trainables):
-            constant = TrainableConstant(site._operator.format, is_mask=only_softmax_reads(site.inputs[0]))
-            add(site.quantizer, constant, "constant", [op.module for op in site.children])
-        self.at = {site.name: trainables[site.quantizer] for site in sites}
+        for node in (node for node in nodes if node.quantizer not in trainables):
+            constant = TrainableConstant(node._operator.format, is_mask=only_softmax_reads(node.inputs[0]))
+            add(node.quantizer, constant, "constant", [op.module for op in node.children])
+        self.at = {node.name: trainables[node.quantizer] for node in nodes}
         for step in [op for op in graph.operations.values() if op._inserted]:
             graph.remove(step)
         graph._transforms = {}
@@ -78,9 +78,9 @@ class QuantizerSet(nn.Module):
         """The one that gives this variable, if one does."""
         return self.at.get(quantized.producer.name) if quantized and quantized.producer else None
 
-    def vectors_at(self, site: Operation | None) -> dict[str, Tensor]:
+    def vectors_at(self, node: Operation | None) -> dict[str, Tensor]:
         """Those of smoothing, by their operators."""
-        buffers = dict(self.at[site.name].named_buffers()) if site and site.quantizer else {}
+        buffers = dict(self.at[node.name].named_buffers()) if node and node.quantizer else {}
         return {type: buffers[name] for type, name in VECTOR_NAMES.items() if name in buffers}
 
     def add_vectors(self, state: Mapping[str, Tensor]) -> None:

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from fxq._support.distributed import whole
 from fxq._support.internals import copy_each, is_in_backward
-from fxq.numerics.formats import SMALLEST_SCALE, Format, allowed_scale, fake_quantize, fit_grid, quantize
+from fxq.numerics.formats import SMALLEST_SCALE, Format, allowed_scale, fake_quantize, quantize, scale_and_zero_point
 from fxq.numerics.pairs import limit_pairs
 from fxq.numerics.quantizers import (
     ActivationQuantizer,
     BiasQuantizer,
     DynamicQuantizer,
-    GridQuantizer,
     Quantizer,
+    StaticQuantizer,
     WeightQuantizer,
     bias_scale,
     in_blocks,
@@ -72,7 +72,7 @@ class TrainableConstant(Switchable):
     def forward(self, values: Tensor) -> Tensor:
         if not self.enabled:
             return values
-        grid = fit_grid(self.format, *constant_range(values := values.float(), is_mask=self.is_mask))
+        grid = scale_and_zero_point(self.format, *constant_range(values := values.float(), is_mask=self.is_mask))
         return fake_quantize(values, *grid, self.format)
 
     def freeze(self, values: Tensor) -> WeightQuantizer:
@@ -87,7 +87,7 @@ class Scaled(Switchable):
     base: Tensor
     zero_point: Tensor
 
-    def __init__(self, start: GridQuantizer, base: Tensor) -> None:
+    def __init__(self, start: StaticQuantizer, base: Tensor) -> None:
         super().__init__()
         self.format = start.format
         self.log_gain = nn.Parameter(torch.zeros_like(torch.atleast_1d(base)))  # FSDP2 cannot shard a scalar
@@ -205,7 +205,7 @@ class TrainableWeight(Scaled):
     def freeze(self, weight: Tensor) -> WeightQuantizer:
         quantizer = WeightQuantizer(self.format, weight.shape, self.axis, self.paired)
         quantizer.scale, quantizer.zero_point = self.scale(weight).detach(), self.zero_point.clone()
-        quantizer.set_codes(weight, quantize(weight + self.offsets, *quantizer.grid(), self.format))
+        quantizer.set_codes(weight, quantize(weight + self.offsets, *quantizer.broadcast_scales(), self.format))
         return quantizer
 
     def _peaks(self, weight: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation, Variable
-from fxq.planning.ownership import input_sites
+from fxq.planning.ownership import input_quantizer_nodes
 from fxq.rewrite.batch_norm import gain_and_shift
 from fxq.rewrite.folding import scaled_weight
 from fxq.rewrite.identities import DROPOUTS
@@ -68,13 +68,13 @@ class Unfolded:
         # Found first, since each quantizer that goes in hides the way.
         layers = [(layer, *self._counterpart(layer)) for layer in all_layers(calibrated) if layer.weight_quantizer]
         norms = {op: norm for op in calibrated.operations.values() if (norm := self._lowered_norm(op))}
-        inner = {site for shift in norms for site in _scaling_before(shift)[1:]}
-        sites = {site: self._edges(site) for site in input_sites(calibrated) if site not in inner}
+        inner = {node for shift in norms for node in _scaling_before(shift)[1:]}
+        nodes = {node: self._edges(node) for node in input_quantizer_nodes(calibrated) if node not in inner}
         for layer, captured, folded in layers:
             self._quantize_layer(layer, captured, folded)
         for op in calibrated.operations.values():
-            if op in sites:
-                self._quantize_site(op, *sites[op])
+            if op in nodes:
+                self._quantize_node(op, *nodes[op])
             elif op in norms:
                 self._quantize_norm(norms[op], op)
             elif op.name in self._operations:
@@ -110,16 +110,16 @@ class Unfolded:
         replaced = (self._variables[name].producer for name in op.output._names if name in self._variables)
         return next((norm for norm in replaced if norm and norm.type == "batch_norm"), None)
 
-    def _edges(self, site: Operation) -> tuple[Variable | None, list[tuple[Operation, int]]]:
+    def _edges(self, node: Operation) -> tuple[Variable | None, list[tuple[Operation, int]]]:
         """The value that is quantized for all its readers or, where some read it as it is, the others' ports."""
-        is_smoothed, source = bool(self._quantizers.vectors_at(site)), site.inputs[0]
+        is_smoothed, source = bool(self._quantizers.vectors_at(node)), node.inputs[0]
         while (op := source.producer) and op.quantizer:
             source = op.inputs[0]
         alike = {self._variables[name] for name in source._names if name in self._variables}
         values = [value for value in alike if not (value.producer and value.producer.type in (*DROPOUTS, "to"))]
-        if values and not is_smoothed and source.sole_consumer == site and self._is_result(max(values)):
+        if values and not is_smoothed and source.sole_consumer == node and self._is_result(max(values)):
             return max(values), []
-        readers = {op.name for op in _readers(site)}
+        readers = {op.name for op in _readers(node)}
         uses = sorted({use for value in alike for use in value.uses if alike.isdisjoint(use[0].outputs)})
         # One that normalization has replaced by others, such as a BatchNorm that cannot fold, is read by those.
         is_replaced = bool(readers - self._operations.keys())
@@ -130,10 +130,10 @@ class Unfolded:
     def _is_result(self, variable: Variable) -> bool:
         return any(name in self._results for name in variable._names) and variable.producer is not None
 
-    def _quantize_site(self, site: Operation, source: Variable | None, edges: list[tuple[Operation, int]]) -> None:
-        trainable = self._quantizers.at[site.name]
+    def _quantize_node(self, node: Operation, source: Variable | None, edges: list[tuple[Operation, int]]) -> None:
+        trainable = self._quantizers.at[node.name]
         if not (source or edges):
-            raise out_of_reach(next(iter(site.parents), site))
+            raise out_of_reach(next(iter(node.parents), node))
         if source:
             self._replace_result(source, self.graph._quantize(self.as_read(source), trainable))
         for op, port in edges:
@@ -145,11 +145,11 @@ class Unfolded:
                 and before.output.sole_consumer
             ):
                 first, first_port = before, 0
-            quantized = self.graph._quantize(self._smoothed(first.inputs[first_port], site), trainable)
+            quantized = self.graph._quantize(self._smoothed(first.inputs[first_port], node), trainable)
             if first != op:  # what is dropped must become the model's own zero, not the centre
-                for type in reversed(self._quantizers.vectors_at(site)):
-                    quantized = call(_INVERSES[type], quantized, self._vector(site, type))
-                self._set(op, port, self._smoothed(op.inputs[port], site))
+                for type in reversed(self._quantizers.vectors_at(node)):
+                    quantized = call(_INVERSES[type], quantized, self._vector(node, type))
+                self._set(op, port, self._smoothed(op.inputs[port], node))
             self._set(first, first_port, quantized)
 
     def _quantize_constants(self, op: Operation, captured: Operation) -> None:
@@ -159,7 +159,7 @@ class Unfolded:
 
     def _quantize_norm(self, norm: Operation, add: Operation) -> None:
         """From the norm's result, so that it still normalizes as its mode says."""
-        mul, *sites = _scaling_before(add)
+        mul, *nodes = _scaling_before(add)
 
         def rounded(vector: Variable, deployed: Variable) -> Variable:
             trainable = self._quantizers.of(deployed)
@@ -169,18 +169,18 @@ class Unfolded:
         excess = call("div", call("sub", rounded(gain, mul.inputs[1]), gain), _without_zeros(gain))
         product = call("sub", norm.output, shift)
         product = call("add", product, call("detach", call("mul", product, excess)))
-        for site in sites:
-            product = rounded(product, site.output)
+        for node in nodes:
+            product = rounded(product, node.output)
         self._replace_result(norm.output, call("add", product, rounded(shift, add.inputs[1])))
 
     def _quantize_layer(self, layer: Layer, captured: Layer, folded: list[tuple[Operation, Variable]]) -> None:
-        site, weight, bias = layer.input.producer, captured.weight, captured.bias
-        steps, stored, corrected = self._quantizers.vectors_at(site), [weight, *filter(None, [bias])], None
-        if site and "sub" in steps:
-            lost = call("matmul", weight, self._vector(site, "sub"))
+        node, weight, bias = layer.input.producer, captured.weight, captured.bias
+        steps, stored, corrected = self._quantizers.vectors_at(node), [weight, *filter(None, [bias])], None
+        if node and "sub" in steps:
+            lost = call("matmul", weight, self._vector(node, "sub"))
             bias = call("add", bias, lost) if bias else lost
-        if site and "mul" in steps:
-            weight = call("div", weight, self._vector(site, "mul"))
+        if node and "mul" in steps:
+            weight = call("div", weight, self._vector(node, "mul"))
         self._set(captured.op, captured.weight_port, weight)
         gain, deployed_bias = _fold(captured, folded, bias)
         gain = gain and _without_zeros(gain)
@@ -243,13 +243,13 @@ class Unfolded:
         self.graph.replace(self.as_read(result), new)
         self.outputs[result] = Edit(result.producer, result, new)
 
-    def _smoothed(self, variable: Variable, site: Operation) -> Variable:
-        for type in self._quantizers.vectors_at(site):
-            variable = call(type, variable, self._vector(site, type))
+    def _smoothed(self, variable: Variable, node: Operation) -> Variable:
+        for type in self._quantizers.vectors_at(node):
+            variable = call(type, variable, self._vector(node, type))
         return variable
 
-    def _vector(self, site: Operation, type: str) -> Variable:
-        trainable, name = self._quantizers.at[site.name], VECTOR_NAMES[type]
+    def _vector(self, node: Operation, type: str) -> Variable:
+        trainable, name = self._quantizers.at[node.name], VECTOR_NAMES[type]
         vector = self.graph.add_constant(f"fxq_{name}", getattr(trainable, name))
         self.homes[vector.name] = trainable, name
         return vector
@@ -261,8 +261,8 @@ def out_of_reach(op: Operation) -> FxqError:
     )
 
 
-def _readers(site: Operation) -> Iterator[Operation]:
-    for op in site.children:
+def _readers(node: Operation) -> Iterator[Operation]:
+    for op in node.children:
         yield from _readers(op) if op.quantizer else [op]
 
 

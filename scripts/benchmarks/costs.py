@@ -57,7 +57,7 @@ def concatenating(c: int) -> nn.Module:
     return Block(lambda x, a, b: b(torch.cat([x, a(x)], 1)), stage(c, 32, 3), stage(c + 32, c, 1))
 
 
-def feed_forward(c: int) -> list[nn.Module]:
+def batch_forward(c: int) -> list[nn.Module]:
     return [nn.LayerNorm(c), nn.Linear(c, 4 * c), nn.GELU(), nn.Linear(4 * c, c)]
 
 
@@ -70,7 +70,7 @@ def attention(c: int) -> nn.Module:
 
 
 def channels_last(c: int) -> nn.Module:
-    inner = nn.Sequential(*feed_forward(c))
+    inner = nn.Sequential(*batch_forward(c))
     return Block(lambda x, a, b: x + b(a(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2), conv(c, c, 7, c), inner)
 
 
@@ -101,7 +101,7 @@ OF_VALUES: list[Callable[[int], nn.Module]] = [
     lambda c: nn.Sequential(conv(c, 6 * c), nn.ReLU6(), conv(6 * c, 6 * c, 3, 6 * c, 2), conv(6 * c, c)),
 ]
 OF_SEQUENCES: list[Callable[[int], nn.Module]] = [
-    lambda c: residual(*feed_forward(c)),
+    lambda c: residual(*batch_forward(c)),
     lambda c: nn.Sequential(nn.Linear(c, c), nn.ReLU()),
     attention,
 ]

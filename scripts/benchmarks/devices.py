@@ -30,10 +30,10 @@ def _by_onnxruntime(work: Workload, path: Path, target: str, scheme: str) -> Non
     names = [f"input{index}" for index in range(len(samples[0]))]
     torch.onnx.export(work.model, samples[0], plain, input_names=names, external_data=False, verbose=False)
     source = prepared if qnn_preprocess_model(plain, prepared) else plain
-    feeds = ({name: tensor.numpy() for name, tensor in zip(names, row, strict=True)} for row in samples)
+    batches = ({name: tensor.numpy() for name, tensor in zip(names, row, strict=True)} for row in samples)
     config = get_qnn_qdq_config(
         source,
-        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        SimpleNamespace(get_next=lambda: next(batches, None)),
         activation_type=QuantType.QUInt16 if scheme.endswith("a16") else QuantType.QUInt8,
         weight_type=QuantType.QInt4 if scheme.startswith("w4") else QuantType.QInt8,
         per_channel=True,

@@ -64,12 +64,12 @@ def _onnxruntime(work: Workload, path: Path) -> None:
     """As an expert sets it: per-channel weights, uint8 activations, and only the products of a transformer."""
     from onnxruntime import quantization
 
-    feeds = iter(_float(work, path))
+    batches = iter(_float(work, path))
     quantization.quant_pre_process(path, prepared := path.with_suffix(".prepared.onnx"))
     quantization.quantize_static(
         prepared,
         path,
-        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        SimpleNamespace(get_next=lambda: next(batches, None)),
         per_channel=True,
         reduce_range=_saturates(),
         activation_type=quantization.QuantType.QUInt8,
@@ -80,11 +80,11 @@ def _onnxruntime(work: Workload, path: Path) -> None:
 def _nncf(work: Workload, path: Path) -> None:
     import nncf
 
-    feeds, kind = nncf.Dataset(_float(work, path)), nncf.ModelType.TRANSFORMER if _is_transformer(work) else None
+    batches, kind = nncf.Dataset(_float(work, path)), nncf.ModelType.TRANSFORMER if _is_transformer(work) else None
     options = {"subset_size": len(work.calibration), "model_type": kind}
     if _saturates():
         options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
-    onnx.save(nncf.quantize(onnx.load(path), feeds, **options), path)
+    onnx.save(nncf.quantize(onnx.load(path), batches, **options), path)
 
 
 def torchao_quantizer(**options: bool) -> object:

@@ -8,7 +8,7 @@ from torch import nn
 
 import fxq
 from fxq.execution.gains import predicted_noise
-from fxq.execution.sample import feeds_from
+from fxq.execution.sample import batches_from
 from tests.support import UNREFINED, mlp, noise, sqnr
 
 
@@ -46,7 +46,7 @@ def test_predicted_noise_is_that_of_the_quantizer_acting_alone():
     model, batches = nn.Linear(64, 512), noise(8, 64)
     graph = fxq.quantize(model, batches, effort="fast").graph
     quantizer = graph.operations["linear"]["input"].quantizer
-    predicted = predicted_noise(graph, list(feeds_from(graph, batches)))[quantizer]
+    predicted = predicted_noise(graph, list(batches_from(graph, batches)))[quantizer]
     assert -10 * torch.tensor(predicted).log10() == pytest.approx(
         sqnr(model(batches[0]), model(quantizer(batches[0]))), abs=4
     )

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxq
+from fxq.execution.batches import Batch
 from fxq.execution.excerpts import excerpt
-from fxq.execution.feeds import Feed
 from fxq.execution.figures import output_errors
 from tests.support import Lambda, SmallResNet, mlp, noise, sqnr, uneven
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::fxq.AccuracyWarning")
 
 def errors_between(reference, actual, function=lambda m, x: x * 2):
     graph = fxq.trace(Lambda(function), reference)
-    return output_errors(graph, *([excerpt(graph, [own], Feed((reference,)))] for own in (reference, actual)))
+    return output_errors(graph, *([excerpt(graph, [own], Batch((reference,)))] for own in (reference, actual)))
 
 
 def detector():

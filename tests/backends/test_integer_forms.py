@@ -76,8 +76,8 @@ def test_equalization_reaches_quiet_channels_through_it(name):
 def test_a_range_ignores_what_the_activation_discards():
     model = network(nn.Hardswish())
     model[0].bias.data[:4] = -100
-    site = fxq.quantize(model, images(), effort="fast").graph.operations["_0_conv2d"].output.sole_consumer
-    assert float(site.quantizer.scale * site.quantizer.zero_point) == pytest.approx(3, abs=0.05)
+    node = fxq.quantize(model, images(), effort="fast").graph.operations["_0_conv2d"].output.sole_consumer
+    assert float(node.quantizer.scale * node.quantizer.zero_point) == pytest.approx(3, abs=0.05)
 
 
 @pytest.mark.parametrize("options", [{"overrides": {"0": "float"}}, {"overrides": {"1": "float"}}, {"scheme": "w8"}])

@@ -32,8 +32,8 @@ def on_npu(path, target, *inputs):
     settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": str(CHIPS[target])}
     options.add_provider_for_devices(devices(), settings | {"offload_graph_io_quantization": "0"})
     session = onnxruntime.InferenceSession(path, options, enable_fallback=False)
-    feed = {own.name: tensor.numpy() for own, tensor in zip(session.get_inputs(), inputs, strict=True)}
-    return torch.from_numpy(session.run(None, feed)[0])
+    batch = {own.name: tensor.numpy() for own, tensor in zip(session.get_inputs(), inputs, strict=True)}
+    return torch.from_numpy(session.run(None, batch)[0])
 
 
 @torch.no_grad()

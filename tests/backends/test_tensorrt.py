@@ -35,8 +35,8 @@ def test_what_is_not_quantized_is_float16(path):
 def in_true_float16(path, *inputs):
     """ONNX Runtime's CPU would compute float16 nodes in float32."""
     evaluator = ReferenceEvaluator(str(path))
-    feeds = {name: tensor.numpy() for name, tensor in zip(evaluator.input_names, inputs, strict=True)}
-    return torch.from_numpy(evaluator.run(None, feeds)[0])
+    batches = {name: tensor.numpy() for name, tensor in zip(evaluator.input_names, inputs, strict=True)}
+    return torch.from_numpy(evaluator.run(None, batches)[0])
 
 
 def check_in_float16(model, quantized, path, x, least_db=20):

@@ -5,7 +5,7 @@ from torch import nn
 import fxq
 from fxq.calibration.ranges import METHODS
 from fxq.calibration.statistics import Recorder
-from fxq.numerics.formats import fake_quantize, fit_grid
+from fxq.numerics.formats import fake_quantize, scale_and_zero_point
 from tests.support import SmallResNet, images, sqnr
 
 
@@ -27,7 +27,7 @@ def test_mse_is_as_good_as_a_search_on_the_data_itself(bits):
     values, format = torch.distributions.Laplace(0, 1).sample((100_000,)), fxq.Format(bits)
 
     def quality(low, high):
-        return sqnr(values, fake_quantize(values, *fit_grid(format, low, high), format))
+        return sqnr(values, fake_quantize(values, *scale_and_zero_point(format, low, high), format))
 
     searched = max(quality(-end, end) for end in torch.linspace(1, 14, 60))
     assert quality(*chosen("mse", values, format)) > searched - 0.2

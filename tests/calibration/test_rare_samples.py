@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import fxq
-from fxq.calibration.calibrator import Calibrator, activation_sites
+from fxq.calibration.calibrator import Calibrator, activation_quantizer_nodes
 from fxq.calibration.reservoir import Reservoir
+from fxq.execution.batches import Batch, samples_in
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed, samples_in
-from fxq.execution.sample import feeds_from
+from fxq.execution.sample import batches_from
 from tests.support import mlp, noise, sqnr
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
@@ -37,15 +37,15 @@ def test_the_sample_is_bounded_keeps_the_extremes_apart_and_stands_for_all():
     batches[5][1] /= 100
     graph = fxq.quantize(nn.Linear(32, 4), batches[1:3], effort="fast").graph
     calibrator, reservoir = Calibrator(graph, "minmax"), Reservoir()
-    for feed in feeds_from(graph, batches):
-        reservoir.add(graph, feed, calibrator.observe(feed))
+    for batch in batches_from(graph, batches):
+        reservoir.add(graph, batch, calibrator.observe(batch))
 
     sample = reservoir.sample(graph)
 
-    typical, extremes = (torch.cat([feed.inputs[0] for feed in part]) for part in (sample.typical, sample.extremes))
+    typical, extremes = (torch.cat([batch.inputs[0] for batch in part]) for part in (sample.typical, sample.extremes))
     assert 500 < len(typical) <= 512 and torch.cdist(typical, extremes).amin() > 0.1
     assert extremes[:2].equal(torch.cat([loud, batches[5][1:2]]))
-    assert sum(feed.weight * samples_in(feed) for feed in sample.survey(16)) == pytest.approx(9600)
+    assert sum(batch.weight * samples_in(batch) for batch in sample.survey(16)) == pytest.approx(9600)
 
 
 @pytest.mark.parametrize("options", [{}, {"ranges": "minmax"}, {"ranges": "mse"}, {"effort": "fast"}], ids=str)
@@ -60,11 +60,13 @@ def test_a_rare_loud_sample_is_served_and_counted(options):
 def test_minmax_covers_every_batch_after_balancing():
     graph = fxq.quantize(network(), batches := with_a_loud_sample(128)[0], ranges="minmax").graph
     seen = {}
-    observers = {site.output: lambda x, _, site=site: seen.update({site: x}) for site in activation_sites(graph)}
-    Executor(graph)(Feed((torch.cat(batches),)), observers)
+    observers = {
+        node.output: lambda x, _, node=node: seen.update({node: x}) for node in activation_quantizer_nodes(graph)
+    }
+    Executor(graph)(Batch((torch.cat(batches),)), observers)
     assert "equalization" in " ".join(graph._notes) and len(seen) == 2
-    for site, values in seen.items():
-        assert (site.quantizer(values) - values).abs().amax() <= site.quantizer.scale
+    for node, values in seen.items():
+        assert (node.quantizer(values) - values).abs().amax() <= node.quantizer.scale
 
 
 def test_analyze_finds_the_rare_sample_that_is_clipped():

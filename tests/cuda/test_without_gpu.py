@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxq
 from fxq.calibration.calibrator import Calibrator
-from fxq.execution.feeds import Feed
+from fxq.execution.batches import Batch
 from fxq.ir import storage
 from tests.support import SmallResNet, images, mlp, noise, small_bert, tokens
 
@@ -73,7 +73,7 @@ def test_simulation_and_statistics_leave_nothing_on_the_cpu(case):
         storage.retarget(graph.module, cuda)
         inputs = [moved(tensor) for tensor in torch.utils._pytree.tree_leaves(batches[0])]
         assert {output.device for output in graph._compiled()(*inputs)} == {cuda}
-        assert Calibrator(graph, "mse").observe(Feed.of(graph, inputs)).device == cuda
+        assert Calibrator(graph, "mse").observe(Batch.of(graph, inputs)).device == cuda
 
 
 def test_running_out_of_memory_gives_advice():

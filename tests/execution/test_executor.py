@@ -4,7 +4,7 @@ from torch import nn
 
 import fxq
 from fxq.execution import executor
-from fxq.execution.feeds import Feed
+from fxq.execution.batches import Batch
 from fxq.execution.frontier import Frontier
 from tests.support import Lambda, SmallResNet, images, noise, sqnr
 
@@ -15,9 +15,9 @@ def test_large_linear_layers_run_true_in_float_and_quantized(shape, bias, monkey
     monkeypatch.setattr(executor, "_PREFERS_CONVOLUTION", True)
     model = Lambda(lambda self, x: self.linear(x.mT), linear=nn.Linear(512, 520, bias=bias))
     batches = noise(*shape, count=2)
-    quantized, feed = fxq.quantize(model, batches, effort="fast"), Feed((batches[0],), None)
-    assert sqnr(model(batches[0]), executor.Executor(quantized.graph)(feed)) > 100
-    assert torch.equal(quantized(batches[0]), executor.Executor(quantized.graph, quantized=True)(feed)[0])
+    quantized, batch = fxq.quantize(model, batches, effort="fast"), Batch((batches[0],), None)
+    assert sqnr(model(batches[0]), executor.Executor(quantized.graph)(batch)) > 100
+    assert torch.equal(quantized(batches[0]), executor.Executor(quantized.graph, quantized=True)(batch)[0])
 
 
 def test_a_callers_autocast_changes_nothing():
@@ -29,7 +29,7 @@ def test_a_callers_autocast_changes_nothing():
 
 def test_a_stretch_at_a_time_gives_the_same_and_holds_only_what_is_still_read():
     graph, batches = fxq.quantize(SmallResNet(), images()).graph, images(2)
-    frontier = Frontier(graph, [Feed((x,)) for x in batches], quantized=True)
+    frontier = Frontier(graph, [Batch((x,)) for x in batches], quantized=True)
     frontier.run_through(graph.operations["block_3_conv2d"])
     assert len(frontier.values[0]) == 2, "the branch and its skip"
     assert all(own[0].equal(graph(x)) for own, x in zip(frontier.finish(), batches, strict=True))

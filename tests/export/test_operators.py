@@ -45,14 +45,16 @@ class Packed(nn.Module):
 
 def mismatches(cases, path, *, dynamic=True, runtime=run, **options):
     names = sorted({name for case in cases for name in inputs_of(case)})
-    feeds = [{name: tensors[name] for name in names} for tensors in (inputs(*sizes) for sizes in SIZES)]
-    axes = {f"t_{name}": DYNAMIC_AXES.get(name, [0] * (feeds[0][name].shape != feeds[1][name].shape)) for name in names}
-    export_float(Packed(cases), {"t": feeds[0]}, path, axes if dynamic else {name: [] for name in axes}, **options)
+    batches = [{name: tensors[name] for name in names} for tensors in (inputs(*sizes) for sizes in SIZES)]
+    axes = {
+        f"t_{name}": DYNAMIC_AXES.get(name, [0] * (batches[0][name].shape != batches[1][name].shape)) for name in names
+    }
+    export_float(Packed(cases), {"t": batches[0]}, path, axes if dynamic else {name: [] for name in axes}, **options)
     found = {}
-    for feed in feeds if dynamic else feeds[:1]:
-        actual = iter(runtime(path, feed))
+    for batch in batches if dynamic else batches[:1]:
+        actual = iter(runtime(path, batch))
         for case in cases:
-            for position, expected in enumerate(results_of(case, feed)):
+            for position, expected in enumerate(results_of(case, batch)):
                 try:
                     torch.testing.assert_close(next(actual), expected, rtol=1e-4, atol=5e-5, equal_nan=True)
                 except AssertionError as error:
@@ -60,9 +62,9 @@ def mismatches(cases, path, *, dynamic=True, runtime=run, **options):
     return found
 
 
-def in_openvino(path, feed):
+def in_openvino(path, batch):
     compiled = import_openvino().Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    results = compiled({f"t_{name}": tensor.numpy() for name, tensor in feed.items()})
+    results = compiled({f"t_{name}": tensor.numpy() for name, tensor in batch.items()})
     return [torch.from_numpy(result) for result in results.to_tuple()]
 
 

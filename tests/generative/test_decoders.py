@@ -75,8 +75,8 @@ def in_runtime(folder, ids, mask, stops):
     for start, stop in itertools.pairwise([0, *stops]):
         given = {"input_ids": ids[:, start:stop], "attention_mask": mask[:, :stop]}
         given["position_ids"] = positions[:, start:stop]
-        feed = {value.name: given[value.name].numpy() for value in session.get_inputs() if value.name in given}
-        logits, *present = session.run(None, feed | past)
+        batch = {value.name: given[value.name].numpy() for value in session.get_inputs() if value.name in given}
+        logits, *present = session.run(None, batch | past)
         past = dict(zip(past, present, strict=True))
         rows.append(torch.tensor(logits[:, -1]))
     return torch.stack(rows, 1)
@@ -217,11 +217,11 @@ def test_scales_in_16_bits_are_right_without_the_runtimes_optimizations(tmp_path
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
     given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": torch.arange(20)[None]}
-    feed = {
+    batch = {
         own.name: given[own.name] if own.name in given else torch.zeros(1, own.shape[1], 0, own.shape[3])
         for own in session.get_inputs()
     }
-    [logits] = session.run(["logits"], {name: own.numpy() for name, own in feed.items()})
+    [logits] = session.run(["logits"], {name: own.numpy() for name, own in batch.items()})
     assert sqnr(quantized(input_ids=ids).logits[:, -1:], torch.tensor(logits)) > 25
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
 from fxq import Format, FxqError
-from fxq.numerics.formats import fake_quantize, fit_grid, quantize
+from fxq.numerics.formats import fake_quantize, quantize, scale_and_zero_point
 from fxq.numerics.pairs import limit_pairs
 
 formats = st.builds(Format, st.integers(2, 16), symmetric=st.booleans())
@@ -19,7 +19,7 @@ ends = st.floats(-1e6, 1e6)
 @given(formats, ends, ends)
 def test_a_grid_holds_zero_and_covers_its_range(format, one, other):
     values = torch.linspace(min(one, other), max(one, other), 50)
-    scale, zero_point = fit_grid(format, *values.aminmax())
+    scale, zero_point = scale_and_zero_point(format, *values.aminmax())
     assert fake_quantize(torch.zeros(()), scale, zero_point, format) == 0
     assert (fake_quantize(values, scale, zero_point, format) - values).abs().max() <= scale * 0.52
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import fxq
-from fxq.calibration.calibrator import activation_sites
-from fxq.execution.sample import feeds_from
+from fxq.calibration.calibrator import activation_quantizer_nodes
+from fxq.execution.sample import batches_from
 from fxq.ir.layers import all_layers
 from fxq.passes.covariance import Covariance
 from fxq.passes.gptq import Gptq
@@ -28,9 +28,9 @@ from tests.support import SmallResNet, images
 def test_the_moments_of_all_positions_give_the_power_of_each_output(layer, shape):
     conv, values = layer(), torch.randn(shape)
     graph = fxq.trace(conv, values)
-    [captured], [feed] = all_layers(graph), list(feeds_from(graph, [values]))
-    covariance = Covariance(captured, widest=200, rows_per_feed=1000)
-    covariance.update(captured, values, feed)
+    [captured], [batch] = all_layers(graph), list(batches_from(graph, [values]))
+    covariance = Covariance(captured, widest=200, rows_per_batch=1000)
+    covariance.update(captured, values, batch)
     covariance.finish()
 
     filters = conv.weight.view(conv.groups, -1, covariance.inputs)
@@ -42,16 +42,16 @@ def test_the_moments_of_all_positions_give_the_power_of_each_output(layer, shape
 def test_ranges_from_the_pass_for_covariances_are_those_of_a_pass_of_their_own():
     batches = images(8)
     minmax = fxq.quantize(SmallResNet(), batches, scheme="w8a4", effort="fast").graph
-    alone, shared, feeds = minmax.copy(), minmax.copy(), list(feeds_from(minmax, batches))
-    run_pass(Mse(), alone, Samples(feeds))
+    alone, shared, bound_batches = minmax.copy(), minmax.copy(), list(batches_from(minmax, batches))
+    run_pass(Mse(), alone, Samples(bound_batches))
     clipping, rounded = NarrowMse(), minmax.copy()
     gptq = Gptq(shares_run_with=clipping)
     assert gptq.applies(Progress(minmax, minmax, 0.0, ()))
-    run_pass(gptq, rounded, Samples(feeds))
+    run_pass(gptq, rounded, Samples(bound_batches))
     run_pass(clipping, shared, Samples([]))
 
     def scales(graph):
-        return [site.quantizer.scale.item() for site in activation_sites(graph)]
+        return [node.quantizer.scale.item() for node in activation_quantizer_nodes(graph)]
 
     assert scales(shared) == scales(alone) != scales(minmax)
 

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxq
-from fxq.calibration.calibrator import activation_sites
+from fxq.calibration.calibrator import activation_quantizer_nodes
 from fxq.calibration.statistics import Reduction
+from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor
-from fxq.execution.feeds import Feed
 from fxq.ir.layers import all_layers
 from fxq.passes.profiling import Profiler
 from tests.support import Lambda, noise, small_bert, sqnr, tokens
@@ -25,7 +25,7 @@ def test_a_profile_holds_every_batch_of_the_run_that_it_observed(layout):
     batches = noise(20, 5, 6, count=80)
     graph = fxq.trace(Lambda(lambda m, x: m.fc(LAYOUTS[layout](x.relu())), fc=nn.Linear(6, 4)), batches[0])
     profiler = Profiler(lambda graph: {all_layers(graph)[0].input: -1})
-    Executor(graph).observe((Feed.of(graph, [batch]) for batch in batches), profiler.observers(graph))
+    Executor(graph).observe((Batch.of(graph, [batch]) for batch in batches), profiler.observers(graph))
 
     [channels] = profiler.profile(graph, []).values()
 
@@ -49,7 +49,7 @@ def test_a_reduction_deals_the_rows_out_in_turn(sizes, group_size):
 def test_refilling_repeats_real_positions_and_loses_none(mask):
     real = torch.tensor(mask)
     values = torch.arange(real.numel()).view(*real.shape, 1)
-    refilled = Feed((real,), real).refilled(values)
+    refilled = Batch((real,), real).refilled(values)
     assert refilled.unique().tolist() == values[real].flatten().tolist()
     assert refilled[0].unique().tolist() == values[0, real[0]].flatten().tolist()
 
@@ -61,7 +61,7 @@ def test_samples_that_are_all_padding_change_no_range():
     halves = [{name: tensor[:8] for name, tensor in batch.items()} for batch in batches]
     unseen = {**tokens(9), "attention_mask": torch.ones(4, 9, dtype=torch.long)}
     padded, plain = (fxq.quantize(model, own, effort="fast") for own in (batches, halves))
-    for one, other in zip(*(activation_sites(own.graph) for own in (padded, plain)), strict=True):
+    for one, other in zip(*(activation_quantizer_nodes(own.graph) for own in (padded, plain)), strict=True):
         if len(one.output.shape) == 3:  # the pooler reads one position of each sample, padded or not
             torch.testing.assert_close(one.quantizer.scale, other.quantizer.scale)
     assert sqnr(model(**unseen), fxq.quantize(model, batches)(**unseen)) > sqnr(model(**unseen), plain(**unseen)) - 1

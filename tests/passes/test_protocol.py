@@ -12,13 +12,13 @@ class Percentiles(fxq.Pass):
     """Clips each activation where 99% of it lies."""
 
     def observers(self, graph):
-        sites = [op for op in graph.operations.values() if op.quantizer and not op.inputs[0].is_constant]
-        self.seen = {site: [] for site in sites}
-        return {site.inputs[0]: lambda x, batch, own=own: own.append(batch.rows(x)) for site, own in self.seen.items()}
+        nodes = [op for op in graph.operations.values() if op.quantizer and not op.inputs[0].is_constant]
+        self.seen = {node: [] for node in nodes}
+        return {node.inputs[0]: lambda x, batch, own=own: own.append(batch.rows(x)) for node, own in self.seen.items()}
 
     def apply(self, graph, samples):
-        for site, seen in self.seen.items():
-            site.quantizer.set_range(*torch.cat(seen).quantile(torch.tensor([0.005, 0.995])))
+        for node, seen in self.seen.items():
+            node.quantizer.set_range(*torch.cat(seen).quantile(torch.tensor([0.005, 0.995])))
 
 
 class Ruin(fxq.Pass):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fxq.errors import FxqError
 from fxq.execution.artifacts import Artifact
+from fxq.execution.batches import Batch
 from fxq.execution.comparing import Comparison
-from fxq.execution.feeds import Feed
 from fxq.execution.sample import pieces
 from fxq.ir.graph import Graph
 from fxq.onnx.artifact import OnnxArtifact
@@ -29,14 +29,14 @@ class NcnnArtifact(OnnxArtifact):
             return not_run
         return Artifact.check(self) if importlib.util.find_spec("ncnn") else "install the 'ncnn' extra for that"
 
-    def fitted(self, feeds: Sequence[Feed]) -> Sequence[Feed]:
+    def fitted(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """Its files take one sample, and none should go unused."""
-        return super().fitted([one for feed in feeds for one in pieces(self._batched, feed, 1)])
+        return super().fitted([one for batch in batches for one in pieces(self._batched, batch, 1)])
 
-    def compare(self, feeds: Sequence[Feed]) -> Comparison:
+    def compare(self, batches: Sequence[Batch]) -> Comparison:
         if missing := next((file for file in self._files if not file.is_file()), None):
             raise FxqError(f"There is no {missing}, which is what ncnn runs. Export again, with the 'ncnn' extra.")
-        return Artifact.compare(self, feeds)
+        return Artifact.compare(self, batches)
 
     def diagnose(self, comparison: Comparison) -> tuple[str | None, str | None]:
         altered = next((file.name for file in self._files if not is_intact(self.model, file)), None)

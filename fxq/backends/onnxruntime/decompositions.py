@@ -18,7 +18,7 @@ from fxq.rewrite.pattern import Pattern, Rule, call
 def _affine(x: Variable, gains: Tensor | float, shifts: Tensor | float, origin: Operation) -> Variable:
     channels, graph = x.shape[1], x.graph
     gains, shifts = (
-        torch.as_tensor(own, device=graph.device).float().flatten().expand(channels) for own in (gains, shifts)
+        torch.as_tensor(vector, device=graph.device).float().flatten().expand(channels) for vector in (gains, shifts)
     )
     weight = gains.reshape(channels, *[1] * (len(x.shape) - 1))
     helper = graph.add_operation(
@@ -57,7 +57,7 @@ def _hard_sigmoid(op: Operation) -> Variable:
     if (
         op.type == "hardsigmoid"
         and x.sole_consumer
-        and all(own and own.is_parameter and own.sole_consumer for own in stored)
+        and all(tensor and tensor.is_parameter and tensor.sole_consumer for tensor in stored)
     ):
         weight, bias = stored
         x.graph._assign({weight: weight.value / 6, bias: bias.value / 6 + 0.5})  # type: ignore[union-attr]
@@ -112,7 +112,7 @@ def _spreads_pixels(op: Operation) -> bool:
     is_plain = (
         not any(op["padding"]) and not any(op["output_padding"]) and set(op["dilation"]) == {1} and op["groups"] == 1
     )
-    return layer is not None and is_plain and len(steps) == 1 and all(own.is_parameter for own in op.inputs[1:])
+    return layer is not None and is_plain and len(steps) == 1 and all(value.is_parameter for value in op.inputs[1:])
 
 
 def _convolution_and_shuffle(op: Operation) -> Variable:

@@ -28,8 +28,8 @@ class OpenVino(OnnxBackend):
         """It would pool floats. Rounding keeps order, so it may as well come before a max pool."""
         if not op.type.startswith("max_pool") or not passes_scale(op) or op.inputs[0].quantizer:
             return None
-        site = op.output.sole_consumer if op.inputs[0].sole_consumer else None
-        return site.output if site and isinstance(site.quantizer, ActivationQuantizer) else None
+        node = op.output.sole_consumer if op.inputs[0].sole_consumer else None
+        return node.output if node and isinstance(node.quantizer, ActivationQuantizer) else None
 
     def steer_clear(self, graph: Any) -> None:
         """It drops a Slice from 0 before a GatherElements, and then refuses the shapes. A far start means 0 too."""

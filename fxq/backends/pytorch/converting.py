@@ -48,9 +48,9 @@ def convert(graph: Graph, skeleton: Skeleton | None) -> nn.Module:
 
 def _checked(model: nn.Module, graph: Graph) -> nn.Module:
     """`model`, if it is about as near to float as the simulation is."""
-    feed, simulation = next(first_probes(graph)).to(graph.device), Executor(graph, quantized=True)
+    batch, simulation = next(first_probes(graph)).to(graph.device), Executor(graph, quantized=True)
     try:
-        found = compare(graph, functools.partial(models.run, model, graph._signature), [feed], [simulation(feed)])
+        found = compare(graph, functools.partial(models.run, model, graph._signature), [batch], [simulation(batch)])
     except Exception as error:
         raise MisfitError(f"its own code fails with {first_line(error)}") from error
     finally:

@@ -15,7 +15,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.modules.fixed_types import FixedTypes
 from fxq.modules.replacing import input_quantizer
-from fxq.numerics.formats import fit_grid
+from fxq.numerics.formats import scale_and_zero_point
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.planning.kernels import Kernel
 
@@ -112,7 +112,7 @@ class IntegerLayer(WeightHolder):
         if isinstance(rounding := self.input, Quantize):
             return rounding.forward(values), rounding.scale, rounding.zero_point
         floats = values.detach().float()
-        scale, zero_point = fit_grid(rounding.format, *F.pad(floats.flatten(), (0, 1)).aminmax())
+        scale, zero_point = scale_and_zero_point(rounding.format, *F.pad(floats.flatten(), (0, 1)).aminmax())
         return operators.encoded(floats / scale, zero_point), scale, zero_point
 
     def _rounded(self, values: Tensor) -> Tensor:

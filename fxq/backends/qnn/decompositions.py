@@ -38,7 +38,7 @@ def _is_mixed(op: Operation) -> bool:
     """Whether an operand is a number, or a tensor of another type."""
     if op.attrs.get("alpha", 1) != 1 or op.attrs.get("rounding_mode"):
         return False
-    return any(_is_number(own) or own.dtype != torch.float32 for own in (op["self"], op["other"]))
+    return any(_is_number(value) or value.dtype != torch.float32 for value in (op["self"], op["other"]))
 
 
 def _on_float_tensors(op: Operation) -> Variable:
@@ -97,7 +97,9 @@ def _affine_norm(op: Operation) -> Variable:
 
 
 def _stacked(op: Operation) -> Variable:
-    return op.graph.add_operation("cat", [[call("unsqueeze", own, op["dim"]) for own in op.inputs], op["dim"]]).output
+    return op.graph.add_operation(
+        "cat", [[call("unsqueeze", value, op["dim"]) for value in op.inputs], op["dim"]]
+    ).output
 
 
 def _is_list_of_positions(index: Variable) -> bool:
@@ -106,7 +108,7 @@ def _is_list_of_positions(index: Variable) -> bool:
 
 def _selected(op: Operation) -> Variable:
     x, positions = op.inputs
-    axis = next(axis for axis, own in enumerate(op["indices"]) if own is not None)
+    axis = next(axis for axis, index in enumerate(op["indices"]) if index is not None)
     return call("index_select", x, axis, call("remainder", positions, call("sym_size", x, axis)))
 
 
@@ -149,7 +151,7 @@ def _scales_scores(op: Operation) -> bool:
     if not (product and product.type == "matmul" and product.output.sole_consumer and reader):
         return False
     is_plain = isinstance(op["other"], int | float) and not op.attrs.get("rounding_mode")
-    return is_plain and reader.type == "softmax" and not any(own.is_constant for own in product.inputs)
+    return is_plain and reader.type == "softmax" and not any(value.is_constant for value in product.inputs)
 
 
 def _with_scaled_queries(op: Operation) -> Variable:
@@ -211,13 +213,13 @@ def _form(
 ) -> Rule:
     def fits(op: Operation) -> bool:
         values = (*op.inputs, op.output)
-        return any(own.is_tensor and own.dtype == torch.float32 for own in values) and bool(where(op))
+        return any(value.is_tensor and value.dtype == torch.float32 for value in values) and bool(where(op))
 
     return Rule("qnn_forms", Pattern(types, name="op", where=fits), rewrite)
 
 
 _MASKED_SUM = Pattern("sum", Pattern("mul", "x", "weights", either_order=True), name="total")
-# In the order in which they sweep the graph: larger patterns first, before their parts are respelled.
+# In the order in which they sweep the graph: larger patterns first, before their parts are decomposed.
 RULES = (
     IN_PARTS,
     Rule("qnn_forms", _GELU_BY_TANH, lambda x: call("gelu", x, approximate="tanh")),

@@ -72,11 +72,11 @@ def _fold_16_rows(graph: ir.Graph, norm: ir.Node, rows: ir.Value) -> None:
     if result.shape is None or result.shape.is_dynamic() or (1, 1, *result.shape)[-3:-1] != (1, 16):
         return
     shape = result.shape.numpy()
-    if len(readers) == 1 and (before := _16_bit_grid(rows.producer())) and (after := _16_bit_grid(site := readers[0])):
+    if len(readers) == 1 and (before := _16_bit_grid(rows.producer())) and (after := _16_bit_grid(node := readers[0])):
         folded = _before(graph, norm, "Reshape", rows, [-1, 4, 4, shape[-1]])
         norm.replace_input_with(0, _rounded(graph, norm, folded, before))
         norm.attributes["axis"], result.shape = ir.AttrInt64("axis", -1), None
-        site.replace_input_with(0, _before(graph, site, "Reshape", _rounded(graph, site, result, after), shape))
+        node.replace_input_with(0, _before(graph, node, "Reshape", _rounded(graph, node, result, after), shape))
 
 
 def _16_bit_grid(node: ir.Node | None) -> list[ir.Value]:

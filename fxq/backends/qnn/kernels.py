@@ -79,17 +79,17 @@ class _Lookup(StoringKernel):
             stored = writer._store("scale", torch.as_tensor(scale), name=name)
             return stored, writer._store("zero_point", torch.tensor(zero_point), type, name)
 
-        def rounded(values: Any, own: tuple[Any, Any]) -> Any:
-            return dequantized(writer.node("QuantizeLinear", values, *own), own)
+        def rounded(values: Any, parameters: tuple[Any, Any]) -> Any:
+            return dequantized(writer.node("QuantizeLinear", values, *parameters), parameters)
 
-        def dequantized(codes: Any, own: tuple[Any, Any]) -> Any:
-            writer._annotate(codes, *own)
-            return writer.node("DequantizeLinear", codes, *own)
+        def dequantized(codes: Any, parameters: tuple[Any, Any]) -> Any:
+            writer._annotate(codes, *parameters)
+            return writer.node("DequantizeLinear", codes, *parameters)
 
         def gathered(codes: Tensor, scale: Tensor | float, zero_point: int, type: str) -> Any:
-            own = grid(scale, zero_point, type)
-            stored = dequantized(writer._store("codes", codes + zero_point, type, name), own)
-            return rounded(writer.node("Gather", stored, indices), own)
+            parameters = grid(scale, zero_point, type)
+            stored = dequantized(writer._store("codes", codes + zero_point, type, name), parameters)
+            return rounded(writer.node("Gather", stored, indices), parameters)
 
         rows = rounded(gathered(quantizer.codes(table.weight.value), 1.0, 128, "UINT8"), grid(2**-8, 2**15, "UINT16"))
         scales = quantizer.scale.expand(table.weight.shape[0], 1)
@@ -140,16 +140,18 @@ def _check_indices(op: Operation) -> str | None:
 
 
 def _check(op: Operation) -> str | None:
-    floats = [own for own in op.inputs if own.is_tensor and own.dtype.is_floating_point]
-    if any(len(own.shape) > _MOST_AXES for own in (*floats, op.output)):
+    floats = [value for value in op.inputs if value.is_tensor and value.dtype.is_floating_point]
+    if any(len(value.shape) > _MOST_AXES for value in (*floats, op.output)):
         return f"it takes at most {_MOST_AXES} axes"
-    if any(own.dtype != torch.float32 for own in floats) or (op.type == "to" and floats):
+    if any(value.dtype != torch.float32 for value in floats) or (op.type == "to" and floats):
         return "it casts only integers to float"
     if op.type not in _DECISIONS and op.output.dtype != torch.float32:
         return "it writes only real numbers"
-    if any(_is_extreme(own) for own in floats):
+    if any(_is_extreme(value) for value in floats):
         return "a constant is too large for a grid"
-    if op.type == "layer_norm" and (len(floats) != 3 or not all(unquantized(own).is_constant for own in floats[1:])):
+    if op.type == "layer_norm" and (
+        len(floats) != 3 or not all(unquantized(value).is_constant for value in floats[1:])
+    ):
         return "it takes a constant weight and bias"
     if op.type == "layer_norm" and len(op["normalized_shape"]) > 1:
         return "it normalizes only the last axis"

@@ -21,10 +21,10 @@ _UNIT = 256
 
 
 def fit_factors(graph: ir.Graph) -> None:
-    for _, source, stored, site in _integer_layers(graph):
-        factors = _factors(source, stored[0], site)
+    for _, source, stored, node in _integer_layers(graph):
+        factors = _factors(source, stored[0], node)
         fitted = np.maximum(factors, _SMALLEST_FACTOR)
-        if _input(site, 2).dtype == ir.DataType.UINT16:
+        if _input(node, 2).dtype == ir.DataType.UINT16:
             fractions, exponents = np.frexp(fitted)
             fitted = np.ldexp(np.round(fractions * 2**_FACTOR_BITS), exponents - _FACTOR_BITS)
         for dequantizer in stored if (fitted != factors).any() else ():
@@ -38,10 +38,10 @@ def offset_biases(model: ir.Model, path: Path) -> None:
     output's zero point down again. Each bias is set so that the three come out nearest to the true sum.
     """
     graph, changed = model.graph, False
-    for layer, source, stored, site in _integer_layers(graph):
-        if len(stored) == 2 and _input(site, 2).dtype == ir.DataType.UINT16 and not is_strided_depthwise(layer):
+    for layer, source, stored, node in _integer_layers(graph):
+        if len(stored) == 2 and _input(node, 2).dtype == ir.DataType.UINT16 and not is_strided_depthwise(layer):
             shift = -_array(source, 2) * _channel_sums(layer, _array(stored[0], 0)) / _UNIT
-            offset = _array(site, 2) / _factors(source, stored[0], site)
+            offset = _array(node, 2) / _factors(source, stored[0], node)
             units = np.round((_array(stored[1], 0) + offset) / _UNIT + shift - np.floor(shift + 0.5) + 0.5)
             annotation = _input(stored[1], 0).meta[ANNOTATION]
             _replace(graph, stored[1], 0, np.round((units + 0.5) * _UNIT - offset))
@@ -51,8 +51,8 @@ def offset_biases(model: ir.Model, path: Path) -> None:
         save_model(model, path)
 
 
-def _factors(source: ir.Node, weight: ir.Node, site: ir.Node) -> np.ndarray:
-    return _array(source, 1) * _array(weight, 1) / _array(site, 1)
+def _factors(source: ir.Node, weight: ir.Node, node: ir.Node) -> np.ndarray:
+    return _array(source, 1) * _array(weight, 1) / _array(node, 1)
 
 
 def _channel_sums(layer: ir.Node, codes: np.ndarray) -> np.ndarray:
@@ -76,17 +76,20 @@ def _integer_layers(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Node, list[ir
         operands, last = list(layer.inputs), layer
         if layer.op_type == "MatMul" and (addition := _sole_reader(layer, "Add")):
             operands, last = [*operands, addition.inputs[1]], addition
-        site, sources = _sole_reader(last, "QuantizeLinear"), [value and value.producer() for value in operands]
+        quantizer_node, sources = (
+            _sole_reader(last, "QuantizeLinear"),
+            [value and value.producer() for value in operands],
+        )
         dequantizers = [node for node in sources if node and node.op_type == "DequantizeLinear"]
         stored = [node for node in dequantizers if _input(node, 0).is_initializer()]
         if (
-            site
+            quantizer_node
             and len(dequantizers) == len(sources)
             and stored
             and stored == dequantizers[1:]
             and not _array(stored[0], 2).any()
         ):
-            yield layer, dequantizers[0], stored, site
+            yield layer, dequantizers[0], stored, quantizer_node
 
 
 def _rescale(graph: ir.Graph, dequantizer: ir.Node, growth: np.ndarray, *, requantize: bool) -> None:

@@ -45,12 +45,12 @@ def rewrite(graph: Graph, model: ir.Model, path: Path) -> str | None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, watching_randomness(graph.device) as was_random:
         if (probe := first_that_runs(Executor(graph, quantized=True), first_probes(graph))) is None:
             return "it takes real data to tell what would overflow, and a loaded model has none"
-        feeds = [probe[0], *(resized(graph, inputs, {}) for inputs in graph._extremes)]
+        batches = [probe[0], *(resized(graph, inputs, {}) for inputs in graph._extremes)]
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         try:
-            _narrow(model, fit_to_float16(model.graph, path, feeds, are_made_up=not graph._sample))
+            _narrow(model, fit_to_float16(model.graph, path, batches, are_made_up=not graph._sample))
             save_model(model, narrow := Path(folder, path.name))
-            comparison = compare(graph, dequantizing(Float16Session(narrow), model), feeds)
+            comparison = compare(graph, dequantizing(Float16Session(narrow), model), batches)
         except OSError:
             raise
         except Exception as error:  # a runtime's errors share no base class

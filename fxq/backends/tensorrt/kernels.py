@@ -29,7 +29,7 @@ def _products(first: Operation) -> tuple[Operation, Operation] | None:
         op = op.output.sole_consumer
     if not (op and op.type == "softmax" and op["dim"] in (-1, 3)):
         return None
-    weights = site.output if (site := op.output.sole_consumer) and site.quantizer else op.output
+    weights = node.output if (node := op.output.sole_consumer) and node.quantizer else op.output
     second = weights.sole_consumer
     is_product = second and second.type == "matmul" and second.inputs[0] == weights and not layers_of(second)
     return (first, second) if second and is_product else None

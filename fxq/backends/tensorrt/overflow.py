@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fxq.backends.tensorrt.session import EditedSession
-from fxq.execution.feeds import Feed
+from fxq.execution.batches import Batch
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
@@ -52,7 +52,7 @@ class _Range(NamedTuple):
         return max(-self.low, self.high)
 
 
-def fit_to_float16(graph: ir.Graph, path: Path, probes: Sequence[Feed], *, are_made_up: bool) -> set[ir.Node]:
+def fit_to_float16(graph: ir.Graph, path: Path, probes: Sequence[Batch], *, are_made_up: bool) -> set[ir.Node]:
     """Cut the constants of masks to what float16 holds. Returns the nodes that must stay float32.
 
     Args:
@@ -79,7 +79,7 @@ def fit_to_float16(graph: ir.Graph, path: Path, probes: Sequence[Feed], *, are_m
     return _with_quantizers(kept)
 
 
-def _measured(graph: ir.Graph, path: Path, probes: Sequence[Feed]) -> dict[ir.Value, _Range]:
+def _measured(graph: ir.Graph, path: Path, probes: Sequence[Batch]) -> dict[ir.Value, _Range]:
     """Of each float32 value."""
     results = (value for node in graph for value in node.outputs)
     computed = [value for value in (*graph.inputs, *results) if value.dtype == ir.DataType.FLOAT]

@@ -32,7 +32,7 @@ class Padding:
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
+class Batch:
     """One batch.
 
     Attributes:
@@ -46,10 +46,10 @@ class Feed:
     weight: float = 1.0
 
     @staticmethod
-    def of(graph: Graph, inputs: Sequence[Tensor], weight: float = 1.0) -> "Feed":
+    def of(graph: Graph, inputs: Sequence[Tensor], weight: float = 1.0) -> "Batch":
         if not isinstance(padding := graph._padding, Padding):
-            return Feed(tuple(inputs), None, weight)
-        return Feed(tuple(inputs), (inputs[padding.mask] != 0) == padding.is_real_if_set, weight)
+            return Batch(tuple(inputs), None, weight)
+        return Batch(tuple(inputs), (inputs[padding.mask] != 0) == padding.is_real_if_set, weight)
 
     @cached_property
     def real_positions(self) -> Tensor:
@@ -57,13 +57,13 @@ class Feed:
         assert self.real is not None
         return self.real.flatten().nonzero().squeeze(1)
 
-    def to(self, device: torch.device) -> "Feed":
+    def to(self, device: torch.device) -> "Batch":
         if all(tensor.device == device for tensor in self.inputs):
             return self
         real = None if self.real is None else self.real.to(device)
-        return Feed(tuple(tensor.to(device) for tensor in self.inputs), real, self.weight)
+        return Batch(tuple(tensor.to(device) for tensor in self.inputs), real, self.weight)
 
-    def at(self, variable: Variable) -> "Feed":
+    def at(self, variable: Variable) -> "Batch":
         """Without its mask, unless that holds for `variable`."""
         graph = variable.graph
         if self.real is None or (graph._padding and variable in graph._derived(Padding, graph._padding.variables)):
@@ -108,5 +108,5 @@ class Feed:
         return sources.where(lengths > 0, sources.index_select(0, lengths.argmax(0))).flatten()
 
 
-def samples_in(feed: Feed) -> int:
-    return max(1, len(feed.inputs[0])) if feed.inputs and feed.inputs[0].dim() else 1
+def samples_in(batch: Batch) -> int:
+    return max(1, len(batch.inputs[0])) if batch.inputs and batch.inputs[0].dim() else 1
