@@ -1,5 +1,6 @@
 """One pass over the batches, and scales for every quantizer."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -29,6 +30,7 @@ from fxq.numerics.pairs import is_quick_to_search, unbiased_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
 _MOST_IDLE_RUNS = 2
+_MOST_UNCHECKED = 32  # batches, whose peaks are looked at together, as each step costs a kernel
 
 
 @exclusively()
@@ -58,13 +60,16 @@ class Calibrator:
         check_choice("range method", ranges, METHODS)
         self._ranges = ranges
         self._recorders: dict[str, Recorder] = {}
-        self._peaks, self._finite_batches = torch.zeros(2, 1, device=graph.device)
+        self._peaks = torch.zeros(1, device=graph.device)
+        self._finite_samples = torch.zeros_like(self._peaks, dtype=torch.int64)
+        self._unchecked, self._batch_starts = list[Tensor](), [0]
         self._idle_runs = itertools.count()
         self._attach(graph)
 
     def move_to(self, graph: Graph) -> bool:
         """Go on with another capture of the same model. Returns False if its quantizers are not the same."""
         names = set(self._recorders)
+        self._count_finite()
         self._attach(graph)
         return names == set(self._recorders)
 
@@ -80,8 +85,10 @@ class Calibrator:
         if not (ends := [end.expand(samples_in(batch)) for one in self._recorders.values() for end in one.latest]):
             return None
         peaks = torch.linalg.vector_norm(torch.stack(ends, 1).float().unflatten(1, (-1, 2)), math.inf, dim=2)
-        self._peaks = self._peaks.maximum(peaks.amax(0))
-        self._finite_batches = self._finite_batches + (self._peaks <= self._limits)
+        self._unchecked.append(peaks)
+        self._batch_starts.append(self._batch_starts[-1] + len(peaks))
+        if len(self._unchecked) >= _MOST_UNCHECKED:
+            self._count_finite()
         return None if is_idle else peaks
 
     def finish(self, *, keeps_unreached: bool = False) -> None:
@@ -160,10 +167,17 @@ class Calibrator:
 
         return observe_range if variable in self._quantized else observe_end
 
+    def _count_finite(self) -> None:
+        """For each tensor, the samples before its first fault."""
+        if self._unchecked:
+            so_far = torch.cat(self._unchecked).maximum(self._peaks).cummax(0).values
+            self._finite_samples = self._finite_samples + (so_far <= self._limits).sum(0)
+            self._peaks, self._unchecked = so_far[-1], []
+
     def _check_finite(self) -> None:
-        records = zip(
-            self._finite_batches.tolist(), self._peaks.tolist(), self._limits.tolist(), self._keys, strict=False
-        )
+        self._count_finite()
+        batches = [bisect.bisect(self._batch_starts, count) - 1 for count in self._finite_samples.tolist()]
+        records = zip(batches, self._peaks.tolist(), self._limits.tolist(), self._keys, strict=False)
         if faults := [(batch, peak, variable) for batch, peak, limit, variable in records if not peak <= limit]:
             batch, peak, variable = min(faults, key=lambda fault: fault[0])
             where = (
@@ -176,7 +190,7 @@ class Calibrator:
             )
             raise FxqError(
                 f"There is {'NaN' if math.isnan(peak) else 'infinity'} in {where}, first in batch "
-                f"{int(batch)} (counting from 0). {way_out}."
+                f"{batch} (counting from 0). {way_out}."
             )
 
 

@@ -49,3 +49,10 @@ def test_ranges_see_every_batch():
     graph = fxq.quantize(nn.Linear(2, 2), iter(batches), effort="fast", ranges="minmax").graph
 
     assert graph.operations["linear"]["input"].quantizer.scale == 1
+
+
+def test_a_fault_is_traced_to_its_batch_among_many_of_uneven_size():
+    batches = [torch.randn(2 + index % 3, 6) for index in range(70)]
+    batches[33][0, 1] = batches[66][1, 1] = torch.nan
+    with pytest.raises(fxq.FxqError, match="first in batch 33 "):
+        fxq.quantize(nn.Linear(6, 4), batches, effort="fast")
