@@ -19,7 +19,7 @@ from fxq._support.progress import track
 from fxq.calibration.calibrator import fit_weight, make_room_for_biases
 from fxq.calibration.ranges import weight_range
 from fxq.execution.blocks import blocks_of
-from fxq.execution.executor import Observers, together
+from fxq.execution.executor import together
 from fxq.execution.frontier import Frontier
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
@@ -48,24 +48,19 @@ _BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one
 
 
 class Gptq(Pass):
-    """The pass that it `shares_run_with` observes the same run of the float model, which saves one."""
-
     name = "gptq"
 
     def __init__(self, *, shares_run_with: Pass | None = None) -> None:
-        self._later, self._is_run_shared = shares_run_with, False
+        self._shares_run_with = shares_run_with
 
     def applies(self, progress: Progress) -> bool:
         """Making up for earlier layers shrinks the signal. A transformer's norms restore it, but a CNN has none."""
-        # Asked now, since the later pass would not be asked until this one has run.
-        self._is_run_shared = self._later is not None and self._later.applies(progress)
         layers = all_layers(progress.calibrated)
         return not progress.is_narrow or any(layer.kind == "conv" and layer.weight_quantizer for layer in layers)
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        observers = self._later.observers(graph) if self._later and self._is_run_shared else {}
         users = _users_of_weights(graph)
-        return _round_all(graph, users, _covariances(graph, samples, users, observers), symmetric=set())
+        return _round_all(graph, users, _covariances(graph, samples, users), symmetric=set())
 
 
 class SequentialGptq(Pass):
@@ -128,9 +123,9 @@ def _empty_covariance(layer: Layer, batches: int) -> Covariance:
     return Covariance(layer, _widest(layer), math.ceil(rows / batches))
 
 
-def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]], others: Observers) -> Iterator[Covariance]:
+def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]]) -> Iterator[Covariance]:
     """One for each weight, a block at a time. Linear layers with one input, such as query and key, share theirs."""
-    frontier = Frontier(graph, samples, observers=others)
+    frontier = Frontier(graph, samples, observers=samples._observers)
     for group in _by_block(graph, users):
         keys = list(map(_source, group))
         distinct = dict(zip(keys, group, strict=True))
@@ -143,7 +138,7 @@ def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]], other
         for covariance in shared.values():
             covariance.finish()
         yield from (shared[key] for key in keys)
-    for _ in frontier.finish() if others else ():
+    for _ in frontier.finish() if samples._observers else ():
         pass
 
 

@@ -13,9 +13,12 @@ from fxq.numerics.quantizers import DynamicQuantizer, StaticQuantizer
 class Samples(list[Batch]):
     """Typical batches, which a pass works from. The functions in `fxq.stages` take them as they are."""
 
-    def __init__(self, batches: Iterable[Batch], extremes: Iterable[Batch] = ()) -> None:
+    def __init__(
+        self, batches: Iterable[Batch], extremes: Iterable[Batch] = (), observers: Observers | None = None
+    ) -> None:
         super().__init__(batches)
         self._extremes = list(extremes)  # for the passes that set ranges
+        self._observers = observers or {}  # of the pass that this one shares its run with
 
     @property
     def _with_extremes(self) -> list[Batch]:
@@ -43,6 +46,7 @@ class Pass(ABC):
     _changes_floats = False  # inside the graph, so that only the outputs can judge it
     _least_gain = 0.0  # the dB that it must win, if it has a price
     _credit = 0.0  # the dB that it may lose, if later passes win them back. With infinity, it is not measured alone
+    _shares_run_with: "Pass | None" = None  # a later one, which observes this one's float run and so saves its own
 
     @property
     def name(self) -> str:

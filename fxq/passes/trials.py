@@ -85,7 +85,9 @@ class _Trials:
             elif self._reference is self.of_outputs and _has_few_outputs(self._start):
                 self._judge_by_features()
             batches = leading(samples, work._samples[self.latest.is_narrow]) if work._samples else samples
-            self._attempt(work, self.latest.graph._fork(), Samples(batches, samples._extremes), work._credit)
+            graph, later = self.latest.graph._fork(), work._shares_run_with
+            observers = later.observers(graph) if later and later.applies(self.latest) else {}
+            self._attempt(work, graph, Samples(batches, samples._extremes, observers), work._credit)
         dropped = []
         for work in requested:  # a user's pass may change any float value, and write to tensors in place
             self._judge_by_outputs()

@@ -10,8 +10,8 @@ from fxq.execution.sample import batches_from
 from fxq.ir.layers import all_layers
 from fxq.passes.covariance import Covariance
 from fxq.passes.gptq import Gptq
-from fxq.passes.mse import Mse, NarrowMse
-from fxq.passes.protocol import Progress, Samples, run_pass
+from fxq.passes.mse import Mse
+from fxq.passes.protocol import Samples, run_pass
 from tests.support import SmallResNet, images
 
 
@@ -44,10 +44,8 @@ def test_ranges_from_the_pass_for_covariances_are_those_of_a_pass_of_their_own()
     minmax = fxq.quantize(SmallResNet(), batches, scheme="w8a4", effort="fast").graph
     alone, shared, bound_batches = minmax.copy(), minmax.copy(), list(batches_from(minmax, batches))
     run_pass(Mse(), alone, Samples(bound_batches))
-    clipping, rounded = NarrowMse(), minmax.copy()
-    gptq = Gptq(shares_run_with=clipping)
-    assert gptq.applies(Progress(minmax, minmax, 0.0, ()))
-    run_pass(gptq, rounded, Samples(bound_batches))
+    clipping, rounded = Mse(), minmax.copy()
+    run_pass(Gptq(), rounded, Samples(bound_batches, observers=clipping.observers(rounded)))
     run_pass(clipping, shared, Samples([]))
 
     def scales(graph):
