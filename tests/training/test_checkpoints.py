@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fxq
-from tests.support import sqnr
+from tests.support import run, sqnr
 from tests.training.models import Cnn, Tied, Vit, deep, prepared, saved, trained
 
 PLAN = "quantizers._extra_state"
@@ -89,3 +89,18 @@ def test_the_first_version_with_a_plan_loads():
     batch, expected = state.pop("input"), state.pop("output")
     trainable.load_state_dict(state)
     assert sqnr(expected, trainable(batch)) > 80
+
+
+@pytest.mark.parametrize(("target", "gain"), [("onnxruntime", 6), ("qnn-int", 2)])
+@pytest.mark.sampled(1)
+def test_layers_that_a_budget_raised_train_and_load_without_the_budget(target, gain, path):
+    resumed, batches = prepared(Cnn, target=target)
+    budget = sqnr(resumed.teacher(inputs := torch.cat(batches)), resumed(inputs)) + gain
+    original, _ = prepared(Cnn, target=target, min_sqnr=budget)
+    assert "Raised to w8" in original.summary()
+    expected = trained(original, batches)
+    resumed.load_state_dict(original.state_dict())
+
+    assert torch.equal(resumed(batches[0]), expected) and dict(resumed.graph.plan) == dict(original.graph.plan)
+    resumed.export(path)
+    assert sqnr(expected, run(path, batches[0])) > 50
