@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from fxq.api.targets import backend_for
 from fxq.capture.ends import BOTH_ENDS
+from fxq.errors import FxqError, SpeedWarning, warn
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.plan import Plan
 from fxq.ir.views import quantizer_node_of
 from fxq.onnx.backend import OnnxBackend
+from fxq.planning.backend import Backend
 from fxq.planning.overrides import Overrides, resolve_overrides
 from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme
@@ -66,6 +68,30 @@ class Migration:
         plan: Plan[Any] = Planner(backend, self.scheme).plan(graph, overridden)
         paired = [name for layer, name in names.items() if _was_paired(layer, plan, saved[f"{name}.offsets"])]
         return replace(StoredPlan.of(calibrated, paired), plan=replace(plan, backend=None))
+
+
+def accepting_backend(graph: Graph, planner: Planner, overrides: Overrides | None) -> Backend:
+    """The planner's or, if only the runtime's rules leave nothing to quantize, the one without them.
+
+    Such a model could train, and its checkpoint needs one to load into.
+    """
+
+    def refuses(backend: Backend) -> bool:
+        try:
+            select_schemes(graph, backend, planner.scheme, resolve_overrides(graph, overrides, backend), planner.ends)
+        except FxqError:
+            return True
+        return False
+
+    backend = planner.backend
+    if not (isinstance(backend, OnnxBackend) and refuses(backend)) or refuses(earlier := _earlier(backend)):
+        return backend
+    warn(
+        f"The target {backend.name!r} has an integer kernel for no layer of {graph.name}. It trains with quantizers, "
+        "but will not run on integers there. Choose another target, unless you are loading a checkpoint.",
+        SpeedWarning,
+    )
+    return earlier
 
 
 def _earlier(backend: OnnxBackend) -> OnnxBackend:
