@@ -12,7 +12,7 @@ import fxq
 from fxq.execution.batches import Batch
 from fxq.execution.excerpts import excerpt
 from fxq.execution.figures import output_errors
-from tests.support import Lambda, SmallResNet, mlp, noise, sqnr, uneven
+from tests.support import UNREFINED, Lambda, SmallResNet, mlp, noise, sqnr, uneven
 
 pytestmark = pytest.mark.filterwarnings("error::fxq.AccuracyWarning")
 
@@ -250,7 +250,7 @@ def test_blame_and_advice_go_to_the_output_that_fails():
     model.scores.weight.data *= 0.01
     model.scores.bias.data.fill_(-4.6)
     with pytest.warns(fxq.AccuracyWarning, match=r"worst layers are scores.*overrides={'scores': 'float'} gains"):
-        quantized = fxq.quantize(model, batches)
+        quantized = fxq.quantize(model, batches, **UNREFINED)
     assert fxq.analyze(quantized, batches).layers[0].name == "scores"
 
 

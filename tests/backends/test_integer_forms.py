@@ -7,7 +7,7 @@ from torch import nn
 
 import fxq
 from fxq.planning.insertion import without_quantizers
-from tests.support import Lambda, check_export, images, kernels, node_types, sqnr, uneven
+from tests.support import UNREFINED, Lambda, check_export, images, kernels, node_types, sqnr, uneven
 
 
 def excited(gate):
@@ -68,7 +68,10 @@ def test_equalization_reaches_quiet_channels_through_it(name):
     model[2].weight.data[:, 4:8] *= 50
     if name == "norm after cat":
         model[1].norm.bias.data[4:8] = model[1].norm.running_mean[4:8] = 0
-    plain, balanced = (fxq.quantize(model, seen, effort="fast", passes=own) for own in ([], ["equalization"]))
+    plain, balanced = (
+        fxq.quantize(model, seen, **UNREFINED),
+        fxq.quantize(model, seen, effort="fast", passes=["equalization"]),
+    )
     assert sqnr(model(unseen), balanced(unseen)) > sqnr(model(unseen), plain(unseen)) + 4
     assert sqnr(model(unseen), without_quantizers(balanced.graph)(unseen)) > 90
 

@@ -14,7 +14,7 @@ from torch import nn
 import fxq
 from fxq.backends.tensorrt import float16
 from tests.backends.rules import File
-from tests.support import Lambda, SmallResNet, images, mlp, noise, sqnr
+from tests.support import UNREFINED, Lambda, SmallResNet, images, mlp, noise, sqnr
 
 exhaustive = pytest.mark.exhaustive
 
@@ -93,7 +93,7 @@ def test_a_norm_neither_overflows_nor_makes_the_layers_float32(norm, gain, path)
 def test_a_layer_that_overflows_on_any_calibration_sample_stays_float32(scheme, is_loaded, path):
     model, batches = between_layers(lambda h: F.layer_norm(h, (64,)), 1000), noise(8, 64)
     batches[-1][-1] *= 200
-    quantized = fxq.quantize(model, batches, target="tensorrt", scheme=scheme, effort="fast", ranges="minmax")
+    quantized = fxq.quantize(model, batches, target="tensorrt", scheme=scheme, ranges="minmax", **UNREFINED)
     if is_loaded:
         quantized.save(path)
         quantized = fxq.load(path)

@@ -10,7 +10,7 @@ from fxq.calibration.reservoir import Reservoir
 from fxq.execution.batches import Batch, samples_in
 from fxq.execution.executor import Executor
 from fxq.execution.sample import batches_from
-from tests.support import mlp, noise, sqnr
+from tests.support import UNREFINED, mlp, noise, sqnr
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
 
@@ -81,9 +81,10 @@ def test_quiet_samples_that_fail_have_a_figure_of_their_own():
     for batch in batches:
         batch[5] /= 100
     with pytest.warns(fxq.AccuracyWarning, match="quiet samples"):
-        quantized = fxq.quantize(model, batches)
+        quantized = fxq.quantize(model, batches, **UNREFINED)
     quiet = torch.stack([batch[5] for batch in batches])
     assert quantized.sqnr == pytest.approx(sqnr(model(quiet), quantized(quiet)), abs=3)
+    assert sqnr(model(quiet), fxq.quantize(model, batches)(quiet)) > 20
 
 
 @pytest.mark.parametrize(("shape", "least", "tolerance"), [(torch.clone, 35, 2), (torch.exp, 23, 5)])

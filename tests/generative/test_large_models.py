@@ -62,23 +62,14 @@ def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, 
     assert sqnr(quantized(ids).logits, quantized.convert()(ids, use_cache=True).logits) > 22
 
 
-def test_a_budget_keeps_the_layers_that_the_default_widened():
-    model = tiny_decoder("llama", num_hidden_layers=3, vocab_size=400, tie_word_embeddings=True)
+def test_a_size_goes_to_the_layer_that_matters_and_the_folder_keeps_to_it(tmp_path):
+    model = tiny_decoder("llama", num_hidden_layers=2, vocab_size=400, tie_word_embeddings=True)
+    model.model.layers[0].mlp.down_proj.weight.data *= 8
     batches = list(torch.randint(400, (4, 4, 24)))
-    default = fxq.quantize(model, batches, scheme="w4")
-    budgeted = fxq.quantize(model, batches, scheme="w4", min_sqnr=default.sqnr + 0.3)
-    before, after = (
-        {own.name for own in all_layers(one.graph) if not own.weight_quantizer or own.weight_quantizer.format.bits == 8}
-        for one in (default, budgeted)
-    )
-    assert "Raised to w8 (for accuracy)" in default.summary() and before < after
-
-
-@pytest.mark.exhaustive
-def test_the_best_effort_gives_8_bits_to_the_layer_that_matters():
-    model, batches = tiny_decoder("llama", num_hidden_layers=2), list(torch.randint(100, (4, 4, 24)))
-    with torch.no_grad():
-        model.model.layers[1].self_attn.v_proj.weight *= 8
-    quantized = fxq.quantize(model, batches, scheme="w4", effort="best", steps=2)
-    widened = next(line for line in quantized.summary().splitlines() if line.startswith("At 8 bits"))
-    assert "layers.1.self_attn.v_proj" in widened and quantized.sqnr > fxq.quantize(model, batches, scheme="w4").sqnr
+    plain = fxq.quantize(model, batches, scheme="w4")
+    megabytes = fxq.analyze(plain, batches, samples=1).curve[0].megabytes + 0.03
+    sized = fxq.quantize(model, batches, scheme="w4", max_size=megabytes)
+    sized.export(f"{tmp_path}/llama/", check=False)
+    wide = {layer.name for layer in all_layers(sized.graph) if layer.weight_quantizer.format.bits == 8}
+    assert "model.layers.0.mlp.down_proj" in wide and sized.sqnr > plain.sqnr + 1
+    assert sum(file.stat().st_size for file in tmp_path.glob("llama/*.onnx*")) <= megabytes * 1e6
