@@ -1,24 +1,29 @@
 """Passes that even out the channels of activations, from a profile of each."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from fxq._support.progress import track
 from fxq.calibration.calibrator import recalibrate
-from fxq.execution.executor import Observers
+from fxq.execution.executor import Executor, Observers
 from fxq.ir.graph import Graph
 from fxq.ir.views import Variable
 from fxq.passes.channels import Channels
-from fxq.passes.profiling import Profiler
+from fxq.passes.profiling import ChannelRecorder
 from fxq.passes.protocol import Pass, Samples
 
 
 class Balancing(Pass):
-    """Sets new ranges on the quantizers that it touches."""
+    """Sets new ranges on the quantizers that it touches.
+
+    If it has observed the calibration of the graph, or of the one that this is a copy of, it need not run it again.
+    """
 
     _samples, _changes_floats = None, True
 
     def __init__(self) -> None:
-        self._profiler = Profiler(self.axes)
+        self._recorders: dict[str, ChannelRecorder] = {}
 
     @abstractmethod
     def axes(self, graph: Graph) -> dict[Variable, int]:
@@ -29,10 +34,21 @@ class Balancing(Pass):
         """Returns whether anything changed. `profiles` is kept up to date, for the next pass."""
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        return self.balance(graph, self._profiler.profile(graph, samples._with_extremes), samples)
+        axes = self.axes(graph)
+        if any(variable.name not in self._recorders for variable in axes):
+            self._recorders = {}
+            observers = self._calibration_observers(graph)
+            Executor(graph).observe(track(samples._with_extremes, "Profiling channels"), observers)
+        profiles = {v: self._recorders[v.name].channels(v.shape[axis], graph.device) for v, axis in axes.items()}
+        self._recorders = {}
+        return self.balance(graph, profiles, samples)
 
     def _calibration_observers(self, graph: Graph) -> Observers:
-        return self._profiler.observers(graph)
+        """They go on from those of an earlier capture, whose names may differ but not their order."""
+        axes, earlier = self.axes(graph), list(self._recorders.values())
+        recorders = earlier if len(earlier) == len(axes) else [ChannelRecorder() for _ in axes]
+        self._recorders = {variable.name: recorder for variable, recorder in zip(axes, recorders, strict=True)}
+        return {v: functools.partial(self._recorders[v.name].add, axis) for v, axis in axes.items()}
 
 
 class Together(Balancing):

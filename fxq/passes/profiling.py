@@ -1,53 +1,21 @@
 """Measuring the channels of tensors."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from fxq._support.distributed import concatenated, reduced
-from fxq._support.progress import track
 from fxq.calibration.statistics import Reduction, extremes
 from fxq.execution.batches import Batch
-from fxq.execution.executor import Executor, Observers
-from fxq.ir.graph import Graph
-from fxq.ir.views import Variable
 from fxq.passes.channels import Channels
 
 _MOST_ROWS = 32  # of each sample, for the moments
 _GROUP, _FEWEST_GROUPS = 8, 4  # samples that share their extremes, unless there are few
 
 
-class Profiler:
-    """Profiles the variables that `choose` names in a graph, each with its channel axis.
+class ChannelRecorder:
+    """Gathers the `Channels` of one tensor."""
 
-    If it has observed a run of the graph, or of the one that it is a copy of, it need not run again.
-    """
-
-    def __init__(self, choose: Callable[[Graph], Mapping[Variable, int]]) -> None:
-        self._choose = choose
-        self._records: dict[str, _Record] = {}
-
-    def observers(self, graph: Graph) -> Observers:
-        """For a float run. They go on from those of an earlier capture, whose names may differ but not their order."""
-        axes = self._choose(graph)
-        records = list(self._records.values()) if len(self._records) == len(axes) else [_Record() for _ in axes]
-        self._records = {variable.name: record for variable, record in zip(axes, records, strict=True)}
-        return {variable: functools.partial(self._records[variable.name].add, axis) for variable, axis in axes.items()}
-
-    def profile(self, graph: Graph, batches: Sequence[Batch]) -> dict[Variable, Channels]:
-        """From what was observed, or else from `batches`."""
-        axes = self._choose(graph)
-        if any(variable.name not in self._records for variable in axes):
-            self._records = {}
-            Executor(graph).observe(track(batches, "Profiling channels"), self.observers(graph))
-        records, self._records = self._records, {}
-        return {v: records[v.name].channels(v.shape[axis], graph.device) for v, axis in axes.items()}
-
-
-class _Record:
     def __init__(self) -> None:
         self._lows, self._highs = Reduction(torch.amin), Reduction(torch.amax)
         self._sums, self._norms, self._active = Reduction(torch.sum), Reduction(vector_norm), Reduction(torch.sum)

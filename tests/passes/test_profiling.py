@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +12,7 @@ from fxq.calibration.statistics import Reduction
 from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor
 from fxq.ir.layers import all_layers
-from fxq.passes.profiling import Profiler
+from fxq.passes.profiling import ChannelRecorder
 from tests.support import Lambda, noise, small_bert, sqnr, tokens
 
 LAYOUTS = {
@@ -24,10 +26,11 @@ LAYOUTS = {
 def test_a_profile_holds_every_batch_of_the_run_that_it_observed(layout):
     batches = noise(20, 5, 6, count=80)
     graph = fxq.trace(Lambda(lambda m, x: m.fc(LAYOUTS[layout](x.relu())), fc=nn.Linear(6, 4)), batches[0])
-    profiler = Profiler(lambda graph: {all_layers(graph)[0].input: -1})
-    Executor(graph).observe((Batch.of(graph, [batch]) for batch in batches), profiler.observers(graph))
+    recorder = ChannelRecorder()
+    observers = {all_layers(graph)[0].input: functools.partial(recorder.add, -1)}
+    Executor(graph).observe((Batch.of(graph, [batch]) for batch in batches), observers)
 
-    [channels] = profiler.profile(graph, []).values()
+    channels = recorder.channels(6, graph.device)
 
     values = torch.cat(batches).relu()
     torch.testing.assert_close(channels.highs, values.view(-1, len(channels.highs), 5, 6).amax((0, 2)))
