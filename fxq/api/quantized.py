@@ -14,7 +14,7 @@ from fxq.analysis.summary import summarize
 from fxq.api.exporting import export
 from fxq.api.mirroring import Mirror
 from fxq.api.targets import DEFAULT_TARGET, TargetLike, backend_for
-from fxq.backends.pytorch.converting import convert
+from fxq.backends.pytorch.models import convert
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, some
 from fxq.execution.figures import OutputError

@@ -9,7 +9,6 @@ from pathlib import Path
 from torch import Tensor
 
 from fxq.backends.pytorch import models
-from fxq.backends.pytorch.converting import convert
 from fxq.backends.pytorch.kernels import KERNELS
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError
@@ -26,7 +25,7 @@ class PyTorch(Backend):
     _file_format, _status = "fxq", "run in PyTorch"
 
     def write(self, graph: Graph, path: Path, _skeleton: Skeleton | None = None) -> None:  # type: ignore[override]
-        models.save(convert(graph, _skeleton), path)
+        models.save(models.convert(graph, _skeleton), path)
 
     def open(self, path: Path) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
         text, tensors = archive.read(path)

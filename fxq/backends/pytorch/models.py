@@ -10,18 +10,65 @@ from torch import Tensor, nn
 
 from fxq._support.files import PathLike
 from fxq.backends.pytorch.graphs import IntegerModel
-from fxq.backends.pytorch.layers import IntegerLayers, WeightHolder
+from fxq.backends.pytorch.layers import UNPACKED, IntegerLayers, WeightHolder
 from fxq.capture.calls import with_forward
 from fxq.capture.skeleton import Skeleton
-from fxq.errors import FxqError, some
+from fxq.errors import FxqError, SpeedWarning, first_line, some, warn
+from fxq.execution.comparing import compare
+from fxq.execution.executor import Executor, release_weights
+from fxq.execution.probes import first_probes
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
-from fxq.modules.replacing import refuse_save_pretrained, with_quantized_layers
+from fxq.modules.replacing import MisfitError, refuse_save_pretrained, with_quantized_layers
+
+_EXACT_DB = 38.0  # beyond this, the bfloat16 inputs of some kernels decide
 
 
 @torch.no_grad()
-def converted(
+def convert(graph: Graph, skeleton: Skeleton | None) -> nn.Module:
+    graph._check_has_values()
+    model = None
+    has_requantizers = any(choice.requantizes for choice in (graph.plan or {}).values())
+    if skeleton and (skeleton.generation is not None or not has_requantizers):  # else the graph is the faster
+        try:
+            model = _checked(_built(graph, skeleton, keeps_code=True), graph)
+        except MisfitError as misfit:
+            warn(
+                "The converted model runs its captured graph, so it takes only the captured arguments, and no cache: "
+                f"{misfit}. With scheme='w8' or effort='fast' it may keep its own code.",
+                UserWarning,
+            )
+    model = model or _built(graph, skeleton)
+    if skeleton:
+        model.config.dtype = dtype = getattr(torch, skeleton.dtype)
+        for parameter in model.parameters():  # buffers, such as rotary rates, need their precision
+            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+    if unpacked := _layers_by_kernel(model).get(UNPACKED):
+        warn(
+            f"No integer kernel on this device serves {some(unpacked)}. Such a layer is {UNPACKED}, "
+            "which saves memory but no time.",
+            SpeedWarning,
+        )
+    return model
+
+
+def _checked(model: nn.Module, graph: Graph) -> nn.Module:
+    """`model`, if it is about as near to float as the simulation is."""
+    batch, simulation = next(first_probes(graph)).to(graph.device), Executor(graph, quantized=True)
+    try:
+        found = compare(graph, functools.partial(run, model, graph._signature), [batch], [simulation(batch)])
+    except Exception as error:
+        raise MisfitError(f"its own code fails with {first_line(error)}") from error
+    finally:
+        release_weights(simulation.steps)
+    if found.is_worse(_EXACT_DB):
+        raise MisfitError(f"in its own code it has {found.sqnr:.1f} dB, where {found.predicted:.1f} are simulated")
+    return model
+
+
+@torch.no_grad()
+def _built(
     graph: Graph, skeleton: Skeleton | None, *, keeps_code: bool = False, ties: list[str] | None = None
 ) -> nn.Module:
     """With a `skeleton` it has the model's class. It runs that class's code if it `keeps_code`, or else the graph."""
@@ -58,7 +105,7 @@ def restored(
     ones = {name: torch.ones((), dtype=getattr(torch, dtype)).expand(shape) for name, (shape, dtype) in types}
     graph = decode(document["graph"], ones)
     skeleton = Skeleton.from_data(document["quantized"]["skeleton"], ones)
-    model = converted(graph, skeleton, keeps_code=source["has_own_code"], ties=source["ties"])
+    model = _built(graph, skeleton, keeps_code=source["has_own_code"], ties=source["ties"])
     built = _tensors(model)
     if {name: one.shape for name, one in built.items()} != {name: one.shape for name, one in tensors.items()}:
         raise FxqError("its tensors are not those of the model, as this version of transformers builds it")
@@ -75,7 +122,7 @@ def run(model: nn.Module, signature: Signature, inputs: Sequence[Tensor]) -> Seq
     return signature.result.flatten(model(*args, **kwargs), "The result")
 
 
-def layers_by_kernel(model: nn.Module) -> dict[str, list[str]]:
+def _layers_by_kernel(model: nn.Module) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for path, module in model.named_modules():
         if isinstance(module, WeightHolder) and module.kernel:
@@ -86,7 +133,7 @@ def layers_by_kernel(model: nn.Module) -> dict[str, list[str]]:
 def summary(model: nn.Module) -> str:
     """The model's size, and its kernels on its present device."""
     size = sum(tensor.nbytes for tensor in _tensors(model).values())
-    lines = (f"  {len(paths)} x {kernel}: {some(paths, 2)}" for kernel, paths in layers_by_kernel(model).items())
+    lines = (f"  {len(paths)} x {kernel}: {some(paths, 2)}" for kernel, paths in _layers_by_kernel(model).items())
     return "\n".join([f"{type(model).__name__}: {size / 1e6:.1f} MB", *lines])
 
 
