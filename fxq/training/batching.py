@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -154,23 +154,11 @@ class Batching:
                     yield layer, tensors
 
 
-class _Batch:
-    def __init__(self, members: Mapping[BatchedLayer, Sequence[Tensor]], rows: Rows) -> None:
-        self._members, self._rows = members, rows
-        self._stamps = {layer: _stamp(tensors) for layer, tensors in members.items()}
-        self._results: dict[BatchedLayer, Sequence[Tensor]] = {}
+class _Batch(NamedTuple):
+    """`members` has each layer's tensors."""
 
-    def rounded(
-        self, layer: BatchedLayer, tensors: Sequence[Tensor], grids: Mapping[Scaled, Grid]
-    ) -> Sequence[Tensor] | None:
-        """None if the model's code has changed or replaced the layer's tensors since the step began."""
-        if _stamp(tensors) != self._stamps[layer]:
-            return None
-        if not self._results:
-            operands = [member.operands_from(stored, grids[member.weight]) for member, stored in self._members.items()]
-            results = round_layers(operands, self._rows, layer.weight.format, layer.weight.mode)
-            self._results = dict(zip(self._members, results, strict=True))
-        return self._results[layer]
+    members: Mapping[BatchedLayer, Sequence[Tensor]]
+    rows: Rows
 
 
 class _Step:
@@ -178,15 +166,20 @@ class _Step:
 
     def __init__(self, batches: Mapping[BatchedLayer, _Batch], grids: Mapping[Scaled, Grid]) -> None:
         self._batches, self.grids, self.misfits = batches, grids, set[BatchedLayer]()
+        self._stamps = {layer: _stamp(batch.members[layer]) for layer, batch in batches.items()}
+        self._results: dict[BatchedLayer, Sequence[Tensor]] = {}
 
     def rounded(self, layer: BatchedLayer, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        may_share = not internals.may_be_recomputed()
-        if may_share and layer not in self._batches:
-            return None
-        results = self._batches[layer].rounded(layer, tensors, self.grids) if may_share else None
-        if results is None:
+        """None too if the model's code has changed or replaced the layer's tensors since the step began."""
+        batch = self._batches.get(layer)
+        if internals.may_be_recomputed() or (batch and _stamp(tensors) != self._stamps[layer]):
             self.misfits.add(layer)
-        return results
+            return None
+        if batch and layer not in self._results:
+            operands = [one.operands_from(stored, self.grids[one.weight]) for one, stored in batch.members.items()]
+            results = round_layers(operands, batch.rows, layer.weight.format, layer.weight.mode)
+            self._results.update(zip(batch.members, results, strict=True))
+        return self._results.get(layer)
 
 
 def _in_batches(layers: Sequence[BatchedLayer]) -> Iterator[list[BatchedLayer]]:
