@@ -21,6 +21,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.plan import Plan
 from fxq.ir.views import quantizer_node_of
+from fxq.modules.tying import first_paths
 from fxq.onnx.backend import OnnxBackend
 from fxq.planning.backend import Backend
 from fxq.planning.overrides import Overrides, resolve_overrides
@@ -165,7 +166,6 @@ def complete_model(
     for path, buffer in inner.named_buffers():
         if path not in current and prefix + path in state:
             buffer.copy_(state.pop(prefix + path))
-    first: dict[int, str] = {}
-    for path, tensor in current.items():
-        if first.setdefault(id(tensor), path) == path and path not in deployed:
-            state.setdefault(prefix + path, tensor)
+    for path in first_paths(current).values():
+        if path not in deployed:
+            state.setdefault(prefix + path, current[path])

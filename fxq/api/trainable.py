@@ -19,6 +19,7 @@ from fxq.capture.skeleton import Skeleton
 from fxq.capture.trial import device_of
 from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
+from fxq.modules.tying import omit_tied, restore_tied
 from fxq.planning.overrides import lies_within, matching_modules
 from fxq.training.captured import Captured
 from fxq.training.checkpoints import PLAN_KEY, WEIGHTS_ALONE, StoredPlan
@@ -47,9 +48,9 @@ class TrainableModel(Mirror, QuantizedModel):
         self._attach(calibrated, QuantizerSet(calibrated))
         self.model.register_forward_pre_hook(_adopt_adapters)
         self.model.register_forward_hook(self._averaging)
-        self.register_state_dict_post_hook(_without_tied)
+        self.register_state_dict_post_hook(omit_tied)
         completion = functools.partial(complete_model, {*preparation.paths.values()})
-        for hook in (TrainableModel._restore_plan, _with_tied, completion):
+        for hook in (TrainableModel._restore_plan, restore_tied, completion):
             self.register_load_state_dict_pre_hook(hook)
         follow_swaps(self)
         self._mirror()
@@ -253,22 +254,3 @@ def _float_type(graph: Graph) -> tuple[torch.dtype, torch.dtype] | None:
 
 def _cast(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(new) if tensor.dtype == old else tensor, values)
-
-
-def _tied(model: nn.Module) -> dict[str, str]:
-    """For each further path of a tensor, its first."""
-    first: dict[int, str] = {}
-    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    return {path: first[id(tensor)] for path, tensor in named if first.setdefault(id(tensor), path) != path}
-
-
-def _without_tied(model: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
-    """safetensors refuses to write a tensor twice."""
-    for path in _tied(model):
-        state.pop(prefix + path, None)
-
-
-def _with_tied(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    for path, first in _tied(model).items():
-        if prefix + first in state:
-            state.setdefault(prefix + path, state[prefix + first])

@@ -32,8 +32,6 @@ class FirstPass:
     Attributes:
         graph: the calibrated graph.
         sample: a bounded sample of the batches.
-        example: the arguments that the graph was captured with, the same on every rank.
-        varying: the axes whose size differs between batches.
     """
 
     def __init__(
@@ -50,8 +48,8 @@ class FirstPass:
         examples = gathered(tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), first))
         if (example := next((example for example in examples if example is not None), None)) is None:
             raise no_batches()
-        self.example, self._build, self._observers_of, reservoir = example, build, observers, Reservoir()
-        self.varying: Axes = {}
+        self._example, self._build, self._observers_of, reservoir = example, build, observers, Reservoir()
+        self._varying: Axes = {}
         with failing_together():
             self._capture()
             self._calibrator = Calibrator(self.graph, ranges)
@@ -68,7 +66,7 @@ class FirstPass:
         self.sample = reservoir.sample(self.graph)
 
     def _capture(self) -> None:
-        self.graph = self._build(self.example, self.varying)
+        self.graph = self._build(self._example, self._varying)
         self._observers = self._observers_of(self.graph)
 
     def _bound(self, arguments: Arguments) -> Batch:
@@ -82,18 +80,18 @@ class FirstPass:
     def _free(self, axes: Mapping[str, Any]) -> bool:
         """Capture again with these axes dynamic. Returns whether the statistics so far still apply."""
         for name, indices in axes.items():
-            self.varying.setdefault(name, {}).update(dict.fromkeys(indices, ""))
+            self._varying.setdefault(name, {}).update(dict.fromkeys(indices, ""))
         self._capture()
         return self._calibrator.move_to(self.graph)
 
     def _agree(self) -> None:
         """Give every rank the same graph."""
-        seen = gathered(self.varying)
+        seen = gathered(self._varying)
         everywhere = {
             name: {axis for varying in seen for axis in varying.get(name, ())} for axes in seen for name in axes
         }
         with failing_together():
-            if any(axes - self.varying.get(name, {}).keys() for name, axes in everywhere.items()) and not self._free(
+            if any(axes - self._varying.get(name, {}).keys() for name, axes in everywhere.items()) and not self._free(
                 everywhere
             ):
                 raise FxqError("The ranks' batches differ in a size that changes the model. Pad them alike.")

@@ -15,6 +15,7 @@ from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, inserted_after, inserted_before
 from fxq.modules.fixed_types import FixedTypes
+from fxq.modules.tying import first_paths, named_tensors
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 
 _STEP_NAMES = {"matmul": "turn", "sub": "centre", "mul": "factors"}
@@ -67,15 +68,15 @@ def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, 
     for module in model.modules():  # T5 keeps its table once more, in a module that never runs
         if isinstance(module, nn.Embedding) and module.weight in tables:
             by_module.setdefault(module, tables[module.weight])
-    first_paths, filled = _first_paths(model), dict[str, Tensor]()
+    firsts, filled = first_paths(named_tensors(model)), dict[str, Tensor]()
     for module, layers in by_module.items():
         if is_plain_layer(module):
             _replace(model, module, _layer_for(layers, skeleton, make))
         else:
             _pack_within(module, layers, make)
-    for path, empty in _tensors(model):
+    for path, empty in named_tensors(model).items():
         if empty.is_meta:
-            first, (owner, _, name) = first_paths.get(path, path), path.rpartition(".")
+            first, (owner, _, name) = firsts.get(path, path), path.rpartition(".")
             if first not in filled:
                 if (value := skeleton.tensor(graph, first)) is None or value.shape != empty.shape:
                     raise MisfitError(f"the graph does not hold {path}")
@@ -90,15 +91,6 @@ def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
     for path, module in list(model.named_modules(remove_duplicate=False)):
         if module is old:
             model.set_submodule(path, new)
-
-
-def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
-    return [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-
-
-def _first_paths(model: nn.Module) -> dict[str, str]:
-    first: dict[int, str] = {}
-    return {path: first.setdefault(id(tensor), path) for path, tensor in _tensors(model)}
 
 
 class Framed(FixedTypes):

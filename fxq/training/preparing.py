@@ -21,6 +21,7 @@ from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.modules.intercepting import CallHook
+from fxq.modules.tying import first_paths, named_tensors
 from fxq.planning.planner import Planner
 from fxq.rewrite.engine import canonicalize, normalize
 from fxq.rewrite.identities import DROPOUTS
@@ -122,13 +123,9 @@ class Preparation:
 
 def _paths(model: Model) -> dict[str, str]:
     """For each name that capture may give one of the model's tensors, the first path of that tensor."""
-    if not isinstance(model, nn.Module):
-        named = list(model.state_dict.items())
-    else:
-        owner = model.module if isinstance(model, Graph) else model
-        named = [*owner.named_parameters(remove_duplicate=False), *owner.named_buffers(remove_duplicate=False)]
-    first: dict[int, str] = {}
-    return {storage.free_path(nn.Module(), path): first.setdefault(id(tensor), path) for path, tensor in named}
+    owner = model.module if isinstance(model, Graph) else model
+    tensors = named_tensors(owner) if isinstance(owner, nn.Module) else owner.state_dict
+    return {storage.free_path(nn.Module(), path): first for path, first in first_paths(tensors).items()}
 
 
 def _is_stored(graph: Graph, name: str) -> bool:
