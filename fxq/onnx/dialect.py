@@ -18,7 +18,7 @@ class Dialect(Backend):
 
     target: Chip
     runs_in_onnxruntime = False  # which otherwise only stands in, and whose own operators are then not to be had
-    packs_weights = False  # whether its integer kernels read 4-bit weights as such
+    _packs_weights = False  # integer kernels take narrow values only when they are stored in 8 bits
     folds_casts = False  # whether it computes Cast and Mul of stored tensors at load, but DequantizeLinear at each call
     ties_grids_to_names = False  # whether equal codes of two tensors would take one scale, if they were stored once
     barrier: str | None = None  # an identity that it does not see through, and so fuses nothing across

@@ -97,8 +97,7 @@ class Lowering(NodeWriter):
         assert layer is not None and layer.weight_quantizer is not None
         format, choice = layer.weight_quantizer.format, self.plan[layer.op]
         is_folded = self.runtime.folds_casts and layer.kind != "embedding"  # a table would swell in memory
-        may_pack = self.runtime.packs_weights or is_folded or not choice.kernel
-        dtype = _container(format, packed=may_pack and self.opset >= 21)
+        dtype = _container(format, packed=self.opset >= 21 and (self.runtime._packs_weights or not choice.kernel))
         if choice.kernel and choice.saturates and not layer.weight_quantizer.paired:
             dtype = ir.DataType.UINT8  # kernels for two unsigned operands are slower, but never saturate
         codes, scale, zero_point = self._weight_tensors(layer, dtype, transposed)
@@ -107,7 +106,7 @@ class Lowering(NodeWriter):
         self._annotate(codes, scale, zero_point)
         if is_folded and not choice.kernel:
             return self._folded(codes, scale, zero_point, format, axis, 2 if transposed else len(layer.weight.shape))
-        if is_folded and dtype.bitwidth == 4:  # its integer kernels take only bytes
+        if self.runtime.folds_casts and choice.kernel and dtype.bitwidth == 4:  # its integer kernels take only bytes
             codes, zero_point = (self.node("Cast", t, to=_container(format, packed=False)) for t in (codes, zero_point))
         attrs: dict[str, Any] = {} if format.granularity == "tensor" else {"axis": axis}
         attrs |= {"block_size": format.block} if format.block else {}
@@ -231,5 +230,4 @@ class Lowering(NodeWriter):
 
 
 def _container(format: Format, *, packed: bool) -> ir.DataType:
-    """Integer kernels take narrow values only when they are stored in 8 bits."""
     return ir.DataType[format.element.onnx_type(packed=packed)]

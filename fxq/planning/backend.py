@@ -62,6 +62,7 @@ class Backend(ABC):
     # What only the built-in ones know of their files.
 
     _file_format = _status = ""  # as `fxq targets` prints them. The first is "folder", or names a kind of file
+    _packs_weights = True  # whether even its integer kernels' 4-bit weights are stored two to a byte
     _side_files_of: Callable[[Path], Iterable[Path]] | None = None  # those that the file at a path lists
 
     def _output_files(self, path: Path, options: Mapping[str, Any]) -> list[Path]:

@@ -195,3 +195,17 @@ def test_the_runtime_computes_what_was_planned(target, kernel, scheme, path):
     )
     exact_db = getattr(run, "exact_db", 45)  # beyond this, the runtime's own arithmetic decides
     assert sqnr(wanted, actual) > max(floor(scheme), min(sqnr(wanted, simulated), exact_db) - 3)
+    if target.startswith("onnxruntime"):  # a float kernel gives the same numbers, so only a count shows one
+        planned = {choice.operations for choice in quantized.graph.plan.values() if choice.kernel}
+        assert sum(run.kernels()[0].values()) >= len(planned), run.kernels()
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a8-dynamic"])
+@pytest.mark.parametrize("shape", [(8, 64), (8, 5, 64)], ids=str)
+@pytest.mark.sampled(2)
+def test_an_addition_does_not_turn_an_integer_product_into_a_float_gemm(scheme, shape, path):
+    model = Lambda(lambda m, x: x + m.b(m.a(x).relu()), a=nn.Linear(64, 64), b=nn.Linear(64, 64, bias=False))
+    quantized = fxq.quantize(model, noise(*shape), scheme=scheme, effort="fast")
+    quantized.export(path, sizes={"batch": 8}, check=False)
+    integer, floating = BACKENDS["onnxruntime"].open(path).kernels()
+    assert sum(integer.values()) == 2 and not floating and "MatMulNBits" not in integer

@@ -36,7 +36,7 @@ _PARTS = {"add", "mul", "sigmoid", "leaky_relu", "adaptive_avg_pool2d"}  # what 
 
 
 class OnnxRuntime(OnnxBackend):
-    runs_in_onnxruntime = folds_casts = True
+    runs_in_onnxruntime = folds_casts = _packs_weights = True
     barrier, _status = "Sum", "run on ONNX Runtime"
     costs = Costs.measured(__package__)
 
@@ -78,10 +78,9 @@ class OnnxRuntime(OnnxBackend):
         return shape is not None and shape.is_dynamic()
 
     def steer_clear(self, graph: Any) -> None:
-        """It would fuse an Add into SkipLayerNormalization, which is several times slower than its two parts."""
+        """Sum is an Add that it fuses with nothing."""
         for node in graph:
-            is_residual = node.op_type == "Add" and not any(value and value.is_initializer() for value in node.inputs)
-            if is_residual and [use.node.op_type for use in node.outputs[0].uses()] == ["LayerNormalization"]:
+            if node.op_type == "Add" and (_joins_norm(node) or _spoils_product(node)):
                 node.op_type = "Sum"
 
     def checking_session(self, path: Path) -> Session:
@@ -91,3 +90,23 @@ class OnnxRuntime(OnnxBackend):
 
     def open(self, path: Path) -> Session:
         return OptimizingSession(path)
+
+
+def _joins_norm(add: Any) -> bool:
+    """Whether it would become SkipLayerNormalization, which is several times slower than its two parts."""
+    is_residual = not any(value.is_initializer() for value in add.inputs)
+    return is_residual and [use.node.op_type for use in add.outputs[0].uses()] == ["LayerNormalization"]
+
+
+def _spoils_product(add: Any) -> bool:
+    """Whether it would make a Gemm of an integer MatMul. That runs in float, unless it adds an int32 bias."""
+
+    def sources(value: Any, type: str) -> Any:
+        return node.inputs if (node := value.producer()) and node.op_type == type else ()
+
+    for product, other in (add.inputs, add.inputs[::-1]):
+        factors, bias, shape = sources(product, "MatMul"), sources(other, "DequantizeLinear"), product.shape
+        is_integer = factors and all(sources(factor, "DequantizeLinear") for factor in factors)
+        if is_integer and shape is not None and (len(shape) == 2 or shape.is_static()):
+            return not (bias and bias[0].is_initializer() and bias[0].dtype.name == "INT32")
+    return False

@@ -21,7 +21,7 @@ _SNAPDRAGON_888, _SNAPDRAGON_8_GEN_3 = 30, 57  # QNN's numbers for them
 
 class Npu(OnnxBackend):
     chip = _SNAPDRAGON_8_GEN_3
-    packs_weights = ties_grids_to_names = True
+    ties_grids_to_names = _packs_weights = True
     barrier = "Clip"
     _status = "run on Qualcomm's simulator, not on a device"
 
