@@ -104,8 +104,8 @@ class Comparison:
 
     def is_worse(self, exact_db: float) -> bool:
         """Whether the outputs are further from float than predicted, and than chance explains."""
-        tensors = (entry[2] for outputs in self.expected for entry in counted_outputs(self.graph, outputs))
-        chance = _CHANCE_DB / math.sqrt(max(1, sum(tensor.numel() for tensor in tensors)))
+        counted = (entry for outputs in self.expected for entry in counted_outputs(self.graph, outputs))
+        chance = _CHANCE_DB / math.sqrt(max(1, sum(_independent_values(name, tensor) for name, _, tensor in counted)))
         return not self.sqnr >= min(self.predicted, exact_db) - _LARGEST_GAP_DB - chance
 
     def wrong_output(self, exact_db: float) -> str | None:
@@ -153,3 +153,8 @@ class Comparison:
                 (meter := ErrorMeter()).add([one], [other])
                 yield meter.error().sqnr
             yield decibels((rows.lost / max(1, rows.rows)) ** 2)
+
+
+def _independent_values(name: str, output: Tensor) -> int:
+    """A token's logits count as one, since a single code that rounds the other way moves them all."""
+    return math.prod(output.shape[:2]) if name == "logits" and output.dim() == 3 else output.numel()

@@ -13,10 +13,12 @@ import transformers
 import fxq
 from fxq._support.files import replacing_folder
 from fxq._support.manifest import CHECKSUMS, LIST
+from fxq.execution.batches import Batch
+from fxq.execution.comparing import compare
 from fxq.generative import attention
 from fxq.generative.caches import cache_shapes
 from fxq.passes.weight_tying import WeightTying
-from tests.support import node_types, sqnr, tiny_decoder
+from tests.support import Lambda, node_types, sqnr, tiny_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:The folder has no tokenizer")
 SLOW = pytest.mark.exhaustive
@@ -177,6 +179,17 @@ def test_a_model_without_a_cache_is_refused_by_name():
     config = transformers.MambaConfig(vocab_size=100, hidden_size=16, num_hidden_layers=1, state_size=4)
     with pytest.raises(fxq.FxqError, match="MambaForCausalLM has no plain key-value cache"):
         cache_shapes(transformers.MambaForCausalLM(config))
+
+
+def test_a_few_tokens_may_be_4_db_worse_by_chance_but_many_may_not():
+    graph = fxq.trace(Lambda(lambda m, x: {"logits": x * 2}), torch.randn(2, 4, 100), dynamic_shapes={"x": [0, 1]})
+
+    def is_worse(tokens):
+        x, error = torch.randn(2, 1, tokens, 100)
+        simulated, actual = (2 * (x + error * 10 ** (-db / 20)) for db in (38.7, 34.5))
+        return compare(graph, lambda _: [actual], [Batch.of(graph, [x])], [[simulated]]).is_worse(48)
+
+    assert not is_worse(13) and is_worse(500)
 
 
 def test_a_wrong_folder_is_not_written_and_a_users_files_stay(tmp_path, monkeypatch):
