@@ -27,7 +27,7 @@ def run_analyze(arguments: argparse.Namespace) -> int:
     quantized, model = _saved(arguments)
     if arguments.output:
         inputs = [arguments.saved, *input_files(arguments.data, model)]
-        check_outputs([arguments.output], inputs, suffix=".json")
+        check_outputs([arguments.output], inputs, lambda file: file.resolve().suffix.lower() == ".json")
     batches, options = _data(arguments, quantized, model)
     report = analyze(quantized, batches, **options)
     if arguments.output:

@@ -1,6 +1,6 @@
 """Keeping a command's outputs off the user's files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fxq._support.files import writable
@@ -17,8 +17,8 @@ def input_files(data: Path, model: str | None) -> list[Path]:
     return [*data_files(data), *(file for file in in_folder if not _is_output(file))]
 
 
-def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], *, suffix: str | None = None) -> None:
-    """An output may replace only what is named like an output, or ends in `suffix`, and is no input.
+def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], may_replace: Callable[[Path], bool]) -> None:
+    """An output may replace only what is no input, and is named like an output or passes `may_replace`.
 
     So the user's code and the files that it opens are safe too, though the command does not know them.
     """
@@ -29,7 +29,7 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], *, suffix: st
             continue
         if any(file.exists() and file.samefile(output) for file in inputs):
             raise FxqError(f"Writing {output} would overwrite a file of the model or the data. Name another.")
-        if not _is_output(target) and target.suffix.lower() != suffix:
+        if not (_is_output(target) or may_replace(output)):
             raise FxqError(
                 f"Writing {output} would overwrite a file that is not named like an output of fxq. "
                 "Delete it first, or name another."

@@ -4,7 +4,7 @@ import argparse
 import itertools
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
         files = [file for output in outputs for file in output_files(backend, output, exporting) if not folder]
         if arguments.save and not saves_in_new_folder:
             files += [_for_part(arguments.save, part) for part in parts] or [arguments.save]
-        check_outputs(files, inputs, suffix=arguments.output.suffix.lower() if _reads(backend, outputs) else None)
+        check_outputs(files, inputs, lambda file: file in outputs and _opens(backend, file))
 
     check_files(arguments.submodule)
     source = load_model(arguments.model, arguments.device)
@@ -150,10 +150,10 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _reads(backend: Backend, outputs: Iterable[PathLike]) -> bool:
-    """Whether a user's back end, whose suffix is unknown, opens those of these files that exist."""
+def _opens(backend: Backend, file: Path) -> bool:
+    """Whether the file is one of a user's back end, whose suffix is unknown. Its `open` may not read much."""
     with suppress(Exception):
-        return not backend._file_format and all(callable(backend.open(f)) for f in map(Path, outputs) if f.is_file())
+        return not backend._file_format and file.resolve().suffix != ".py" and callable(backend.open(file))
     return False
 
 
@@ -187,10 +187,9 @@ def _write(quantized: QuantizedModel, output: PathLike, save: Path | None, expor
 
 
 def _measured(quantized: QuantizedModel, output: Path, batch: Batch, exporting: dict[str, Any]) -> str:
-    backend = quantized._backend
-    if not output.is_dir() and exporting.get("format", backend._file_format) in ("encodings", "ncnn"):
+    writer = writer_for(quantized._backend, output, exporting.get("format"))
+    if (artifact := artifact_of(writer, quantized.graph, output, exporting)).is_for_toolchain:
         return "Latency was not measured: the file is for another toolchain."
-    artifact = artifact_of(writer_for(backend, output, exporting.get("format")), quantized.graph, output, exporting)
     try:
         session, batch = artifact.session, artifact.fitted([batch])[0]
         if artifact.most_samples:

@@ -59,6 +59,7 @@ class Artifact:
         payload: what counts as its size.
     """
 
+    is_for_toolchain = False  # whether it is a float graph, whose side files tell another tool how to quantize it
     most_samples: int | None = None  # that are worth running
     tokens_per_second: float | None = None
     float_options: Mapping[str, Any] = {}  # with which `write` gives a float form to time

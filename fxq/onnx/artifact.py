@@ -50,7 +50,7 @@ class OnnxArtifact(Artifact):
         self._domains = {node.domain for node in model.graph.all_nodes()} - {""}
         self._writer = backend if self._domains else backend.in_standard_operators(graph)
         self._opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
-        self._has_qdq = not reading.is_annotated_float(model)
+        self.is_for_toolchain = reading.is_annotated_float(model)
 
     def check(self) -> str | None:
         has_runtime = importlib.util.find_spec("onnxruntime") is not None
@@ -91,7 +91,7 @@ class OnnxArtifact(Artifact):
         precise = open(self.path) if session.precise else session  # type: ignore[call-arg]
         exact = comparison.of(self._in_floats(precise)) if session.precise else comparison
         # An NPU's arithmetic and float16 move many codes by a step. Their outputs alone are judged.
-        if self._has_qdq and self.backend.is_as_built(self.model) and not self.backend._prefers_integers:
+        if self.backend.is_as_built(self.model) and not (self.is_for_toolchain or self.backend._prefers_integers):
             plain = {
                 value for value in self.graph.outputs.values() if not (value.producer and value.producer.quantizer)
             }
@@ -107,7 +107,7 @@ class OnnxArtifact(Artifact):
         return self._guarded(dequantizing(session, self.model), "Export it again.")
 
     def _built(self, graph: Graph) -> ir.Model:
-        return build_model(graph, self._writer, self._opset, has_qdq=self._has_qdq)[0]
+        return build_model(graph, self._writer, self._opset, has_qdq=not self.is_for_toolchain)[0]
 
     def _written_again(self) -> ir.Model:
         if self.backend.is_as_built(self.model):
@@ -118,7 +118,8 @@ class OnnxArtifact(Artifact):
 
     def _acting(self, graph: Graph) -> bool | Set[nn.Module]:
         """A float graph with a side file holds rounded weights, and nothing else of quantization."""
-        return self._has_qdq or {m for m in graph.modules() if isinstance(m, WeightQuantizer | BiasQuantizer)}
+        stored = {module for module in graph.modules() if isinstance(module, WeightQuantizer | BiasQuantizer)}
+        return stored if self.is_for_toolchain else True
 
     def _judge(self, comparison: Comparison) -> None:
         is_large = sum(file.stat().st_size for file in self.path.parent.iterdir()) >= _LARGE_BYTES

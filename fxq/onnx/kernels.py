@@ -9,7 +9,6 @@ from torch import Tensor
 from fxq.ir import operators
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.views import Operation, Variable
-from fxq.numerics.elements import FLOAT8
 from fxq.numerics.formats import Format
 from fxq.onnx.chip import Chip
 from fxq.planning.kernels import Kernel
@@ -56,7 +55,7 @@ class LayerKernel(Kernel):
     takes_float8: bool = False
 
     def _takes(self, format: Format) -> bool:
-        return super()._takes(format) or (self.takes_float8 and format.element in FLOAT8)
+        return super()._takes(format) or (self.takes_float8 and format.bits == 8 and not format.element.is_uniform)
 
 
 class _Residual(LayerKernel):

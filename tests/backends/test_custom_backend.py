@@ -173,3 +173,11 @@ def test_the_command_line_takes_it(tmp_path, monkeypatch, capsys):
     assert main(quantize) == main(quantize) == main(["verify", "out.fxq", "out.npz", *common]) == 0
     assert "Latency in dense" in capsys.readouterr().out
     assert main([*quantize, "--opset", "13"]) == 1
+    np.savez("mine.npz", notes=np.ones(3))
+    assert main([*quantize, "--save", "mine.npz"]) == 1
+
+
+def test_a_target_that_writes_a_file_refuses_a_folder_by_its_name(tmp_path):
+    quantized = fxq.quantize(mlp(16, 4), noise(8, 16), target="pytorch", effort="fast")
+    with pytest.raises(fxq.FxqError, match=f"Cannot write {tmp_path}: it is a folder"):
+        quantized.export(tmp_path)

@@ -20,7 +20,7 @@ class NcnnArtifact(OnnxArtifact):
 
     def __init__(self, backend: Dialect, graph: Graph, path: Path) -> None:
         super().__init__(backend, graph, path)
-        self._batched, self._has_qdq, self.payload = graph, False, path.with_suffix(".bin")
+        self._batched, self.is_for_toolchain, self.payload = graph, True, path.with_suffix(".bin")
         self._files = path.with_suffix(".param"), self.payload
 
     def check(self) -> str | None:

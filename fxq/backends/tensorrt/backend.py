@@ -14,7 +14,6 @@ from fxq.execution.artifacts import Session
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation
-from fxq.numerics.elements import FLOAT8
 from fxq.numerics.formats import Format
 from fxq.onnx.backend import OnnxBackend
 from fxq.planning.attention import IN_PARTS
@@ -45,7 +44,7 @@ class TensorRt(OnnxBackend):
     def _fit(self, layer: Layer, scheme: Scheme) -> Scheme | str:
         if isinstance(fitted := super()._fit(layer, scheme), str):
             return fitted
-        if fitted.weights.element in FLOAT8 and layer.kind in ("conv", "conv_transpose"):
+        if not fitted.weights.element.is_uniform and layer.kind in ("conv", "conv_transpose"):
             channels, taps = layer.weight.shape[:2], math.prod(layer.weight.shape[2:])
             if layer.groups > 1 or taps > _MOST_FLOAT8_TAPS or min(channels) < _FEWEST_FLOAT8_CHANNELS:
                 return "FP8 has no fast kernel for groups, large filters or few channels"

@@ -2,7 +2,6 @@
 
 from fxq.ir.layers import layers_of
 from fxq.ir.views import Operation, Variable
-from fxq.numerics.elements import FLOAT8
 from fxq.numerics.formats import Format
 from fxq.onnx.kernels import LayerKernel
 from fxq.planning.kernels import Match
@@ -17,7 +16,7 @@ def is_fused(query: Variable, values: Variable, format: Format) -> bool:
     """Whether there is one kernel for attention of these sizes. Without it, quantized products are slower."""
     if len(query.shape) != 4 or query.shape[-1] != values.shape[-1] or None in (*query.shape, *values.shape):
         return False
-    if format.element in FLOAT8:
+    if not format.element.is_uniform:
         return query.shape[-1] in _FLOAT8_HEADS
     return query.shape[-1] in _INT8_HEADS and max(query.shape[-2], values.shape[-2]) <= _LONGEST_INT8_SEQUENCE
 
