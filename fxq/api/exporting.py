@@ -8,11 +8,12 @@ from typing import Any
 from fxq._support.files import PathLike, names_folder, replacing, replacing_folder
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
-from fxq.api.targets import writer_for
+from fxq.backends.ncnn import Ncnn
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, NotRunWarning, suggest, warn
 from fxq.execution.artifacts import Artifact
 from fxq.ir.graph import Graph
+from fxq.onnx.backend import OnnxBackend
 from fxq.planning.backend import Backend
 
 _SKELETON = "_skeleton"  # a `write` with this parameter is given the user's model, for a format that holds no graph
@@ -31,7 +32,7 @@ def export(
     """`snapshot` gives the graph and, if asked for it, the skeleton."""
     options = {name: value for name, value in options.items() if value is not None}
     output_files(backend, path, options)
-    writer = writer_for(backend, path, options.get("format"))
+    writer = _writer_for(backend, path, options)
     needs_skeleton = _SKELETON in inspect.signature(writer.write).parameters
     graph, skeleton = snapshot(needs_skeleton)
     with replacing_folder(path) if names_folder(path) else replacing(path, writer._side_files_of) as scratch:
@@ -40,15 +41,15 @@ def export(
             raise FxqError(
                 f"The back end {writer.name!r} wrote nothing. Make `write` create the path that it is given."
             )
-        not_run = artifact_of(writer, graph, scratch, options).check() if check else None
+        not_run = artifact_of(backend, graph, scratch, options).check() if check else None
     if not_run:
         warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)
 
 
 def output_files(backend: Backend, path: PathLike, options: Mapping[str, Any]) -> list[Path]:
     """Those that `export` may write, as far as they are known. Refuses options that do not fit."""
-    writer = writer_for(backend, path, options.get("format"))
-    if names_folder(path) and writer._file_format not in ("", "folder"):
+    writer = _writer_for(backend, path, options)
+    if names_folder(path) and writer._file_format:
         raise FxqError(f"Cannot write {path}: it is a folder, and the target {writer.name!r} writes a file. Name one.")
     files, signature = writer._output_files(Path(path), options), inspect.signature(writer.write)
     try:
@@ -61,6 +62,18 @@ def output_files(backend: Backend, path: PathLike, options: Mapping[str, Any]) -
     return files
 
 
-def artifact_of(writer: Backend, graph: Graph, path: Path, options: Mapping[str, Any] | None = None) -> Artifact:
+def artifact_of(backend: Backend, graph: Graph, path: PathLike, options: Mapping[str, Any] | None = None) -> Artifact:
     """`options` are those that it was written with, if they are known."""
-    return writer._artifact(graph, path, options) or Artifact(writer, graph, path)
+    writer = _writer_for(backend, path, options or {})
+    return writer._artifact(graph, Path(path), options) or Artifact(writer, graph, Path(path))
+
+
+def _writer_for(backend: Backend, path: PathLike, options: Mapping[str, Any]) -> Backend:
+    """The back end itself, unless a `Target` is to go into a folder, or into ncnn's files."""
+    if not isinstance(backend, OnnxBackend):
+        return backend
+    if names_folder(path):
+        from fxq.generative.folders import FolderWriter  # importing the ONNX libraries takes seconds
+
+        return FolderWriter(backend, Path(path))
+    return Ncnn(backend.target) if options.get("format", backend._file_format) == "ncnn" else backend

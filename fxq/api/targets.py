@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fxq._support.files import PathLike, names_folder
 from fxq.backends import ncnn, onnxruntime, openvino, pytorch, qnn, standard, tensorrt
 from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
@@ -60,17 +59,6 @@ def backend_for(target: TargetLike) -> Backend:
         return _built(target)
     check_choice("target", target, BACKENDS)
     return BACKENDS[target]
-
-
-def writer_for(backend: Backend, path: PathLike, format: object = None) -> Backend:
-    """The back end itself, unless a `Target` is to go into a folder, or into ncnn's files."""
-    if isinstance(backend, OnnxBackend) and names_folder(path):
-        from fxq.generative.folders import FolderWriter  # importing the ONNX libraries takes seconds
-
-        return FolderWriter(backend, Path(path))
-    if isinstance(backend, OnnxBackend) and (format or backend.target.file_format) == "ncnn":
-        return ncnn.Ncnn(backend.target)
-    return backend
 
 
 def saved_backend(data: str | Mapping[str, Any]) -> Backend:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from fxq._support.files import PathLike
@@ -14,7 +13,6 @@ from fxq.analysis.verification import Verification
 from fxq.api.analyzing import graph_of, of_capture, surveyed
 from fxq.api.exporting import artifact_of
 from fxq.api.quantized import QuantizedModel
-from fxq.api.targets import writer_for
 from fxq.capture.batches import Select
 from fxq.execution.batches import Batch
 from fxq.execution.sample import batches_from, pieces
@@ -48,7 +46,7 @@ def verify(
         FxqError: if the file cannot be read or run, or belongs to another model.
     """
     graph, backend = graph_of(quantized), quantized._backend
-    artifact = artifact_of(writer_for(backend, path), graph, Path(path))
+    artifact = artifact_of(backend, graph, path)
     if most := artifact.most_samples:
         bound_batches = surveyed(
             graph, itertools.islice(batches_from(graph, batches, inputs), most), min(samples, most), None
@@ -72,7 +70,7 @@ def verify(
         float_megabytes=timing.float_megabytes,
         output_errors=[*comparison.errors, *of_capture(quantized)],
         float_regions=describe_float_regions(graph, backend._plan_for(graph)),
-        tokens_per_second=artifact.tokens_per_second,
+        tokens_per_second=session.tokens_per_second,
         fallbacks=session.fallbacks(),
         right_in=right_in,
     )

@@ -18,7 +18,7 @@ from fxq.analysis.timing import beside_float, megabytes, weight_megabytes
 from fxq.api.exporting import artifact_of, output_files
 from fxq.api.pipeline import quantize
 from fxq.api.quantized import QuantizedModel
-from fxq.api.targets import backend_for, writer_for
+from fxq.api.targets import backend_for
 from fxq.cli.data import DataOptions, read_data
 from fxq.cli.models import is_published, load_callable, load_model, load_pass, load_target
 from fxq.cli.overwriting import check_outputs, input_files
@@ -187,13 +187,12 @@ def _write(quantized: QuantizedModel, output: PathLike, save: Path | None, expor
 
 
 def _measured(quantized: QuantizedModel, output: Path, batch: Batch, exporting: dict[str, Any]) -> str:
-    writer = writer_for(quantized._backend, output, exporting.get("format"))
-    if (artifact := artifact_of(writer, quantized.graph, output, exporting)).is_for_toolchain:
+    if (artifact := artifact_of(quantized._backend, quantized.graph, output, exporting)).is_for_toolchain:
         return "Latency was not measured: the file is for another toolchain."
     try:
         session, batch = artifact.session, artifact.fitted([batch])[0]
         if artifact.most_samples:
-            logits, rate = artifact.compare([batch]).errors[0], artifact.tokens_per_second
+            logits, rate = artifact.compare([batch]).errors[0], session.tokens_per_second
             return f"Stepped through its cache in ONNX Runtime: {logits}" + (
                 f"; {rate:.0f} tokens a second" if rate else ""
             )

@@ -27,6 +27,7 @@ class Session:
     exact_db = FLOAT16_DB  # beyond this, its own arithmetic decides
     has_real_speed = True  # unlike a simulator, or another runtime that stands in
     keeps_shapes = True
+    tokens_per_second: float | None = None  # so far, if it generates
     precise: "type[Session] | None" = None  # the same runtime, if its defaults give up accuracy for speed
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -61,7 +62,6 @@ class Artifact:
 
     is_for_toolchain = False  # whether it is a float graph, whose side files tell another tool how to quantize it
     most_samples: int | None = None  # that are worth running
-    tokens_per_second: float | None = None
     float_options: Mapping[str, Any] = {}  # with which `write` gives a float form to time
 
     def __init__(self, backend: Backend, graph: Graph, path: Path) -> None:

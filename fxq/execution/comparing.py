@@ -96,9 +96,11 @@ class Comparison:
 
     def is_near(self, exact_db: float, margin_db: float | None = None) -> bool:
         """Whether every output, counted or not, is exact or, with a margin, about as near as float's is."""
+        if self.misshapen_outputs:
+            return False
         found = list(self._by_output(self.expected, self.actual))
-        if self.misshapen_outputs or min(found) >= exact_db or margin_db is None:
-            return not self.misshapen_outputs and min(found) >= exact_db
+        if (is_exact := min(found) >= exact_db) or margin_db is None:
+            return is_exact
         predicted = self._by_output(self.in_float, self.expected)
         return all(db >= min(least - margin_db, exact_db) for db, least in zip(found, predicted, strict=True))
 

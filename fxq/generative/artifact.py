@@ -25,10 +25,6 @@ class SteppedFolder(Artifact):
     session: Stepper
     most_samples = 8
 
-    @property
-    def tokens_per_second(self) -> float | None:  # type: ignore[override]
-        return self.session.tokens_per_second
-
     def check(self) -> str | None:
         if importlib.util.find_spec("onnxruntime") is None:
             return "install the 'onnxruntime' extra for that"

@@ -1,51 +1,35 @@
 """From a graph with stand-ins for its layers to an ONNX model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxq.execution.executor import Values
 from fxq.generative.caches import PAST
-from fxq.generative.operators import SPELLINGS, STANDARD_DOMAIN, marked
+from fxq.generative.operators import SPELLINGS, STANDARD_DOMAIN
 from fxq.ir.graph import Graph
 from fxq.ir.plan import Plan
 from fxq.onnx.dialect import Dialect
 from fxq.onnx.lowering import Lowering
-from fxq.onnx.markers import DOMAIN, Marker
+from fxq.onnx.markers import Marker
 from fxq.onnx.onnx_model import finish_model, simplified
 from fxq.onnx.translation import spell
 
 _FIRST_STEP = "use_cache_branch"
 
 
-class _Traced(nn.Module):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        self.stored, self.graph = graph._compiled(), lambda: graph
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        graph = self.graph()
-        values = Values(zip(graph.inputs.values(), tensors, strict=True))
-        for op in graph.operations.values():
-            spelling = _marker if op._operator is marked else SPELLINGS.get(op._operator)
-            values.update(op._results(spell(op, *op._call(values.__getitem__), spelling)))
-        return tuple(values[output] for output in graph.outputs.values())
-
-
-def _marker(values: Tensor | None, index: int, shape: Sequence[Any]) -> Tensor:
-    inputs = [] if values is None else [values]
-    return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::Marker", inputs, {"index": index}, dtype=torch.float32, shape=shape, version=1
-    )
-
-
 def build(graph: Graph, markers: Sequence[Marker], plan: Plan[Dialect], opset: int) -> ir.Model:
     """`markers` and `plan` are those of the quantized graph."""
-    model = simplified(_Traced(graph), graph._signature, opset)
+
+    def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        values = Values(zip(graph.inputs.values(), inputs, strict=True))
+        for op in graph.operations.values():
+            values.update(op._results(spell(op, *op._call(values.__getitem__), SPELLINGS.get(op._operator))))
+        return tuple(values[output] for output in graph.outputs.values())
+
+    model = simplified(graph, run, opset)
     Lowering(model.graph, plan, opset).run(markers)
     for node in model.graph:
         node.domain = "" if node.domain == STANDARD_DOMAIN else node.domain

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from fxq.ir.operators import CUSTOM, CustomOperator
+from fxq.onnx.markers import marker_node
 
 SPELLINGS: dict[Any, Callable[..., Any]] = {}
 
 
-def _operator(spelling: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Any]:
+def _operator(spelling: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     def define(function: Callable[..., Any]) -> Any:
         tags = (torch.Tag.nondeterministic_seeded,)  # so that nothing takes the zeros for a constant, and folds them
         torch.library.custom_op(f"fxq::{function.__name__}", function, mutates_args=(), tags=tags).register_fake(
@@ -22,13 +23,13 @@ def _operator(spelling: Callable[..., Any] | None) -> Callable[[Callable[..., An
         )
         overload = getattr(torch.ops.fxq, function.__name__).default
         CUSTOM[overload] = CustomOperator("float", None)
-        SPELLINGS.update({overload: spelling} if spelling else {})
+        SPELLINGS[overload] = spelling
         return overload
 
     return define
 
 
-@_operator(None)
+@_operator(lambda values, index, shape: marker_node([] if values is None else [values], index, shape))
 def marked(values: Tensor | None, index: int, shape: Sequence[int]) -> Tensor:
     """Stands for the marker with this index, of the quantized graph."""
     return torch.zeros(tuple(shape), device="cpu")

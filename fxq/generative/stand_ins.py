@@ -1,7 +1,5 @@
 """Modules that stand for a quantized graph's layers while the model's own code is captured again."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -25,9 +23,10 @@ class StandIns:
     def weight(self, layer: Layer) -> nn.Module:
         return _Weight(self, layer)
 
-    def mark(self, marker: Marker, values: Tensor | None, shape: Any) -> Tensor:
+    def mark(self, marker: Marker, values: Tensor | None = None) -> Tensor:
         if marker not in self.markers:
             self.markers.append(marker)
+        shape = marker.variable.shape if values is None else marker.shape_for(values)
         return marked(values, self.markers.index(marker), list(shape))
 
 
@@ -44,17 +43,13 @@ class _Layer(nn.Module):
         if layer.kind == "linear" and is_rounded and len(layer.input.shape) == 2:
             values = values.reshape(-1, values.shape[-1])
         if is_rounded:
-            values = mark(Marker("activation", layer.input), values, values.shape)
+            values = mark(Marker("activation", layer.input), values)
         if layer.kind == "linear":
-            result = mark(Marker("linear", layer.op.output, layer), values, (*values.shape[:-1], layer.channels))
+            result = mark(Marker("linear", layer.op.output, layer), values)
             return result if result.dim() == len(outer) + 1 else result.reshape(*outer, layer.channels)
-        sizes = [
-            (size + 2 * margin - spacing * (taps - 1) - 1) // step + 1
-            for size, (taps, step, margin, spacing) in zip(values.shape[2:], layer.windows, strict=True)
-        ]
-        result = mark(Marker("conv", layer.op.output, layer), values, (values.shape[0], layer.channels, *sizes))
+        result = mark(Marker("conv", layer.op.output, layer), values)
         if (reader := layer.op.output.sole_consumer) and isinstance(reader.quantizer, ActivationQuantizer):
-            return mark(Marker("activation", reader.output), result, result.shape)
+            return mark(Marker("activation", reader.output), result)
         return result
 
 
@@ -66,5 +61,5 @@ class _Weight(nn.Module):
     def forward(self, indices: Tensor | None = None) -> Tensor:
         layer, mark = self._layer, self._maker.mark
         if indices is None:
-            return mark(Marker("weight", layer.op.inputs[layer.weight_port], layer), None, layer.weight.shape)
-        return mark(Marker("embedding", layer.op.output, layer), indices, (*indices.shape, layer.weight.shape[1]))
+            return mark(Marker("weight", layer.op.inputs[layer.weight_port], layer))
+        return mark(Marker("embedding", layer.op.output, layer), indices)

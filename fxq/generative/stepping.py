@@ -34,7 +34,7 @@ class Stepper(Session):
         self._seconds: list[float] = []
 
     @property
-    def tokens_per_second(self) -> float | None:
+    def tokens_per_second(self) -> float | None:  # type: ignore[override]
         return 1 / statistics.median(self._seconds) if self._seconds else None
 
     def stepped(self, arguments: Mapping[str, Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxq.errors import FxqError
 from fxq.execution.executor import Values
@@ -35,18 +35,19 @@ class Marker:
     layer: Layer | None = None
     grid: Variable | None = None  # whose quantizer an activation borrows
 
-
-class MarkedGraph(nn.Module):
-    """Tracing this fills `markers`. Each marker node holds its index there."""
-
-    def __init__(self, graph: Graph, plan: Plan[Dialect], *, has_qdq: bool) -> None:
-        super().__init__()
-        self.stored = graph._compiled()
-        marking = _Marking(graph, plan, has_qdq)
-        self.call, self.markers = marking.run, lambda: marking.markers
-
-    def forward(self, *tensors: Tensor) -> Any:
-        return self.call(tensors)
+    def shape_for(self, values: Tensor) -> Sequence[Any]:
+        """Of what it yields from these."""
+        if (layer := self.layer) is None:
+            return values.shape
+        if self.kind == "embedding":
+            return *values.shape, layer.weight.shape[1]
+        if self.kind == "linear":
+            return *values.shape[:-1], layer.channels
+        sizes = [
+            (size + 2 * margin - spacing * (taps - 1) - 1) // step + 1
+            for size, (taps, step, margin, spacing) in zip(values.shape[2:], layer.windows, strict=True)
+        ]
+        return values.shape[0], layer.channels, *sizes
 
 
 def kernel_of(op: Operation, plan: Plan[Dialect]) -> Kernel | None:
@@ -58,7 +59,13 @@ def storing_kernel(op: Operation, plan: Plan[Dialect]) -> StoringKernel | None:
     return kernel if isinstance(kernel := kernel_of(op, plan), StoringKernel) else None
 
 
-class _Marking:
+def marker_node(inputs: Sequence[Tensor], index: int, shape: Sequence[Any]) -> Tensor:
+    return _node(f"{DOMAIN}::Marker", inputs, {"index": index}, shape)
+
+
+class Marking:
+    """Tracing `run` fills `markers`. Each marker node holds its index there."""
+
     def __init__(self, graph: Graph, plan: Plan[Dialect], has_qdq: bool) -> None:
         self.markers: list[Marker] = []
         self._graph, self._plan, self._has_qdq = graph, plan, has_qdq
@@ -93,12 +100,14 @@ class _Marking:
             return self._values[helper.input] * gains + self._values[op["bias"]].reshape(gains.shape)
         marked: dict[Variable, Tensor] = {}
         for layer in (layer for layer in layers_of(op) if layer.weight_quantizer):
-            if layer.kind in ("linear", "embedding"):
-                return self._whole_layer(layer)
+            if layer.kind == "linear":
+                return self._product(layer, self._values[layer.input])
+            if layer.kind == "embedding":
+                return self._around(Marker("embedding", op.output, layer), layer.input)
             if self._has_qdq and (kernel := storing_kernel(op, self._plan)) and kernel.unfolds:
                 return self._patch_product(layer)
-            if _is_plain_convolution(layer):
-                return self._convolution(layer)
+            if _is_plain_convolution(layer):  # one marker, where weight, bias and operator would be three to trace
+                return self._around(Marker("conv", op.output, layer), layer.input)
             marked |= self._stored_inputs(layer)
         for guarded in (
             variable for variable in self._plan.backend.guarded_inputs(op) if self._has_qdq and variable.quantizer
@@ -125,28 +134,13 @@ class _Marking:
         inputs = [self._values[value] for value in read if value.is_tensor and not unquantized(value).is_constant]
         return self._mark(Marker("kernel", root.output), inputs, self._values[root.output].shape)
 
-    def _whole_layer(self, layer: Layer) -> Tensor:
-        values = self._values[layer.input]
-        if layer.kind == "embedding":
-            return self._mark(Marker("embedding", layer.op.output, layer), [values], (*values.shape, layer.channels))
-        return self._product(layer, values)
-
-    def _convolution(self, layer: Layer) -> Tensor:
-        """One marker, where its weight, its bias and the operator would be three to trace."""
-        values = self._values[layer.input]
-        sizes = [
-            (size + 2 * margin - spacing * (taps - 1) - 1) // step + 1
-            for size, (taps, step, margin, spacing) in zip(values.shape[2:], layer.windows, strict=True)
-        ]
-        return self._mark(Marker("conv", layer.op.output, layer), [values], (values.shape[0], layer.channels, *sizes))
-
     def _patch_product(self, layer: Layer) -> Tensor:
         patches = _patches(self._values[layer.input], layer.weight.shape[2:])
         patches = self._mark(Marker("activation", layer.op.output, grid=layer.input), [patches], patches.shape)
         return _moved(self._product(layer, patches), -1, layer.channel_axis)
 
     def _product(self, layer: Layer, values: Tensor) -> Tensor:
-        result = self._mark(Marker("linear", layer.op.output, layer), [values], (*values.shape[:-1], layer.channels))
+        result = self._mark(marker := Marker("linear", layer.op.output, layer), [values], marker.shape_for(values))
         return result + self._values[layer.op["bias"]] if layer.bias and not layer.bias_quantizer else result
 
     def _stored_inputs(self, layer: Layer) -> dict[Variable, Tensor]:
@@ -155,11 +149,11 @@ class _Marking:
         return {marker.variable: self._mark(marker, [], marker.variable.shape) for marker in stored}
 
     def _around(self, marker: Marker, source: Variable) -> Tensor:
-        return self._mark(marker, [self._values[source]], self._values[source].shape)
+        return self._mark(marker, [self._values[source]], marker.shape_for(self._values[source]))
 
     def _mark(self, marker: Marker, inputs: Sequence[Tensor], shape: Sequence[Any]) -> Tensor:
         self.markers.append(marker)
-        return _node(f"{DOMAIN}::Marker", inputs, {"index": len(self.markers) - 1}, shape)
+        return marker_node(inputs, len(self.markers) - 1, shape)
 
 
 def _is_absorbed(op: Operation, plan: Plan[Dialect]) -> bool:

@@ -9,16 +9,17 @@ import onnxscript.optimizer
 import onnxscript.rewriter
 from onnx_ir.passes import common as passes
 from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
-from torch import nn
+from torch import Tensor, nn
 
 from fxq._version import VERSION
+from fxq.execution.comparing import Run
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
 from fxq.onnx import opsets
 from fxq.onnx.dialect import Dialect
 from fxq.onnx.integer_outputs import give_codes
 from fxq.onnx.lowering import Lowering
-from fxq.onnx.markers import MarkedGraph
+from fxq.onnx.markers import Marking
 from fxq.onnx.side_files import FloatLowering
 from fxq.onnx.size_check import insert_size_check
 from fxq.onnx.translation import translate
@@ -30,10 +31,10 @@ _MOST_EMBEDDED_BYTES = (2 << 30) - (64 << 20)
 def build_model(graph: Graph, backend: Dialect, opset: int, *, has_qdq: bool) -> tuple[ir.Model, Any]:
     """And the lowering, which without Q and DQ holds the scales for a side file."""
     plan = backend._plan_for(graph)
-    marked = MarkedGraph(graph._on_cpu(), plan, has_qdq=has_qdq)
-    model = simplified(marked, graph._signature, opset)
+    marking = Marking(on_cpu := graph._on_cpu(), plan, has_qdq)
+    model = simplified(on_cpu, marking.run, opset)
     lowering = (Lowering if has_qdq else FloatLowering)(model.graph, plan, opset)
-    lowering.run(marked.markers())
+    lowering.run(marking.markers)
     if has_qdq:
         backend.steer_clear(model.graph)
     if has_qdq and graph._has_integer_outputs:
@@ -70,9 +71,21 @@ def _describe(model: ir.Model, name: str, opset: int) -> None:
     model.producer_name, model.producer_version = "fxq", VERSION
 
 
-def simplified(marked: nn.Module, signature: Signature, opset: int) -> ir.Model:
-    """Not onnxscript's whole optimizer: that takes `x + 1e-8` for `x`, and so removes guards against division by 0."""
-    model = translate(marked, signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
+class _Traced(nn.Module):
+    def __init__(self, graph: Graph, run: Run) -> None:
+        super().__init__()
+        self.stored, self.run = graph._compiled(), run
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self.run(tensors)
+
+
+def simplified(graph: Graph, run: Run, opset: int) -> ir.Model:
+    """The trace of `run`, which computes `graph`.
+
+    Not by onnxscript's whole optimizer: that takes `x + 1e-8` for `x`, and so removes guards against division by 0.
+    """
+    model = translate(_Traced(graph, run), graph._signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
     passes.InlinePass()(model)
     onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
     onnxscript.rewriter.rewrite(model, [fuse_pad_into_conv_rule])

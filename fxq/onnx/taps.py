@@ -36,10 +36,7 @@ def tapped_divergence(
 ) -> Divergence | None:
     """The first of `model`'s quantized activations and outputs that the runtime computes otherwise."""
     values, count = {value.name: value for node in model.graph for value in node.outputs}, len(graph.outputs)
-    named = {
-        quantizer_node.output: f"{quantizer_node.name}/DequantizeLinear"
-        for quantizer_node in activation_quantizer_nodes(graph)
-    }
+    named = {node.output: f"{node.name}/DequantizeLinear" for node in activation_quantizer_nodes(graph)}
     # The codes are tapped: a second reader of the dequantized value would change the kernels.
     taps: dict[Variable, Any] = {v: values[name].producer().inputs for v, name in named.items() if name in values}  # type: ignore[union-attr]
     names = {variable: name for name, variable in graph.outputs.items()} | {tap: named[tap] for tap in taps}

@@ -61,7 +61,7 @@ class Backend(ABC):
 
     # What only the built-in ones know of their files.
 
-    _file_format = _status = ""  # as `fxq targets` prints them. The first is "folder", or names a kind of file
+    _file_format = _status = ""  # as `fxq targets` prints them. A back end with the first writes no folder
     _packs_weights = True  # whether even its integer kernels' 4-bit weights are stored two to a byte
     _side_files_of: Callable[[Path], Iterable[Path]] | None = None  # those that the file at a path lists
 
