@@ -197,7 +197,7 @@ def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe
     skeleton = None if bind.pixels else Skeleton.of(model, graph, graph)
     of_capture = _checked(model, graph, sample)
     graph, errors = job.finished(graph, sample)
-    warn_if_inaccurate(graph, sample, errors, job.effort)
+    warn_if_inaccurate(graph, sample, errors, job.recipe.effort)
     warn_if_slower(graph)
     quantized = QuantizedModel(graph)
     quantized.output_errors, quantized._skeleton = [*errors, *of_capture], skeleton

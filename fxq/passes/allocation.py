@@ -26,11 +26,9 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.passes.bias_correction import BiasCorrection
 from fxq.passes.protocol import Samples, is_narrow, run_pass
-from fxq.passes.replanning import FOR_ACCURACY, FOR_SPEED, Assignment, Replanner
+from fxq.passes.replanning import FOR_ACCURACY, FOR_SPEED, Replanner, Request
 from fxq.passes.trials import fitted, split
 from fxq.planning.costs import float_bytes, latency, planned_bytes, telling_shares
-from fxq.planning.overrides import Overrides
-from fxq.planning.planner import Planner
 from fxq.planning.schemes import widths
 from fxq.planning.upgrades import Upgrade, activation_upgrades, offers, upgrades, within
 
@@ -43,8 +41,7 @@ _LEAST_GAIN_DB = 0.5
 _MOST_GROWTH, _FEW_BYTES = 1 / 8, 1 << 16  # that the default may add: of the float model's size, or at least these
 _CORRECTING_SAMPLES = 32
 
-# Quantizes the float model afresh, with these schemes and the reasons for them.
-Restart = Callable[[Planner, Assignment, Mapping[str, str]], tuple[Graph, list[OutputError]]]
+Restart = Callable[[Request], tuple[Graph, list[OutputError]]]  # quantizes the float model afresh
 
 
 @dataclass(frozen=True)
@@ -69,50 +66,42 @@ class Goal:
         return self.min_sqnr is not None or self.metric is not None
 
 
-def fastest(
-    graph: Graph, planner: Planner, overrides: Overrides | None
-) -> tuple[Planner, Assignment, Mapping[str, str]]:
-    """By shapes alone: the scheme to start from, the operations that are faster without it, and their reasons."""
+def fastest(graph: Graph, request: Request) -> Request:
+    """By shapes alone: without integer activations wherever they are slower, or everywhere if they hardly pay."""
     if not (shares := _shares(graph)):
-        return planner, {}, {}
-    replanner, now = Replanner(graph, planner, overrides, {}), latency(graph)
+        return request
+    replanner, now = Replanner(graph, request), latency(graph)
     found = activation_upgrades(graph, {}, replanner.held, shares[0], for_speed=True)
     savings = [upgrade for upgrade in found if upgrade.time < 0]
-    saved = -sum(upgrade.time for upgrade in savings)
-    savings, saved = (savings, saved) if saved > _TELLING * now else ([], 0.0)
-    if now - saved > _FASTER:
-        return _weights_alone(planner), {}, {}
-    return planner, replanner.assignment(savings), replanner.reasons(savings, FOR_SPEED)
+    if (saved := -sum(upgrade.time for upgrade in savings)) > _TELLING * now:
+        request, now = replanner.extended(savings, FOR_SPEED), now - saved
+    return request if now <= _FASTER else _weights_alone(request)
 
 
 def allocate(
-    graph: Graph,
-    errors: list[OutputError],
-    sample: Sample,
-    planner: Planner,
-    overrides: Overrides | None,
-    goal: Goal,
-    earlier: Assignment,
-    restart: Restart | None,
+    graph: Graph, errors: list[OutputError], sample: Sample, request: Request, goal: Goal, restart: Restart | None
 ) -> tuple[Graph, list[OutputError]]:
-    """From a refined graph and its errors, one that meets the goal. `earlier` are the schemes that it was placed with.
+    """From a refined graph and its errors, one that meets the goal.
 
     Raises:
         FxqError: if a budget cannot be met.
     """
-    search = _Search(graph, errors, sample, planner, overrides, goal, earlier)
+    search = _Search(graph, errors, sample, request, goal)
     count = search.count()
     if restart and search.is_for_speed and search.outcome(count).latency > _FASTER:
-        planner = _weights_alone(planner)
-        return allocate(*restart(planner, {}, {}), sample, planner, overrides, goal, {}, None)
+        return allocate(*restart(request := _weights_alone(request)), sample, request, goal, None)
     # What a rewrite split up to stay on integers is slower in float than the whole was.
     if restart and count and search.strands_helpers(count):
         taken = search.upgrades[:count]
-        schemes = {**earlier, **search.replanner.assignment(taken)}
-        graph, errors = restart(planner, schemes, search.replanner.reasons(taken, FOR_ACCURACY))
+        graph, errors = restart(request := search.replanner.extended(taken, FOR_ACCURACY))
         graph._notes += search.replanner.notes(taken)
-        return allocate(graph, errors, sample, planner, overrides, goal, schemes, None)
+        return allocate(graph, errors, sample, request, goal, None)
     return search.finished(count)
+
+
+def has_few_bits(graph: Graph, request: Request) -> bool:
+    """Whether the user has asked for fewer than 8 bits, and so for the error."""
+    return min(widths(request.planner.scheme)) < 8 or is_narrow(graph.modules())
 
 
 @dataclass(frozen=True)
@@ -130,33 +119,21 @@ class _Outcome:
 class _Search:
     """Over the prefixes of one list of upgrades, each known by its length."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        errors: list[OutputError],
-        sample: Sample,
-        planner: Planner,
-        overrides: Overrides | None,
-        goal: Goal,
-        earlier: Assignment,
-    ) -> None:
-        self._graph, self._errors, self._goal, self._planner = graph, errors, goal, planner
-        self._overrides, self._earlier = overrides, earlier
+    def __init__(self, graph: Graph, errors: list[OutputError], sample: Sample, request: Request, goal: Goal) -> None:
+        self._graph, self._errors, self._request, self._goal = graph, errors, request, goal
         self._sample, self._held_out = split(graph, sample)
-        self.is_for_speed = goal.chooses_scheme and bool(_shares(graph)) and planner.scheme.activations is not None
+        has_activations = request.planner.scheme.activations is not None
+        self.is_for_speed = goal.chooses_scheme and has_activations and bool(_shares(graph))
+        self._floor = AMPLE_DB if goal.chooses_scheme and not has_activations else FLOOR_DB
         self.outcome = functools.cache(self._measured)
 
     def count(self) -> int:
         """How many upgrades to take."""
-        goal = self._goal
-        if goal.is_budget:
+        if self._goal.is_budget:
             return self._meeting_budget()
-        if min(widths(self._planner.scheme)) < 8 or is_narrow(
-            self._graph.modules()
-        ):  # the user has asked for the error
+        if has_few_bits(self._graph, self._request):
             return 0
-        is_at_float_speed = goal.chooses_scheme and self._planner.scheme.activations is None
-        count = self._reaching(AMPLE_DB if is_at_float_speed else FLOOR_DB, self._cheap_count())
+        count = self._reaching(self._floor, self._cheap_count())
         return self._reaching(AMPLE_DB, count) if _CLEARLY_FASTER < self.outcome(count).latency <= _FASTER else count
 
     def finished(self, count: int) -> tuple[Graph, list[OutputError]]:
@@ -177,7 +154,7 @@ class _Search:
 
     @functools.cached_property
     def replanner(self) -> Replanner:
-        return Replanner(self._graph, self._planner, self._overrides, self._earlier)
+        return Replanner(self._graph, self._request)
 
     @functools.cached_property
     def upgrades(self) -> list[Upgrade]:
@@ -198,7 +175,9 @@ class _Search:
             return count
         most = len(self.upgrades)
         reached = f"the best was {self._describe(most)}, from" if most else "no layer can be raised from"
-        limits = "drop the overrides, " * bool(self._overrides) + "allow a larger size, " * (goal.max_bytes is not None)
+        limits = "drop the overrides, " * bool(self._request.overrides) + "allow a larger size, " * (
+            goal.max_bytes is not None
+        )
         raise FxqError(
             f"The budget cannot be met: {reached} {self._describe(0)}. The worst is "
             f"{worst_of(self.outcome(most).errors)}. Loosen the budget, name the outputs that count, {limits}or train "
@@ -264,10 +243,8 @@ class _Search:
     def _measured(self, count: int) -> _Outcome:
         graph, errors = self._graph, self._errors
         if count:
-            graph, (tails, reference) = (
-                self.replanner.replanned(self.upgrades[:count], self._sample.batches),
-                self._judges,
-            )
+            graph = self.replanner.replanned(self.upgrades[:count], self._sample.batches)
+            tails, reference = self._judges
             errors = tails.errors(graph, reference)
             errors = tails.make_headroom(graph, reference, errors) if self._goal.headroom else errors
         drop = self._float_score - self._score(graph) if self._goal.metric else 0.0
@@ -295,5 +272,7 @@ def _shares(graph: Graph) -> Sequence[float]:
     return telling_shares(graph) if offers(graph.plan.backend, "w8") and not graph._has_integer_outputs else ()
 
 
-def _weights_alone(planner: Planner) -> Planner:
-    return dataclasses.replace(planner, scheme=planner.backend._scheme("w8"))
+def _weights_alone(request: Request) -> Request:
+    return Request(
+        dataclasses.replace(request.planner, scheme=request.planner.backend._scheme("w8")), request.overrides
+    )

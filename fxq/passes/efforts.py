@@ -11,12 +11,11 @@ from fxq.passes.equalization import Equalization
 from fxq.passes.gptq import Gptq, SequentialGptq
 from fxq.passes.mse import Mse, NarrowMse
 from fxq.passes.protocol import Pass
+from fxq.passes.replanning import Request
 from fxq.passes.rotation import Rotation
 from fxq.passes.size_budget import MixedPrecision
 from fxq.passes.smoothquant import SmoothQuant
 from fxq.passes.weight_tying import WeightTying
-from fxq.planning.overrides import Overrides
-from fxq.planning.planner import Planner
 
 EFFORTS = ("fast", "balanced", "best")
 
@@ -28,23 +27,18 @@ TRAINABLE_PASSES: Named = {SmoothQuant.name: functools.partial(SmoothQuant, fold
 
 
 def passes_of_effort(
-    effort: str,
-    ranges: str | None,
-    steps: int | None,
-    planner: Planner,
-    overrides: Overrides | None,
-    max_bytes: float | None,
+    effort: str, ranges: str | None, steps: int | None, request: Request, max_bytes: float | None
 ) -> list[Pass]:
     """Fresh ones, since a pass remembers what it has observed."""
     if effort == "fast":
-        return [] if max_bytes is None else [MixedPrecision(planner, overrides, max_bytes, is_last=True)]
-    weights, is_best = planner.scheme.weights, effort == "best"
-    has_narrow_blocks = weights.bits < 8 and weights.block is not None and not planner.scheme.activations
+        return [] if max_bytes is None else [MixedPrecision(request, max_bytes, is_last=True)]
+    weights, is_best = request.planner.scheme.weights, effort == "best"
+    has_narrow_blocks = weights.bits < 8 and weights.block is not None and not request.planner.scheme.activations
     symmetric_blocks = has_narrow_blocks and not is_best
     return [
         Together([Equalization(clips=ranges != "minmax"), SmoothQuant()], ranges, weights.bits),
         *([Rotation()] if has_narrow_blocks else []),
-        *([MixedPrecision(planner, overrides, max_bytes, is_last=False)] if symmetric_blocks or max_bytes else []),
+        *([MixedPrecision(request, max_bytes, is_last=False)] if symmetric_blocks or max_bytes else []),
         *_rounding(effort, ranges, symmetric_blocks=symmetric_blocks),
         BiasCorrection(),
         *([AdaRound(steps)] if is_best else []),
@@ -52,11 +46,15 @@ def passes_of_effort(
     ]
 
 
-def trainable_passes_of_effort(effort: str, ranges: str | None, steps: int | None, planner: Planner) -> list[Pass]:
+def trainable_passes_of_effort(
+    effort: str, ranges: str | None, steps: int | None, request: Request, max_bytes: float | None
+) -> list[Pass]:
+    mixing = [] if max_bytes is None else [MixedPrecision(request, max_bytes, is_last=True)]
     if effort == "fast":
-        return []
+        return [*mixing]
     return [
-        Together([SmoothQuant(fold=False)], ranges, planner.scheme.weights.bits),
+        Together([SmoothQuant(fold=False)], ranges, request.planner.scheme.weights.bits),
+        *mixing,
         *_rounding(effort, ranges, symmetric_blocks=False),
         BiasCorrection(),
         *([AdaRound(steps)] if effort == "best" else []),

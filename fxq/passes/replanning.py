@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -28,25 +29,40 @@ FOR_ACCURACY, FOR_SPEED = "for accuracy", "for speed"
 _CACHED_WEIGHTS = 1 << 18  # so many stay in a core's cache in float, and are multiplied as fast as packed ones
 
 
+@dataclass(frozen=True)
+class Request:
+    """What a graph is planned from.
+
+    Attributes:
+        overrides: the user's.
+        schemes: those that the allocator has chosen so far.
+        reasons: why the operations among those that compute in float do so.
+    """
+
+    planner: Planner
+    overrides: Overrides | None
+    schemes: Assignment = field(default_factory=dict)
+    reasons: Mapping[str, str] = field(default_factory=dict)
+
+
 class Replanner:
-    """`earlier` are the upgrades that `graph` was placed with.
+    """For a graph that was planned from `request`.
 
     Attributes:
         held: the operations that no upgrade may touch, since the user or the back end has settled them.
     """
 
-    def __init__(self, graph: Graph, planner: Planner, overrides: Overrides | None, earlier: Assignment) -> None:
+    def __init__(self, graph: Graph, request: Request) -> None:
         assert graph.plan is not None
-        self._graph, self._planner, self._pinned = graph, planner, graph.plan.pinned
+        self._graph, self._request, self._planner, self._pinned = graph, request, request.planner, graph.plan.pinned
         self.in_float = without_quantizers(graph)
-        overridden = {
-            op.name: scheme for op, scheme in resolve_overrides(self.in_float, overrides, planner.backend).items()
-        }
+        resolved = resolve_overrides(self.in_float, request.overrides, self._planner.backend)
+        overridden = {op.name: scheme for op, scheme in resolved.items()}
         self.in_float._notes = list(graph._notes)
         layers = {layer.op.name: self._scheme_of(layer) for layer in all_layers(graph) if layer.weight_quantizer}
         in_float = [name for name in self._pinned if name not in layers]
         self.held = {*overridden, *in_float}
-        surviving = {name: scheme for name, scheme in earlier.items() if name in graph.operations}
+        surviving = {name: scheme for name, scheme in request.schemes.items() if name in graph.operations}
         self._schemes = layers | surviving | overridden | dict.fromkeys(in_float)
 
     def assignment(self, upgrades: Iterable[Upgrade]) -> Assignment:
@@ -58,11 +74,10 @@ class Replanner:
                 schemes[name] = upgraded(self._planner.backend, self._graph.operations[name], before, upgrade)
         return schemes
 
-    def reasons(self, upgrades: Iterable[Upgrade], reason: str) -> dict[str, str]:
-        """For all that computes in float after `upgrades`. A large matrix stays on a kernel for packed weights."""
-        floats = ((name, upgrade) for upgrade in upgrades if upgrade.bits == FLOAT for name in upgrade.operations)
-        names = (name for name, upgrade in floats if upgrade.of_weights or not _is_large(self._graph.operations[name]))
-        return dict.fromkeys(names, reason) | self._pinned
+    def extended(self, upgrades: Sequence[Upgrade], reason: str) -> Request:
+        """The request for a fresh graph that has these upgrades too."""
+        schemes = {**self._request.schemes, **self.assignment(upgrades)}
+        return dataclasses.replace(self._request, schemes=schemes, reasons=self._reasons(upgrades, reason))
 
     def runnable(self, upgrades: list[Upgrade]) -> list[Upgrade]:
         """The leading ones, up to that after which nothing would be quantized."""
@@ -85,7 +100,7 @@ class Replanner:
         """Each quantizer that stays keeps its state, and new ones are calibrated on `batches`."""
         graph, raised = self.in_float._fork(), self.assignment(upgrades)
         schemes = {graph.operations[name]: scheme for name, scheme in {**self._schemes, **raised}.items()}
-        self._planner.place(graph, schemes, self.reasons(upgrades, FOR_ACCURACY))
+        self._planner.place(graph, schemes, self._reasons(upgrades, FOR_ACCURACY))
         old, new = _by_role(self._graph), _by_role(graph)
         if fresh := [new[role] for role in new.keys() - old.keys() if isinstance(new[role], StaticQuantizer)]:
             needs_data = not all(isinstance(quantizer, WeightQuantizer) for quantizer in fresh)
@@ -96,6 +111,12 @@ class Replanner:
                 weight.paired = bool(old[role].paired)
         make_room_for_biases(all_layers(graph))
         return graph
+
+    def _reasons(self, upgrades: Iterable[Upgrade], reason: str) -> dict[str, str]:
+        """For all that computes in float after `upgrades`. A large matrix stays on a kernel for packed weights."""
+        floats = ((name, upgrade) for upgrade in upgrades if upgrade.bits == FLOAT for name in upgrade.operations)
+        names = (name for name, upgrade in floats if upgrade.of_weights or not _is_large(self._graph.operations[name]))
+        return dict.fromkeys(names, reason) | self._pinned
 
     def _scheme_of(self, layer: Layer) -> Scheme:
         weights, source = (layer.op._choice.inputs[port] for port in (layer.weight_port, layer.input_port))

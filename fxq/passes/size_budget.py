@@ -9,11 +9,10 @@ from fxq.execution.gains import predicted_noise
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.passes.protocol import Pass, Samples
-from fxq.passes.replanning import Replanner
+from fxq.passes.replanning import Replanner, Request
 from fxq.passes.symmetric_blocks import packed_weights
 from fxq.passes.weight_tying import parted
 from fxq.planning.costs import planned_bytes, weight_bytes
-from fxq.planning.overrides import Overrides
 from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme, name_of
 from fxq.planning.upgrades import offers, weight_upgrades, within
@@ -30,10 +29,8 @@ class MixedPrecision(Pass):
     name = "mixed-precision"
     _changes_floats = True
 
-    def __init__(
-        self, planner: Planner, overrides: Overrides | None, max_bytes: float | None, *, is_last: bool
-    ) -> None:
-        self._planner, self._overrides, self._max_bytes = planner, overrides, max_bytes
+    def __init__(self, request: Request, max_bytes: float | None, *, is_last: bool) -> None:
+        self._request, self._max_bytes = request, max_bytes
         self._credit = 0.0 if is_last else math.inf
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
@@ -44,7 +41,7 @@ class MixedPrecision(Pass):
             room = self._max_bytes - planned_bytes(graph) + sum(map(weight_bytes, tied))
         if room <= 0 or not any((noise := predicted_noise(graph, samples)).values()):
             return False
-        replanner = Replanner(graph, self._planner, self._overrides, {})
+        replanner = Replanner(graph, self._request)
         held = replanner.held | {layer.op.name for pair in tied.items() for layer in pair}
         useful = (upgrade for upgrade in weight_upgrades(graph, noise, held) if upgrade.noise)
         if not (taken := replanner.runnable(within(room, sorted(useful, key=lambda u: u.size / u.noise)))):
@@ -54,13 +51,14 @@ class MixedPrecision(Pass):
         return True
 
 
-def within_size(planner: Planner, max_bytes: float, placed: Callable[[Planner], Graph]) -> Planner:
-    """`planner` or, if its model would be too large, one with narrower weights.
+def within_size(request: Request, max_bytes: float, placed: Callable[[Request], Graph]) -> Request:
+    """`request` or, if its model would be too large, one with narrower weights.
 
     Raises:
         FxqError: if even the narrowest would be.
     """
-    for candidate in _narrowing(planner):
+    for planner in _narrowing(request.planner):
+        candidate = dataclasses.replace(request, planner=planner)
         if (least := planned_bytes(graph := placed(candidate))) <= max_bytes:
             return candidate
     in_float = sum(not layer.weight_quantizer for layer in all_layers(graph))
