@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 
+from fxq.api.checkpoint_migration import accepting_backend
 from fxq.api.recipe import Recipe
 from fxq.calibration.calibrator import recalibrate
 from fxq.calibration.reservoir import Sample
@@ -116,6 +117,12 @@ class TrainingJob(Job):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(dataclasses.replace(recipe, scheme=recipe.scheme or name_of(recipe.planner.scheme)))
+        self._backend = recipe.planner.backend
+
+    def placed(self, source: Graph) -> Graph:
+        backend = accepting_backend(source, self.recipe.planner, self.recipe.overrides)
+        self.recipe = dataclasses.replace(self.recipe, target=backend)
+        return super().placed(source)
 
     def _improved(self, graph: Graph, sample: Sample) -> Refined:
         errors = self._refined(graph, sample)
@@ -123,6 +130,7 @@ class TrainingJob(Job):
             graph, errors = allocate(graph, errors, sample, self._request, self.recipe.goal, None)
         if self._passes or self._requested:
             complete_smoothing(graph)
+        graph._adopt(self._backend._plan_for(graph))
         return graph, errors
 
     def _placed(self, request: Request) -> Graph:

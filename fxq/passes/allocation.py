@@ -180,8 +180,8 @@ class _Search:
         )
         raise FxqError(
             f"The budget cannot be met: {reached} {self._describe(0)}. The worst is "
-            f"{worst_of(self.outcome(most).errors)}. Loosen the budget, name the outputs that count, {limits}or train "
-            "with prepare_qat."
+            f"{worst_of(self.outcome(most).errors)}. Loosen the budget, name the outputs that count, {limits}or win "
+            "the accuracy back by training."
         )
 
     def _reaching(self, floor: float, start: int) -> int:

@@ -156,8 +156,9 @@ def _ranked_groups(
         conversion = sum(costs.conversion(node.output, share) for node in nodes)
         # Beside float, it is converted already, and is so no longer once all are float.
         fee, is_removable = 0.0 if saves and None in ends else conversion, len(free) == len(members)
+        refund = conversion if saves and is_removable else 0.0
         if free:
-            terms.append(Term(frozenset(free), fee, conversion * is_removable, noise[nodes[0]] * is_removable))
+            terms.append(Term(frozenset(free), fee, refund, noise[nodes[0]] * is_removable))
 
     def cost(group: Group) -> float:
         operations = [op for op in group if computes(op)]

@@ -10,6 +10,7 @@ from torch import nn
 
 import fxq
 from fxq.api.targets import BACKENDS
+from fxq.errors import SpeedWarning
 from tests.support import Lambda, mlp, noise, small_bert, sqnr
 from tests.training.models import Cnn, Tied, Vit, odd, prepared, trained
 
@@ -24,6 +25,15 @@ def test_all_parameters_train_and_the_graph_computes_the_same(target, model):
     trainable, batches = prepared(MODELS[model], target=target)
     assert sqnr(trained(trainable, batches), trainable.graph(batches[0])) > 60
     assert all(parameter.grad is not None for parameter in trainable.parameters())
+
+
+def test_a_model_that_the_runtime_keeps_float_is_prepared_with_a_warning():
+    """An earlier checkpoint needs it to load into."""
+    with pytest.warns(SpeedWarning, match="'ncnn' has an integer kernel for no layer"):
+        trainable, batches = prepared(Tied, target="ncnn")
+    assert trainable.target == "ncnn" and sqnr(trained(trainable, batches), trainable.graph(batches[0])) > 60
+    with pytest.raises(fxq.FxqError, match="nothing to quantize"):
+        prepared(Tied, target="ncnn", overrides={"*": "float"})
 
 
 def test_a_constant_is_not_held_to_the_range_that_it_starts_with():
