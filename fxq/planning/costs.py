@@ -189,7 +189,8 @@ def float_bytes(graph: Graph) -> float:
 def weight_bytes(layer: Layer, format: Format | None = None) -> float:
     """With its scales and zero points, in `format` or else as it is."""
     format = format or layer.weight_quantizer.format  # type: ignore[union-attr]
-    bits = max(4, 2 ** math.ceil(math.log2(format.bits)))
+    may_pack = not layer.op._choice.kernel or layer.op.graph._plan.backend._packs_weights
+    bits = max(4 if may_pack else 8, 2 ** math.ceil(math.log2(format.bits)))
     # A packed kernel has a scale for each block of its input, whatever the weight's granularity.
     block = format.block or next(
         (used.format.block for used in layer.op._choice.inputs if used and used.format.block), None
