@@ -68,15 +68,25 @@ def predicted_noise(graph: Graph, batches: Sequence[Batch]) -> dict[nn.Module, f
 
     local = torch.zeros(2, len(nodes), device=graph.device)  # the power of each error, and of its signal
 
+    of_weights = torch.zeros(len(nodes), device=graph.device)
+
+    def note(index: int, error: Tensor, gradient: Tensor) -> None:
+        """A weight's errors are independent, so their powers add. That is far steadier than the power of their sum."""
+        of_weights[index] += (error * gradient).square().sum()
+
     def dialled(index: int, values: Tensor) -> Tensor:
         with torch.no_grad():
             error = nodes[index]._operator(values) - values
             local[:, index] += torch.stack([error.norm(), values.norm()]).square()
-        return torch.addcmul(values, error, dials[index])
+        result = torch.addcmul(values, error, dials[index])
+        if nodes[index].inputs[0].is_constant and result.requires_grad:
+            result.register_hook(functools.partial(note, index, error))
+        return result
 
     executor = Executor(graph, stand_ins={node: functools.partial(dialled, index) for index, node in enumerate(nodes)})
     chosen = leading((one for batch in batches for one in pieces(graph, batch, 1)), _SAMPLES)
-    powers = reduced(torch.stack([_backward(executor, batch, dials, random) for batch in chosen]).square().mean(0))
+    powers = torch.stack([_backward(executor, batch, dials, random) for batch in chosen]).square().sum(0)
+    powers = reduced(of_weights.where(of_weights > 0, powers) / len(chosen))
     powers = powers if powers.any() else torch.div(*reduced(local))
     release_weights(nodes)
     found: dict[nn.Module, float] = defaultdict(float)
