@@ -10,9 +10,11 @@ from fxq.execution.executor import Executor
 from fxq.execution.meter import decibels
 from fxq.execution.reference import Reference
 from fxq.ir.graph import Graph
+from fxq.ir.plan import Choice
 from fxq.numerics.quantizers import Quantizer
-from fxq.planning.costs import latency, planned_bytes, telling_shares
+from fxq.planning.costs import latency, telling_shares
 from fxq.planning.ownership import input_quantizer_nodes, quantized_layers, readers_of, stored_quantizers
+from fxq.planning.sizes import planned_bytes
 from fxq.planning.upgrades import Noise, Upgrade, upgrades
 
 _WORTHWHILE_DB, _LEAST_GAIN_DB = 3.0, 1.0
@@ -79,12 +81,10 @@ def measured_advice(graph: Graph, batches: Sequence[Batch], noise: Noise) -> Adv
         return None
     gone = {quantizer for op in raised for quantizer in stored_quantizers(layers[op])}
     for node in input_quantizer_nodes(graph):
-        writer = node.inputs[0].producer
-        ends = {
-            *readers_of(node, layers),
-            *(op for op in layers if writer and op.name in writer._choice.operations and op._choice.requantizes),
-        }
-        gone |= {node._operator} if ends and ends <= raised else set()
+        choice = writer._choice if (writer := node.inputs[0].producer) else Choice()
+        writers = (op for op in layers if choice.requantizes and op.name in choice.operations)
+        if (ends := {*readers_of(node, layers), *writers}) and ends <= raised:
+            gone.add(node._operator)
     acting, reference = (
         {module for module in graph.modules() if isinstance(module, Quantizer)},
         Reference(graph, batches),

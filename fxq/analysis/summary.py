@@ -13,7 +13,8 @@ from fxq.ir.plan import Choice, Plan
 from fxq.ir.views import Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, DynamicQuantizer
 from fxq.planning.backend import Backend
-from fxq.planning.costs import float_bytes, latency, planned_bytes, telling_shares
+from fxq.planning.costs import latency, telling_shares
+from fxq.planning.sizes import float_bytes, planned_bytes
 
 _MOST_ERRORS = 8
 _NOTABLE_SHARE = 0.01

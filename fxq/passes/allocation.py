@@ -28,8 +28,9 @@ from fxq.passes.bias_correction import BiasCorrection
 from fxq.passes.protocol import Samples, is_narrow, run_pass
 from fxq.passes.replanning import FOR_ACCURACY, FOR_SPEED, Replanner, Request
 from fxq.passes.trials import fitted, split
-from fxq.planning.costs import float_bytes, latency, planned_bytes, telling_shares
+from fxq.planning.costs import latency, telling_shares
 from fxq.planning.schemes import widths
+from fxq.planning.sizes import float_bytes, planned_bytes
 from fxq.planning.upgrades import Upgrade, activation_upgrades, offers, upgrades, within
 
 FLOOR_DB, AMPLE_DB = 20.0, 25.0

@@ -12,9 +12,9 @@ from fxq.passes.protocol import Pass, Samples
 from fxq.passes.replanning import Replanner, Request
 from fxq.passes.symmetric_blocks import packed_weights
 from fxq.passes.weight_tying import parted
-from fxq.planning.costs import planned_bytes, weight_bytes
 from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme, name_of
+from fxq.planning.sizes import planned_bytes, weight_bytes
 from fxq.planning.upgrades import offers, weight_upgrades, within
 
 _NARROWEST = 4  # bits. A file stores fewer in as many

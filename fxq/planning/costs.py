@@ -1,4 +1,4 @@
-"""What a plan costs: its time, from the shapes alone, and the bytes of its file.
+"""The time that a plan takes, from its shapes alone.
 
 No clock is read, so the same call gives the same plan on every machine.
 """
@@ -12,11 +12,10 @@ from importlib.resources import files
 from typing import Any
 
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, layers_of, unquantized
+from fxq.ir.layers import layers_of, unquantized
 from fxq.ir.operators import CLAMPS
 from fxq.ir.plan import Choice
 from fxq.ir.views import Operation, Variable, passes_scale
-from fxq.numerics.formats import Format
 from fxq.planning.kernels import Kernel
 from fxq.planning.work import CONVERSION, USUAL_COST, products, size, work_in_float
 
@@ -33,7 +32,6 @@ _KINDS = {
 }
 _GATES = ("sigmoid", "clamp")
 _OVERHEAD_NS = 5e5  # below this, calls and threads decide a model's time, and not its arithmetic
-_NODE_BYTES, _QUANTIZER_BYTES = 250, 450  # of the nodes and names that a file has for each
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,8 @@ def telling_shares(graph: Graph) -> list[float]:
     """Of the example batch: one sample, and all. It leaves out those whose time is unknown, or all overhead."""
     if graph.plan is None or (costs := graph.plan.backend.costs).rates is None:
         return []
-    shares = dict.fromkeys([1 / (next(iter(graph._signature.inputs[0].shape), 1) or 1), 1.0])
+    samples = next(iter(graph._signature.inputs[0].shape), 1) or 1
+    shares = dict.fromkeys([1 / samples, 1.0])
     return [share for share in shares if float_time(graph, costs, share) > _OVERHEAD_NS]
 
 
@@ -154,9 +153,8 @@ def mode_of(choice: Choice) -> str:
     """A "packed" kernel takes integer weights and float inputs."""
     if choice.kernel is None:
         return "float"
-    return (
-        "packed" if any(used and used.kind == "dynamic" and used.format.block for used in choice.inputs) else "integer"
-    )
+    rounds_blocks = any(used and used.kind == "dynamic" and used.format.block for used in choice.inputs)
+    return "packed" if rounds_blocks else "integer"
 
 
 def computes(op: Operation) -> bool:
@@ -170,33 +168,6 @@ def is_added(op: Operation) -> bool:
         return op.type == "mul" or any(reader and reader.type in _GATES for reader in _readers(op))
     gates = (source for source in _sources(op) if op.type == "mul" and source.type in _GATES)
     return any(step._is_helper for gate in gates for step in _sources(gate))
-
-
-def planned_bytes(graph: Graph) -> float:
-    """Of its file, a little too many. Weights that are tied count once."""
-    stored = {layer.weight: weight_bytes(layer) for layer in all_layers(graph) if layer.weight_quantizer}
-    parameters = (variable for variable in graph.variables.values() if variable.is_parameter)
-    nodes = sum(_QUANTIZER_BYTES if op.quantizer else _NODE_BYTES for op in graph.operations.values())
-    nodes += sum(8 * layer.channels for layer in all_layers(graph) if layer.op._choice.bias_bits)  # the bias's scales
-    return nodes + sum(stored.get(variable, size(variable) * variable.dtype.itemsize) for variable in parameters)
-
-
-def float_bytes(graph: Graph) -> float:
-    nodes = _NODE_BYTES * sum(not op.quantizer for op in graph.operations.values())
-    return nodes + sum(4 * size(variable) for variable in graph.variables.values() if variable.is_parameter)
-
-
-def weight_bytes(layer: Layer, format: Format | None = None) -> float:
-    """With its scales and zero points, in `format` or else as it is."""
-    format = format or layer.weight_quantizer.format  # type: ignore[union-attr]
-    may_pack = not layer.op._choice.kernel or layer.op.graph._plan.backend._packs_weights
-    bits = max(4 if may_pack else 8, 2 ** math.ceil(math.log2(format.bits)))
-    # A packed kernel has a scale for each block of its input, whatever the weight's granularity.
-    block = format.block or next(
-        (used.format.block for used in layer.op._choice.inputs if used and used.format.block), None
-    )
-    scales = size(layer.weight) / block if block else layer.weight.shape[layer.weight_axis]
-    return size(layer.weight) * bits / 8 + scales * (4 + (0 if format.symmetric and block else bits / 8))
 
 
 def _kind(op: Operation) -> str:

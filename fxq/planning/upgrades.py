@@ -12,19 +12,11 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.views import Operation
 from fxq.planning.backend import Backend
-from fxq.planning.costs import (
-    computes,
-    float_bytes,
-    float_time,
-    is_added,
-    mode_of,
-    operation_time,
-    readers_on_grid,
-    weight_bytes,
-)
+from fxq.planning.costs import computes, float_time, is_added, mode_of, operation_time, readers_on_grid
 from fxq.planning.ownership import input_quantizer_nodes, quantized_layers
 from fxq.planning.ranking import Step, Term, ranked
 from fxq.planning.schemes import Scheme, name_of
+from fxq.planning.sizes import float_bytes, weight_bytes
 from fxq.planning.work import size
 
 Noise = Mapping[nn.Module, float]  # for each quantizer, as a share of the outputs' power
