@@ -61,22 +61,25 @@ def upgrades(graph: Graph, noise: Noise, held: Collection[str], share: float, *,
 
 
 def weight_upgrades(graph: Graph, noise: Noise, held: Collection[str]) -> Iterator[Upgrade]:
+    """For each group of layers, to 8 bits and then to float."""
     backend = _backend(graph)
     whole = float_time(graph, backend.costs) or 1.0
     for layers in _weight_groups(graph, held):
-        operations, stored = dict.fromkeys(layer.op for layer in layers), {x.weight: x for x in layers}.values()
+        operations = dict.fromkeys(layer.op for layer in layers)
+        names, stored = tuple(op.name for op in operations), {layer.weight: layer for layer in layers}.values()
         quantizers = list(dict.fromkeys(filter(None, (layer.weight_quantizer for layer in layers))))
-        names, format = tuple(op.name for op in operations), quantizers[0].format
         left, before = sum(noise.get(quantizer, 0.0) for quantizer in quantizers), sum(map(weight_bytes, stored))
-        if format.bits < 7 and (wide := backend._widened(Scheme(format), 8).weights).bits > format.bits:
+        narrowest = min((quantizer.format for quantizer in quantizers), key=lambda format: format.bits)
+        wide = backend._widened(Scheme(narrowest), 8).weights
+        if narrowest.bits < min(7, wide.bits):  # 7 bits are a kernel's limit
             after = sum(weight_bytes(layer, wide) for layer in stored)
-            removed = left * (1 - 4.0 ** (format.bits - wide.bits))
+            removed = left * (1 - 4.0 ** (narrowest.bits - wide.bits))
             yield Upgrade(names, True, wide.bits, removed, 0.0, max(1.0, after - before))
             before, left = after, left - removed
-        if backend._has_float:
-            # A kernel for packed weights rounds its input, and that goes too.
-            rounding = {layer.input.quantizer for layer in layers if mode_of(layer.op._choice) == "packed"}
+        else:  # a kernel for packed weights rounds its input, and in float that goes too
+            rounding = dict.fromkeys(layer.input.quantizer for layer in layers if mode_of(layer.op._choice) == "packed")
             left += sum(noise.get(quantizer, 0.0) for quantizer in rounding if quantizer)
+        if backend._has_float:
             time = sum(backend.costs.operation(op, None, "float") - operation_time(op) for op in operations)
             added = 4 * sum(size(layer.weight) for layer in stored) - before
             yield Upgrade(names, True, FLOAT, left, max(0.0, time / whole), added)
@@ -86,9 +89,8 @@ def activation_upgrades(
     graph: Graph, noise: Noise, held: Collection[str], share: float, *, for_speed: bool
 ) -> Iterator[Upgrade]:
     backend = _backend(graph)
-    nodes = [
-        node for node in input_quantizer_nodes(graph) if not node._operator.format.block
-    ]  # a kernel's rounding is its own
+    # Rounding in blocks belongs to a kernel for packed weights.
+    nodes = [node for node in input_quantizer_nodes(graph) if not node._operator.format.block]
     whole, reached = float_time(graph, backend.costs, share) or 1.0, 0
     for bits in _activation_widths(backend):
         narrow = {node: node._operator.format.bits for node in nodes if node._operator.format.bits < bits}
@@ -98,10 +100,9 @@ def activation_upgrades(
         for step in _ranked_groups(graph, left, held, share, saves=for_speed and bits == FLOAT):
             operations = [op for group in step.items for op in group]
             # Where weights alone cannot be quantized, they become float too.
-            layers = [
-                layer for op in operations for layer in layers_of(op) if bits == FLOAT and not _keeps_weights(layer)
-            ]
-            added = sum(4 * size(layer.weight) - weight_bytes(layer) for layer in layers if layer.weight_quantizer)
+            layers = (layer for op in operations for layer in layers_of(op) if layer.weight_quantizer)
+            floats = (layer for layer in layers if bits == FLOAT and not _keeps_weights(layer))
+            added = sum(4 * size(layer.weight) - weight_bytes(layer) for layer in floats)
             yield Upgrade(tuple(op.name for op in operations), False, bits, step.gain, step.cost / whole, max(0, added))
         reached = bits
 
