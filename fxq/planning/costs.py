@@ -110,7 +110,9 @@ def operation_work(op: Operation, mode: str, share: float) -> Work:
     kind, layers = _kind(op), layers_of(op)
     if kind == "clamp" and _is_absorbed(op, mode):
         return Work()
-    tensors = [op.output, *(value for value in op.inputs if value.is_tensor and not value.is_constant)]
+    # A layer's products count its input. Any other operation goes by its largest tensor.
+    read = () if layers else op.inputs
+    tensors = [op.output, *(value for value in read if value.is_tensor and not value.is_constant)]
     amounts = {"values": max(map(size, tensors)) * share}
     if kind == "scaling" and mode == "float":  # it is written as these two
         return Work({"calls": 2, "float mul values": amounts["values"], "float add values": amounts["values"]})

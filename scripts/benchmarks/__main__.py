@@ -38,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
     add("--samples", type=int, default=16)
     command(devices.in_ncnn, needs_data=True)("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
     add = command(costs.costs, needs_data=False)
-    add("target", choices=["onnxruntime", "openvino"])
+    add("target", choices=["onnxruntime"])
     add("cpu", help="its name, for the record")
     command(pytorch.tokens_in_pytorch, needs_data=False)
     command(generation.language_model, needs_data=True)("--effort", default="balanced")

@@ -1,5 +1,6 @@
 """Fitting a runtime's costs to the latency of small random networks."""
 
+import itertools
 import json
 import random
 import statistics
@@ -113,9 +114,9 @@ def networks(chance: random.Random) -> Iterator[tuple[nn.Module, tuple[int, ...]
         for side, widths in ((56, (16, 24, 64)), (28, (24, 40, 128)), (14, (48, 96, 192)), (7, (96, 192, 384))):
             c = chance.choice(widths)
             yield nn.Sequential(conv(c, c), block(c), block(c), conv(c, 16)), (c, side, side)
-    for taps, width in ((3, 16), (3, 32), (7, 64), (5, 24)):
-        stem = [conv(3, width, taps, stride=2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 16)]
-        yield nn.Sequential(*stem), (3, 224, 224)
+    for taps, width in itertools.product((3, 5, 7), (16, 32, 64)):
+        pool = nn.MaxPool2d(3, 2, 1) if taps > 3 else nn.Identity()
+        yield nn.Sequential(conv(3, width, taps, stride=2), nn.ReLU(), pool, conv(width, 16, stride=4)), (3, 224, 224)
     for block in OF_SEQUENCES:
         for c, length in ((96, 256), (256, 8), (384, 128), (768, 32), (1024, 1)):
             yield nn.Sequential(block(c), block(c)), (length, c)
@@ -138,6 +139,8 @@ def exported(target: str, folder: Path) -> Iterator[Sample]:
             if overrides is not None:
                 fxq.stages.place(graph, target=target, overrides=overrides)
                 fxq.stages.calibrate(graph, [example])
+                if shape[0] == 3:  # as by default. Without GPTQ, a filter on pixels takes a slower kernel
+                    fxq.stages.round_with_feedback(graph, [example])
             fxq.QuantizedModel(graph, target=target).export(path := folder / f"{index}-{name}.onnx", check=False)
             yield from ((planned_work(graph, n / _EXAMPLE), path, torch.randn(n, *shape)) for n in _BATCHES)
 
