@@ -80,9 +80,9 @@ def weight_upgrades(graph: Graph, noise: Noise, held: Collection[str]) -> Iterat
             rounding = dict.fromkeys(layer.input.quantizer for layer in layers if mode_of(layer.op._choice) == "packed")
             left += sum(noise.get(quantizer, 0.0) for quantizer in rounding if quantizer)
         if backend._has_float:
-            time = sum(backend.costs.operation(op, None, "float") - operation_time(op) for op in operations)
+            time = sum(map(_time_of_leaving_integers, operations))
             added = 4 * sum(size(layer.weight) for layer in stored) - before
-            yield Upgrade(names, True, FLOAT, left, max(0.0, time / whole), added)
+            yield Upgrade(names, True, FLOAT, left, time / whole, added)
 
 
 def activation_upgrades(
@@ -160,6 +160,14 @@ def _ranked_groups(
         return (1 + _DOUBT) * in_float - now if saves else max(in_float - now, _DOUBT * in_float, 1.0)
 
     return ranked({group: cost(group) for group in sorted(groups)}, terms)
+
+
+def _time_of_leaving_integers(op: Operation) -> float:
+    """For one layer by itself, whose quantized ends must then be converted."""
+    costs, choice = _backend(op.graph).costs, op._choice  # type: ignore[arg-type]
+    read = (value for value, used in zip(op.inputs, choice.inputs, strict=True) if used and used.kind == "activation")
+    converted = sum(map(costs.conversion, [*read, *[op.output] * choice.requantizes]))
+    return converted + max(0.0, costs.operation(op, None, "float") - operation_time(op))
 
 
 def _ends(node: Operation) -> list[Operation | None]:
