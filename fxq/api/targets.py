@@ -5,7 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fxq.backends import ncnn, onnxruntime, openvino, pytorch, qnn, standard, tensorrt
+from fxq.backends import (
+    compressed_tensors,
+    executorch,
+    gguf,
+    ncnn,
+    onnxruntime,
+    openvino,
+    pytorch,
+    qnn,
+    standard,
+    tensorrt,
+)
 from fxq.errors import FxqError, check_choice
 from fxq.ir.graph import Graph
 from fxq.numerics.formats import Format
@@ -17,7 +28,7 @@ from fxq.planning.kernels import Kernel
 DEFAULT_TARGET = "onnxruntime"
 _BUILT_IN: list[Backend] = [
     backend
-    for runtime in (onnxruntime, openvino, tensorrt, qnn, ncnn, standard, pytorch)
+    for runtime in (onnxruntime, openvino, tensorrt, qnn, ncnn, standard, pytorch, executorch, gguf, compressed_tensors)
     for backend in runtime.BACKENDS
 ]
 _RUNTIMES = {backend.target.runtime: type(backend) for backend in _BUILT_IN if isinstance(backend, OnnxBackend)}

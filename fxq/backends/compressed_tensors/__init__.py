@@ -1,0 +1,5 @@
+"""compressed-tensors checkpoints, for vLLM and transformers."""
+
+from fxq.planning.backend import Backend
+
+BACKENDS: list[Backend] = []

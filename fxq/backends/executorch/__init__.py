@@ -1,0 +1,5 @@
+"""ExecuTorch's .pte files, for XNNPACK."""
+
+from fxq.planning.backend import Backend
+
+BACKENDS: list[Backend] = []

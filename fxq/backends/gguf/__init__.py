@@ -1,0 +1,5 @@
+"""GGUF files, for llama.cpp."""
+
+from fxq.planning.backend import Backend
+
+BACKENDS: list[Backend] = []
