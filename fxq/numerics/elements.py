@@ -1,9 +1,10 @@
 """The types of a format's codes. Each knows its range, how to round to it, and how its codes are stored."""
 
+import bisect
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -36,10 +37,22 @@ class Element(ABC):
     is_uniform: bool  # whether its levels are evenly spaced
     integer_bits: float  # of the narrowest integer that holds its codes; infinite if they are not integers
     first_opset: int  # in which ONNX quantizes to it
+    is_in_onnx = True  # whether fxq writes it there
 
     @abstractmethod
     def round(self, values: Tensor, *, may_overwrite: bool = False) -> Tensor:
-        """To its levels. What lies beyond the range stays beyond it."""
+        """To its levels. The caller clamps what lies beyond the range."""
+
+    def moved(self, codes: Tensor, steps: Tensor) -> Tensor:
+        """So many levels further, within the range. This may overwrite `codes`."""
+        return codes.add_(steps).clamp_(self.lowest, self.highest)
+
+    def steps_between(self, start: Tensor, end: Tensor) -> Tensor:
+        return end - start
+
+    def bit_patterns(self, codes: Tensor) -> Tensor:
+        """As int32. Integers and tables count from their lowest level, and floats have a sign bit."""
+        return (codes - self.lowest).int()
 
     @abstractmethod
     def pack(self, codes: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -93,8 +106,75 @@ class Float8(Element):
     def pack(self, codes: Tensor, zero_point: Tensor) -> tuple[Tensor, None]:
         return codes.to(self.dtype), None
 
+    def bit_patterns(self, codes: Tensor) -> Tensor:
+        return codes.to(self.dtype).view(torch.uint8).int()
+
     def onnx_type(self, *, packed: bool) -> str:
         return self._onnx_type
+
+
+class Table(Element):
+    """Uneven levels, such as those of IQ4_NL. A code is the level itself, and a tie rounds up."""
+
+    is_uniform, integer_bits, is_in_onnx = False, math.inf, False
+    _cells = 2  # in each unit: enough that every level, and every middle between two, starts a cell
+
+    def __init__(self, levels: tuple[float, ...]) -> None:
+        self.levels, self.lowest, self.highest = levels, int(levels[0]), int(levels[-1])
+        # Looking up a value's cell is several times faster than searching the levels.
+        middles = [self._cells * (low + high) / 2 for low, high in itertools.pairwise(levels)]
+        cells = range(self._cells * self.lowest, self._cells * self.highest + 1)
+        self._positions = [bisect.bisect(middles, cell) for cell in cells]
+        self._nearest = [levels[position] for position in self._positions]
+
+    def __str__(self) -> str:
+        return f"{len(self.levels)} uneven levels"
+
+    def round(self, values: Tensor, *, may_overwrite: bool = False) -> Tensor:
+        return self._looked_up(self._nearest, values)
+
+    def moved(self, codes: Tensor, steps: Tensor) -> Tensor:
+        positions = self._looked_up(self._positions, codes).add_(steps).clamp_(0, len(self.levels) - 1)
+        return _taken(self.levels, positions)
+
+    def steps_between(self, start: Tensor, end: Tensor) -> Tensor:
+        return self._looked_up(self._positions, end) - self._looked_up(self._positions, start)
+
+    def bit_patterns(self, codes: Tensor) -> Tensor:
+        return self._looked_up(self._positions, codes).int()
+
+    def pack(self, codes: Tensor, zero_point: Tensor) -> tuple[Tensor, None]:
+        return codes.to(torch.int8), None
+
+    def onnx_type(self, *, packed: bool) -> str:
+        raise NotImplementedError
+
+    def _looked_up(self, table: Sequence[float], values: Tensor) -> Tensor:
+        cells = (values * self._cells).floor_().sub_(self._cells * self.lowest)
+        return _taken(table, cells.nan_to_num_(0.0).clamp_(0, len(table) - 1))
+
+
+class Float4(Table):
+    """E2M1, whose ties round to an even mantissa."""
+
+    _cells, _zero = 4, 7
+
+    def __init__(self) -> None:
+        magnitudes = 0.5, 1, 1.5, 2, 3, 4, 6
+        super().__init__((*(-level for level in reversed(magnitudes)), 0, *magnitudes))
+
+    def __str__(self) -> str:
+        return "float4 e2m1"
+
+    def round(self, values: Tensor, *, may_overwrite: bool = False) -> Tensor:
+        step = values.abs().clamp_(max=4).mul_(0.5).floor_().clamp_(min=0.5)  # 0.5 below 2, then 1, and 2 from 4 on
+        return (values / step).round_().mul_(step)
+
+    def bit_patterns(self, codes: Tensor) -> Tensor:
+        return super().bit_patterns(codes.abs()) - self._zero + 8 * (codes < 0).int()
+
+    def pack(self, codes: Tensor, zero_point: Tensor) -> tuple[Tensor, None]:
+        return E4M3.pack(codes, zero_point)
 
 
 E4M3, E5M2 = FLOAT8 = Float8(4, torch.float8_e4m3fn, "FLOAT8E4M3FN"), Float8(5, torch.float8_e5m2, "FLOAT8E5M2")
@@ -103,7 +183,14 @@ E4M3, E5M2 = FLOAT8 = Float8(4, torch.float8_e4m3fn, "FLOAT8E4M3FN"), Float8(5, 
 ELEMENTS: dict[tuple[int, bool, str, int], Element] = {
     **{(*fields, 0): Integer(*fields) for fields in itertools.product(range(2, 17), (False, True), ROUNDINGS)},
     **{(8, True, "half_even", element.exponent_bits): element for element in FLOAT8},
+    (4, True, "half_even", 2): Float4(),
 }
+TABLES: dict[tuple[int, ...], Element] = {}  # by a format's `levels`
+
+
+def _taken(table: Sequence[float], positions: Tensor) -> Tensor:
+    entries = torch.tensor(table, dtype=positions.dtype, device=positions.device)
+    return entries.index_select(0, positions.flatten().int()).view(positions.shape)
 
 
 def two_to_a_byte(codes: Tensor) -> Tensor:

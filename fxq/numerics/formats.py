@@ -1,5 +1,6 @@
 """Number formats, and the arithmetic of ONNX's QuantizeLinear and DequantizeLinear."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fxq.errors import FxqError, check_choice
-from fxq.numerics.elements import ELEMENTS, ROUNDINGS, Element
-from fxq.numerics.scales import FloatScale, PowerOfTwoScale
+from fxq.numerics.elements import ELEMENTS, ROUNDINGS, TABLES, Element, Table
+from fxq.numerics.scales import SCALE_TYPES, FloatScale, PowerOfTwoScale
 
 # The product of two scales, which a bias uses, must still be a normal float32.
 SMALLEST_SCALE = 2.0**-60
@@ -22,31 +23,75 @@ class Format:
         bits: 2 to 16.
         symmetric: signed with a zero point of 0, rather than unsigned with a calibrated one.
         granularity: one scale for the `"tensor"`, for each output `"channel"`, or for each block of so many inputs.
+            An activation may have one for each `"token"`.
         rounding: "half_even", "half_up", "half_down", "half_toward_zero", "half_away_from_zero", "toward_zero" or
             "away_from_zero".
         power_of_two: scales are powers of two, so that rescaling is a shift.
-        exponent_bits: 0 for integers; 4 or 5 for FP8 (E4M3, E5M2), which has 8 bits and is symmetric.
+        exponent_bits: 0 for integers; 4 or 5 for FP8 (E4M3, E5M2), which has 8 bits; 2 for FP4 (E2M1), which has
+            4. Floats are symmetric.
+        levels: in place of evenly spaced ones, `2**bits` rising integers from -128 to 127. They are symmetric too.
+        scale: the type of the scales: "float32", "float16", "bfloat16", "e4m3" or "e8m0". By default they are
+            float32, and start as float16 for a weight's blocks of integers.
+        tensor_scale: the scales of blocks are multiples of a float32 one for the whole tensor.
+        signed_scale: a symmetric block's scale may be negative, so that either side can have the longer range.
     """
 
     bits: int = 8
     _: KW_ONLY
     symmetric: bool = False
-    granularity: Literal["tensor", "channel"] | int = "tensor"
+    granularity: Literal["tensor", "channel", "token"] | int = "tensor"
     rounding: str = "half_even"
     power_of_two: bool = False
     exponent_bits: int = 0
+    levels: tuple[int, ...] = ()
+    scale: str | None = None
+    tensor_scale: bool = False
+    signed_scale: bool = False
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not 2 <= self.bits <= 16:
             raise FxqError(f"A format has 2 to 16 bits, not {self.bits!r}.")
-        if self.granularity not in ("tensor", "channel") and (self.block is None or self.block < 2):
-            raise FxqError(f"Unknown granularity {self.granularity!r}. Valid: 'tensor', 'channel', or a block size.")
+        if self.granularity not in ("tensor", "channel", "token") and (self.block is None or self.block < 2):
+            raise FxqError(
+                f"Unknown granularity {self.granularity!r}. Valid: 'tensor', 'channel', 'token', or a block size."
+            )
         check_choice("rounding", self.rounding, ROUNDINGS)
         if self.exponent_bits and (self.bits, self.symmetric, self.rounding, self.exponent_bits) not in ELEMENTS:
-            raise FxqError("The float formats are Format(8, symmetric=True, exponent_bits=4), and the same with 5.")
+            raise FxqError(
+                "The float formats are Format(8, symmetric=True, exponent_bits=4), the same with 5, and "
+                "Format(4, symmetric=True, exponent_bits=2)."
+            )
+        self._check_levels()
+        self._check_scale()
+
+    def _check_levels(self) -> None:
+        if not isinstance(self.levels, list | tuple) or not all(type(level) is int for level in self.levels):
+            raise FxqError(f"A format's levels are a tuple of integers, not {self.levels!r}.")
+        object.__setattr__(self, "levels", levels := tuple(self.levels))  # a file holds a list
+        if not levels:
+            return
+        is_rising = list(levels) == sorted(set(levels)) and -128 <= levels[0] < 0 < levels[-1] <= 127
+        if len(levels) != 2**self.bits or not is_rising:
+            raise FxqError(f"{self.bits} bits take {2**self.bits} rising levels of both signs, from -128 to 127.")
+        if not self.symmetric or self.exponent_bits or self.rounding != "half_even":
+            raise FxqError("A format with levels has symmetric=True, and neither exponent_bits nor a rounding.")
+        if levels not in TABLES:
+            TABLES[levels] = Table(levels)
+
+    def _check_scale(self) -> None:
+        if self.scale is not None:
+            check_choice("type of scale", self.scale, SCALE_TYPES)
+            if self.power_of_two:
+                raise FxqError("power_of_two is a type of scale too. Drop either it or scale.")
+        if self.tensor_scale and not (self.block and self.symmetric and self.scale == "e4m3"):
+            raise FxqError("tensor_scale goes with symmetric=True, a block size and scale='e4m3'.")
+        if self.signed_scale and not (self.block and self.symmetric):
+            raise FxqError("signed_scale goes with symmetric=True and a block size.")
 
     @property
     def element(self) -> Element:
+        if self.levels:
+            return TABLES[self.levels]
         return ELEMENTS[self.bits, bool(self.symmetric), self.rounding, self.exponent_bits or 0]
 
     @property
@@ -55,6 +100,8 @@ class Format:
 
     @property
     def scale_type(self) -> FloatScale:
+        if self.scale:
+            return SCALE_TYPES[self.scale]
         dtype = torch.float16 if self.block and self.element.is_uniform else torch.float32
         return PowerOfTwoScale(dtype) if self.power_of_two else FloatScale(dtype)
 
@@ -74,19 +121,64 @@ class Format:
     def __str__(self) -> str:
         per = f"block of {self.block}" if self.block else self.granularity
         rounding = "" if self.rounding == "half_even" else f" (rounded {self.rounding})"
-        return f"{self.element} per {per}{' (power-of-two scale)' * self.power_of_two}{rounding}"
+        kind = "power-of-two" if self.power_of_two else self.scale
+        words = " ".join(filter(None, ["signed" * self.signed_scale, kind]))
+        scale = f" ({words} scale{' under a tensor scale' * self.tensor_scale})" if words else ""
+        return f"{self.element} per {per}{scale}{rounding}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Format, **vars(self)), ()  # so that another process builds its table
 
 
-def allowed_scale(format: Format, scale: Tensor) -> Tensor:
-    """The least scale that the format allows, from `scale` on."""
-    return format.scale_type.round_up(scale.clamp(min=SMALLEST_SCALE))
+MXFP4 = Format(4, symmetric=True, exponent_bits=2, granularity=32, scale="e8m0")
+NVFP4 = Format(4, symmetric=True, exponent_bits=2, granularity=16, scale="e4m3", tensor_scale=True)
 
 
-def scale_and_zero_point(format: Format, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and zero point that cover `low` to `high`, and zero."""
+def tensor_scale_for(format: Format, scales: Tensor) -> Tensor:
+    """The least power of two under which the format holds the largest of these scales of blocks.
+
+    With a power of two, the scales stay exact under a larger one, which fused layers can therefore share.
+    """
+    return (scales.detach().abs().amax() / torch.finfo(format.scale_type.dtype).max).log2().ceil().exp2()
+
+
+def allowed_scale(format: Format, scale: Tensor, tensor_scale: Tensor | None = None) -> Tensor:
+    """`scale`, rounded to one that the format has. By default, its tensor scale follows from these scales."""
+    size = (scale.abs() if format.signed_scale else scale).clamp(min=SMALLEST_SCALE)
+    if format.tensor_scale:
+        unit = tensor_scale_for(format, size) if tensor_scale is None else tensor_scale
+        size = format.scale_type.round(size / unit) * unit
+    else:
+        size = format.scale_type.round(size)
+    return size.where(scale >= 0, -size) if format.signed_scale else size
+
+
+def covering_scale(format: Format, low: Tensor, high: Tensor) -> Tensor:
+    """The least scale at which the levels span `low` to `high`, and zero. It is not yet rounded."""
     low, high = low.clamp(max=0), high.clamp(min=0)
-    scale = allowed_scale(format, (torch.maximum(-low, high) if format.symmetric else high - low) / format.highest)
-    return scale, torch.zeros_like(scale) if format.symmetric else (low.abs() / scale).round()
+    if not format.symmetric:
+        return (high - low) / format.highest
+    # In narrow blocks the extra negative level counts. Elsewhere, kernels may expect it to be unused.
+    lowest = format.lowest if format.block and format.bits < 8 else -format.highest
+    scale = torch.maximum(low / lowest, high / format.highest)
+    if not format.signed_scale:
+        return scale
+    mirrored = torch.minimum(high / lowest, low / format.highest)
+    return scale.where(scale <= -mirrored, mirrored)
+
+
+def scale_and_zero_point(
+    format: Format, low: Tensor, high: Tensor, tensor_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The scale and zero point that cover `low` to `high`, and zero, as nearly as the type of scale allows."""
+    scale = allowed_scale(format, covering_scale(format, low, high), tensor_scale)
+    return scale, zero_point_for(format, low, scale)
+
+
+def zero_point_for(format: Format, low: Tensor, scale: Tensor) -> Tensor:
+    if format.symmetric:
+        return torch.zeros_like(scale)
+    return (low.clamp(max=0).abs() / scale).round().clamp(max=format.highest)
 
 
 def quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:

@@ -11,11 +11,21 @@ from torch import Tensor, nn
 
 from fxq._support import internals
 from fxq._support.deferred import Deferred, loaded, slices_at_once, spilled, zeros_beside
-from fxq.numerics.formats import Format, allowed_scale, fake_quantize, quantize, round_through, scale_and_zero_point
+from fxq.numerics.formats import (
+    Format,
+    allowed_scale,
+    fake_quantize,
+    quantize,
+    round_through,
+    scale_and_zero_point,
+    tensor_scale_for,
+    zero_point_for,
+)
 from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
 
 # A quarter of int32 is left for the sum of products that the bias is added to.
 _LARGEST_BIAS_CODE = 0.75 * 2**31
+_HEADROOM = 2  # of an activation's tensor scale, which costs only blocks that are thousands of times below the peak
 EARLIER_OFFSETS = "nudges"  # what formats 1 and 2, and state_dicts of their time, call `code_offsets`
 
 
@@ -44,7 +54,10 @@ class StaticQuantizer(Quantizer):
 
 
 class ActivationQuantizer(StaticQuantizer):
-    """One scale for a tensor, or for several that must agree. It is calibrated, unless its ends are `fixed`."""
+    """One scale for a tensor, or for several that must agree. It is calibrated, unless its ends are `fixed`.
+
+    In a format with blocks, that is the tensor scale. The blocks take theirs from the values as they come.
+    """
 
     def __init__(self, format: Format, fixed: tuple[float, float] | None = None) -> None:
         super().__init__(format, ())
@@ -57,28 +70,22 @@ class ActivationQuantizer(StaticQuantizer):
     def set_range(self, low: Tensor, high: Tensor) -> None:
         if not self.fixed:
             super().set_range(low, high)
+            if self.format.tensor_scale:
+                self.scale = tensor_scale_for(self.format, _HEADROOM * self.scale)
 
     def forward(self, values: Tensor) -> Tensor:
-        return fake_quantize(values, self.scale, self.zero_point, self.format)
+        return fake_quantize_activation(values, self.scale, self.zero_point, self.format)
 
 
 class DynamicQuantizer(Quantizer):
-    """Takes its scale from each tensor that it meets, or from each block along that tensor's last axis."""
+    """Takes its scale from each tensor that it meets, or from each token or block along its last axis."""
 
     def __init__(self, format: Format) -> None:
         super().__init__()
         self.format = format
 
     def forward(self, values: Tensor) -> Tensor:
-        if not values.numel():
-            return values
-        if self.format.block is None:
-            return fake_quantize(values, *scale_and_zero_point(self.format, *values.detach().aminmax()), self.format)
-        blocks = in_blocks(values, self.format.block)
-        fitted = scale_and_zero_point(
-            self.format, blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True)
-        )
-        return fake_quantize(blocks, *fitted, self.format).flatten(-2)[..., : values.shape[-1]]
+        return _fake_quantize_dynamically(values, self.format)
 
     def extra_repr(self) -> str:
         return str(self.format)
@@ -116,10 +123,8 @@ class WeightQuantizer(StaticQuantizer):
     def set_range(self, low: Tensor, high: Tensor) -> None:
         low, high = low.reshape(self.scale.shape), high.reshape(self.scale.shape)
         super().set_range(low, high)
-        if self.format.scale_type.dtype != torch.float32:
-            self.scale = self.format.scale_type.stored(self.scale)
-            if not self.format.symmetric:
-                self.zero_point = (-low / self.scale).round().clamp(0, self.format.highest)
+        self.scale = self.format.scale_type.stored(self.scale)
+        self.zero_point = zero_point_for(self.format, low, self.scale)
         self.code_offsets = zeros_beside(self.code_offsets, torch.int8)
 
     def follow(self, weight: Tensor) -> None:
@@ -134,8 +139,7 @@ class WeightQuantizer(StaticQuantizer):
 
     def codes(self, weight: Tensor) -> Tensor:
         def chosen(values: Tensor, scale: Tensor, zero_point: Tensor, offsets: Tensor) -> Tensor:
-            nearest = quantize(values, scale, zero_point, self.format)
-            return nearest.add_(offsets).clamp_(self.format.lowest, self.format.highest)
+            return self.format.element.moved(quantize(values, scale, zero_point, self.format), offsets)
 
         if not isinstance(weight, Deferred):
             return chosen(weight.detach(), *self.broadcast_scales(), self.code_offsets)
@@ -147,7 +151,8 @@ class WeightQuantizer(StaticQuantizer):
 
     def set_codes(self, weight: Tensor, codes: Tensor) -> None:
         codes = limit_pairs(codes) if self.paired else codes
-        offsets = (codes - quantize(weight, *self.broadcast_scales(), self.format)).clamp_(-127, 127).to(torch.int8)
+        nearest = quantize(weight, *self.broadcast_scales(), self.format)
+        offsets = self.format.element.steps_between(nearest, codes).clamp_(-127, 127).to(torch.int8)
         self.code_offsets = spilled(offsets) if isinstance(weight, Deferred) else offsets
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -230,6 +235,24 @@ class BiasQuantizer(Quantizer):
 
     def extra_repr(self) -> str:
         return "float32" if self.sources is None else f"int{self.bits}"
+
+
+def fake_quantize_activation(values: Tensor, scale: Tensor, zero_point: Tensor, format: Format) -> Tensor:
+    """With the calibrated scale of a whole tensor."""
+    if format.tensor_scale:
+        return _fake_quantize_dynamically(values, format, scale.detach())
+    return fake_quantize(values, scale, zero_point, format)
+
+
+def _fake_quantize_dynamically(values: Tensor, format: Format, tensor_scale: Tensor | None = None) -> Tensor:
+    if not values.numel():
+        return values
+    if format.granularity == "tensor":
+        return fake_quantize(values, *scale_and_zero_point(format, *values.detach().aminmax()), format)
+    blocks = in_blocks(values, format.block or values.shape[-1])
+    ends = blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True)
+    rounded = fake_quantize(blocks, *scale_and_zero_point(format, *ends, tensor_scale), format)
+    return rounded.flatten(-2)[..., : values.shape[-1]]
 
 
 def _scale_shape(format: Format, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -13,19 +13,58 @@ class FloatScale:
     dtype: torch.dtype
     is_continuous = True  # whether a scale may be tuned in fine steps
 
-    def round_up(self, scales: Tensor) -> Tensor:
-        """With the gradient of the identity."""
-        return scales
+    def round(self, scales: Tensor) -> Tensor:
+        """Positive `scales` to those that there are, with the gradient of the identity."""
+        return scales if self.is_continuous else self._rounded(scales.detach()) + (scales - scales.detach())
 
     def stored(self, scales: Tensor) -> Tensor:
         """Rounded to `dtype`, unless they are too small or too large for that."""
-        limits, largest = torch.finfo(self.dtype), scales.amax()
+        if self.dtype == torch.float32:
+            return scales
+        limits, largest = torch.finfo(self.dtype), scales.abs().amax()
         fits = (largest >= limits.tiny) & (largest <= limits.max)
-        return scales.to(self.dtype).float().clamp(min=limits.tiny * limits.eps).where(fits, scales)
+        return _nearest(scales.abs(), self.dtype).copysign_(scales).where(fits, scales)
+
+    def _rounded(self, scales: Tensor) -> Tensor:
+        return scales
 
 
 class PowerOfTwoScale(FloatScale):
     is_continuous = False
 
-    def round_up(self, scales: Tensor) -> Tensor:
-        return scales.detach().log2().ceil().exp2() + (scales - scales.detach())
+    def _rounded(self, scales: Tensor) -> Tensor:
+        return scales.log2().ceil().exp2()
+
+
+class NarrowScale(FloatScale):
+    """Always one that `dtype` holds, and never zero."""
+
+    is_continuous = False
+
+    def stored(self, scales: Tensor) -> Tensor:
+        return scales
+
+    def _rounded(self, scales: Tensor) -> Tensor:
+        return _nearest(scales, self.dtype)
+
+
+class SharedExponent(NarrowScale):
+    """As MXFP4's runtimes choose it: the least power of two that leaves a block's peak below 7, which rounds to 6."""
+
+    def _rounded(self, scales: Tensor) -> Tensor:
+        mantissa, exponent = torch.frexp(scales)
+        return (exponent - (mantissa < 7 / 12).int()).clamp_(-127, 127).to(scales.dtype).exp2_()
+
+
+SCALE_TYPES = {
+    "float32": FloatScale(torch.float32),
+    "float16": NarrowScale(torch.float16),
+    "bfloat16": NarrowScale(torch.bfloat16),
+    "e4m3": NarrowScale(torch.float8_e4m3fn),
+    "e8m0": SharedExponent(torch.float8_e8m0fnu),
+}
+
+
+def _nearest(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    limits = torch.finfo(dtype)
+    return scales.clamp(limits.tiny * limits.eps, limits.max).to(dtype).to(scales.dtype)

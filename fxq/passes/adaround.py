@@ -25,8 +25,8 @@ from fxq.execution.meter import decibels
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Variable
-from fxq.numerics.formats import allowed_scale, fake_quantize
-from fxq.numerics.quantizers import ActivationQuantizer, spread
+from fxq.numerics.formats import allowed_scale
+from fxq.numerics.quantizers import ActivationQuantizer, fake_quantize_activation, spread
 from fxq.passes.gptq import is_worth_rounding
 from fxq.passes.protocol import Pass, Samples
 
@@ -56,7 +56,7 @@ class AdaRound(Pass):
             reference.run_through(block.steps[-1])
             layers = {layer.weight_quantizer: layer for layer in block.layers if layer.weight_quantizer not in settled}
             settled.update(layers)
-            if (learned := list(filter(is_worth_rounding, layers.values()))) and block.outputs:
+            if (learned := list(filter(_is_learned, layers.values()))) and block.outputs:
                 with full_precision(graph.device), torch.enable_grad():
                     gains.append(_reconstruct(block, learned, quantized, reference.values, self._steps))
                 make_room_for_biases(all_layers(graph))
@@ -65,6 +65,10 @@ class AdaRound(Pass):
                     break
             quantized.run_through(block.steps[-1])
         return any(gain > 0 for gain in gains)
+
+
+def _is_learned(layer: Layer) -> bool:
+    return is_worth_rounding(layer) and layer.weight_quantizer.format.element.is_uniform  # type: ignore[union-attr]
 
 
 class _SoftWeight:
@@ -112,7 +116,7 @@ class _SoftActivation:
 
     def __call__(self, values: Tensor) -> Tensor:
         quantizer = self.quantizer
-        rounded = fake_quantize(values, self._scale(), quantizer.zero_point, quantizer.format)
+        rounded = fake_quantize_activation(values, self._scale(), quantizer.zero_point, quantizer.format)
         if quantizer.format.bits >= 8 or not self.drops:
             return rounded
         # One draw serves the whole batch: drawing costs more than quantizing.

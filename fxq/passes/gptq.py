@@ -5,6 +5,7 @@ correlated. This is the form of Chee et al. ("QuIP", NeurIPS 2023), which needs 
 In sequence, each layer aims at the float output from its quantized input (Li et al., "GPTAQ", ICML 2025).
 """
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -23,6 +24,7 @@ from fxq.execution.executor import together
 from fxq.execution.frontier import Frontier
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
+from fxq.numerics.elements import Element
 from fxq.numerics.quantizers import WeightQuantizer
 from fxq.passes.covariance import Covariance
 from fxq.passes.protocol import Pass, Progress, Samples
@@ -101,7 +103,7 @@ def is_worth_rounding(layer: Layer) -> bool:
     is_tied = any(other.kind == "embedding" for other in layer.tied)
     format = layer.weight_quantizer.format  # type: ignore[union-attr]
     is_vast = format.bits == 8 and math.prod(layer.weight.shape) > _MOST_WEIGHTS_AT_8_BITS
-    return not (is_tied or is_vast or layer.is_helper) and format.bits <= 8 and format.element.is_uniform
+    return not (is_tied or is_vast or layer.is_helper) and (format.bits < 8 or format.element.integer_bits == 8)
 
 
 def _inputs(layer: Layer) -> int:
@@ -200,19 +202,21 @@ def _round(layers: list[Layer], covariance: Covariance, *, symmetric: bool) -> N
 
     weights, offsets = columns(_compensated(weight, covariance)), columns(quantizer.broadcast_scales()[1])
     lowest, highest = format.lowest - offsets, format.highest - offsets
+    element = dataclasses.replace(format, rounding="half_even").element  # stored codes may be the nearest on any chip
 
     def steps() -> Tensor:
-        return columns(quantizer.broadcast_scales()[0]).clamp_(min=torch.finfo(torch.float32).tiny)
+        scales = columns(quantizer.broadcast_scales()[0])
+        return scales.masked_fill_(scales == 0, 1)  # in the padding
 
     if (span := _gains(layers[0])) and _may_try_gains(layers[0]):
         gains = torch.linspace(*span, device=weight.device)
         tried, low, high = (tensor.repeat(1, 1, len(gains)) for tensor in (weights, lowest, highest))
         scales = (steps().unsqueeze(2) * gains[:, None]).flatten(2)
-        errors = tried - _sweep(tried, scales, low, high, feedback) * scales
+        errors = tried - _sweep(tried, scales, low, high, feedback, element) * scales
         noise = (errors * (_reordered(covariance, order) @ errors)).sum(1).unflatten(1, (len(gains), -1))
         quantizer.scale = quantizer.scale * gains[noise.argmin(1)].view_as(quantizer.scale)
         make_room_for_biases(layers)
-    codes = _sweep(weights, steps(), lowest, highest, feedback).add_(offsets)
+    codes = _sweep(weights, steps(), lowest, highest, feedback, element).add_(offsets)
     del weights, offsets, feedback, lowest, highest  # each is as large as the weight
     codes = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes)
     quantizer.set_codes(weight, covariance.from_blocks(codes.mT).reshape(weight.shape))
@@ -280,7 +284,9 @@ def _feedback(covariance: Covariance, order: Tensor) -> tuple[Tensor, Tensor]:
     return (factor / pivots.unsqueeze(1)).flip(1, 2).mT.where(~failed, 0).contiguous(), left_over
 
 
-def _sweep(weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor) -> Tensor:
+def _sweep(
+    weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor, element: Element
+) -> Tensor:
     codes, errors = torch.empty_like(weights), torch.empty_like(weights)
     rows = [tensor.split(1, dim=1) for tensor in (weights, steps, lowest, highest, codes, errors)]
     for start in range(0, weights.shape[1], _PANEL):
@@ -290,6 +296,6 @@ def _sweep(weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feed
         for index, target in enumerate(targets.split(1, dim=1), start):
             weight, step, low, high, code, error = (row[index] for row in rows)
             wanted = torch.baddbmm(target, feedback[:, index : index + 1, start:index], errors[:, start:index])
-            torch.clamp(wanted.div_(step).round_(), low, high, out=code)
+            torch.clamp(element.round(wanted.div_(step), may_overwrite=True), low, high, out=code)
             torch.addcmul(weight, code, step, value=-1, out=error)
     return codes

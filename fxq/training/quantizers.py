@@ -19,6 +19,7 @@ from fxq.numerics.quantizers import (
     StaticQuantizer,
     WeightQuantizer,
     bias_scale,
+    fake_quantize_activation,
     in_blocks,
     spread,
 )
@@ -149,7 +150,9 @@ class TrainableActivation(Scaled):
             return values + self._idle().to(values.device)
         self.observe(values := values.float())
         # Tensors that must agree in their scale may lie on several devices.
-        return fake_quantize(values, self.scale.to(values.device), self.zero_point.to(values.device), self.format)
+        scale, zero_point = self.scale.to(values.device), self.zero_point.to(values.device)
+        rounded = fake_quantize_activation(values, scale, zero_point, self.format)
+        return rounded + self._idle().to(values.device) if self.format.tensor_scale else rounded
 
     def observe(self, values: Tensor) -> None:
         if self.training and self.mode == "averaged" and values.numel() and not is_in_backward():
@@ -178,12 +181,12 @@ class TrainableWeight(Scaled):
     def __init__(self, start: WeightQuantizer, weight: Tensor) -> None:
         peaks = _peaks(weight, start.format.block, start.scale.shape)
         # A scale far above its weights is there for the bias's sake, or because they are all zero.
-        is_raised = start.scale * start.format.highest > 4.1 * peaks
-        super().__init__(start, torch.where(is_raised, 1 / start.format.highest, start.scale / peaks))
+        is_raised = start.scale.abs() * start.format.highest > 4.1 * peaks
+        super().__init__(start, torch.where(is_raised, start.scale.sign() / start.format.highest, start.scale / peaks))
         self.axis, self.paired = start.axis, start.paired
         self.register_buffer("offsets", ((start(weight) - weight) * (start.code_offsets != 0)).contiguous())
         self.register_buffer("peaks", peaks)
-        self.register_buffer("floor", start.scale.where(is_raised, SMALLEST_SCALE))
+        self.register_buffer("floor", start.scale.abs().where(is_raised, SMALLEST_SCALE))
 
     def scale(self, weight: Tensor) -> Tensor:
         return self._scale(self._peaks(weight))
@@ -212,7 +215,10 @@ class TrainableWeight(Scaled):
         return self.peaks if self.mode == "frozen" else _peaks(weight.detach(), self.format.block, self.peaks.shape)
 
     def _scale(self, peaks: Tensor) -> Tensor:
-        return allowed_scale(self.format, torch.maximum(self._gained() * peaks, self.floor))
+        scale = self._gained() * peaks
+        if self.format.signed_scale:
+            return allowed_scale(self.format, torch.maximum(scale.abs(), self.floor) * self.base.sign())
+        return allowed_scale(self.format, torch.maximum(scale, self.floor))
 
 
 class TrainableBias(Quantizer):
