@@ -118,7 +118,12 @@ class Recipe:
             Pixels.of(self.pixels)
         if self.submodules is not None:
             self.refuse_integer_interface()
-        scheme = self.planner.scheme
+        backend, scheme = self.planner.backend, self.planner.scheme
+        if not backend._holds_graph and (self.submodules is not None or self.pixels or self.integer_outputs):
+            raise FxqError(
+                f"The target {backend.name!r} runs the whole model's own code. Leave out submodules, pixels and "
+                "integer_outputs; overrides keep layers float."
+            )
         calibrated = None if scheme.dynamic else scheme.activations
         if self.integer_outputs and not (calibrated and calibrated.element.is_uniform):
             raise FxqError("integer_outputs needs a scheme with calibrated integer activations, such as 'w8a8'.")

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="fxq", description="From a PyTorch model to a fast, accurate ONNX file.", allow_abbrev=False
+        prog="fxq", description="From a PyTorch model to a small, fast and accurate file.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"fxq {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -45,7 +45,7 @@ def parser() -> argparse.ArgumentParser:
     add = command("example", "example", "train, quantize and measure a small network")
     add("-o", "--output", type=Path, metavar="OUT.onnx", help="keep the quantized file")
 
-    add = command("quantize", "quantize", "quantize a model and write it as ONNX")
+    add = command("quantize", "quantize", "quantize a model and write its target's file")
     add("model", metavar="MODEL", help=_MODEL_FORMS)
     _data_arguments(add, samples=512)
     _quantize_arguments(add)
@@ -58,7 +58,7 @@ def parser() -> argparse.ArgumentParser:
         "verify", "checks", "run a file in its runtime; exits with 3 if it is wrong, slow or below --min-sqnr"
     )
     _check_arguments(add, samples=32)
-    add("file", type=Path, metavar="FILE.onnx", help="the exported file or folder")
+    add("file", type=Path, metavar="FILE", help="the exported file or folder")
     add("--target", metavar="FILE.py:TARGET", help="your own target or back end, whose code no saved model holds")
     add("--allow-slower", action="store_true", help="pass a file that is slower than float")
 

@@ -33,6 +33,7 @@ class Source:
     from_images: Callable[[list[Any]], Any] | None = None
     from_texts: Callable[[Path, Sequence[str], int, int], Reading] | None = None
     from_sounds: Callable[[list[Path]], Any] | None = None
+    tokenizer: Callable[[], Any] = lambda: None
 
 
 def load_model(spec: str, device: str | None = None) -> Source:
@@ -124,7 +125,7 @@ def _from_transformers(name: str, device: str | None) -> Source:
     pretrained = Pretrained(name, device)
     match pretrained.model.main_input_name:
         case "input_ids":
-            return Source(pretrained.model, from_texts=pretrained.from_texts)
+            return Source(pretrained.model, from_texts=pretrained.from_texts, tokenizer=pretrained.tokenizer)
         case "pixel_values":
             return Source(pretrained.model, from_images=pretrained.from_images)
         case "input_features" | "input_values":

@@ -4,11 +4,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fxq._support.files import writable
+from fxq.api.targets import BACKENDS
 from fxq.cli.data import data_files
 from fxq.cli.models import folder_of
 from fxq.errors import FxqError
 
-_OUTPUT_SUFFIXES = (".onnx", ".onnx.data", ".encodings", ".param", ".table", ".fxq", ".html", ".htm")
+_OUTPUT_SUFFIXES = (
+    ".onnx", ".onnx.data", ".encodings", ".param", ".table", ".fxq", ".html", ".htm",
+    *(backend._suffix for backend in BACKENDS.values() if backend._suffix),
+)  # fmt: skip
 
 
 def input_files(data: Path, model: str | None) -> list[Path]:

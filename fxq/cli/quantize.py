@@ -37,7 +37,7 @@ from fxq.generative.caches import cache_shapes
 from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF
 from fxq.planning.backend import Backend
 
-_SUFFIXES_IN_A_FOLDER = (".onnx", ".data", ".json", ".txt", ".jinja", ".model")
+_SUFFIXES_IN_A_FOLDER = (".onnx", ".data", ".json", ".txt", ".jinja", ".model", ".safetensors")
 
 
 def run_quantize(arguments: argparse.Namespace) -> None:
@@ -60,7 +60,8 @@ def run_quantize(arguments: argparse.Namespace) -> None:
 
     check_files(arguments.submodule)
     source = load_model(arguments.model, arguments.device)
-    if folder:
+    backend._check_model(source.model, source.tokenizer())
+    if folder and backend._holds_graph:
         _check_fits_folder(source.model, arguments.output)
     data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))
     first = next(data.batches)
@@ -193,9 +194,10 @@ def _measured(quantized: QuantizedModel, output: Path, batch: Batch, exporting: 
         session, batch = artifact.session, artifact.fitted([batch])[0]
         if artifact.most_samples:
             logits, rate = artifact.compare([batch]).errors[0], session.tokens_per_second
-            return f"Stepped through its cache in ONNX Runtime: {logits}" + (
-                f"; {rate:.0f} tokens a second" if rate else ""
+            how = (
+                "Stepped through its cache in ONNX Runtime" if artifact.backend._holds_graph else f"In {session.title}"
             )
+            return f"{how}: {logits}" + (f"; {rate:.0f} tokens a second" if rate else "")
         after, before, _ = beside_float(artifact, batch)
     except Exception as error:  # a runtime's errors share no base class
         if isinstance(error.__cause__, ModuleNotFoundError):

@@ -15,7 +15,7 @@ from fxq.passes.channels import Channels, is_uniform
 from fxq.passes.equalization_groups import Gate, Group, closed_groups, gates_of
 from fxq.passes.equalization_solver import solve
 from fxq.passes.protocol import Samples
-from fxq.passes.transforms import ChannelTransform, apply_transform
+from fxq.passes.transforms import ChannelTransform, apply_transform, must_fold
 
 
 class Equalization(Balancing):
@@ -63,4 +63,6 @@ def _quantizer_nodes(groups: list[Group], gates: list[Gate]) -> dict[Operation, 
 def _usable_groups(graph: Graph) -> list[Group]:
     free = {node.output for node in free_quantizer_nodes(graph) if is_uniform(node)}
     bound = {node.output for node in activation_quantizer_nodes(graph)} - free
+    if must_fold(graph):  # a ReLU6 would need a bound for each channel
+        bound |= {op.output for op in graph.operations.values() if op.type == "clamp"}
     return [group for group in closed_groups(graph) if bound.isdisjoint(group.axes) and not free.isdisjoint(group.axes)]

@@ -17,7 +17,7 @@ from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import DynamicQuantizer
 from fxq.passes.channels import is_private
 from fxq.passes.protocol import Pass, Samples
-from fxq.passes.transforms import ChannelTransform, apply_transform
+from fxq.passes.transforms import ChannelTransform, apply_transform, must_fold
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Rotation(Pass):
         table = next((layer for layer in all_layers(graph) if layer.kind == "embedding"), None)
         if table is None or (stream := _stream_from(table.op.output)) is None:
             return False
+        if must_fold(graph) and any(reader.weight == table.weight for reader in stream.readers):
+            return False  # a tied head would need a matrix before it
         turn, norms = _rotation(table.weight.shape[1], graph.device), {k: v for k, v in stream.readers.items() if v}
         writers = [layer.op for layer in stream.writers]
         apply_transform(ChannelTransform(writers, list(stream.readers), rotation=turn, norms=norms), {})

@@ -22,7 +22,7 @@ from fxq.passes.folding import scaling_writers, shifting_writers
 from fxq.passes.output_scaling import output_scaling, scalable_outputs
 from fxq.passes.protocol import Samples
 from fxq.passes.splitting import outlier_copies
-from fxq.passes.transforms import ChannelTransform, apply_transform, insert
+from fxq.passes.transforms import ChannelTransform, apply_transform, insert, must_fold
 
 Divisors = Callable[[Channels], Tensor]
 
@@ -65,6 +65,8 @@ class SmoothQuant(Balancing):
     def _quantizer_nodes(self, graph: Graph) -> tuple[dict[Operation, list[Layer]], dict[Operation, Layer]]:
         """Those before layers, and those after a convolution. An NPU has no room for the float operators."""
         if not self._fold:
+            return _insertable(graph), {}
+        if must_fold(graph):
             return _smoothable(graph, ("linear",)), {}
         if (plan := graph.plan) and plan.backend._prefers_integers:
             return {}, {}
@@ -73,7 +75,7 @@ class SmoothQuant(Balancing):
     def _proposals(
         self, node: Operation, layers: list[Layer], profiles: dict[Variable, Channels]
     ) -> Iterator[ChannelTransform]:
-        if self._fold:
+        if self._fold and not must_fold(node.graph):
             yield from outlier_copies(node, layers, profiles[node.output])
         source, channels, folds = node.inputs[0], profiles[node.output], self._fold and layers[0].kind == "linear"
         scalers, shifters = (scaling_writers(source), shifting_writers(source)) if folds else ([], [])
@@ -107,6 +109,9 @@ class SmoothQuant(Balancing):
         may_centre = self._centre and takes_shift and (self._fold or _have_biases(layers))
         scalings: list[Divisors | None] = [None, *(functools.partial(_smoothing, value) for value in _STRENGTHS)]
         scalings += [functools.partial(_units, margin) for margin in _MARGINS if is_raw]
+        if must_fold(node.graph):
+            may_centre = may_centre and folds_shift and _have_biases(layers)
+            scalings = scalings if folds_scale and all(map(is_private, layers)) else [None]
         candidates = list(itertools.product((False, True) if may_centre else (False,), scalings))
         costs = torch.stack([cost(*candidate, 0) + cost(*candidate, 1) for candidate in candidates])
         return candidates[int(costs.argmin())]
@@ -115,7 +120,7 @@ class SmoothQuant(Balancing):
 def complete_smoothing(graph: Graph) -> None:
     """Add each step that a quantizer could have had, as a neutral one, so that any checkpoint fits."""
     graph._adopt(graph.plan)
-    for node, layers in _smoothable(graph, ("linear",)).items():
+    for node, layers in _insertable(graph).items():
         steps, width = inserted_before(node), node.output.shape[-1]
         scaling = steps.get("mul") or insert("scale", torch.ones(width), "before", node, layers[0])
         if "sub" not in steps and _have_biases(layers):
@@ -130,6 +135,11 @@ def _units(margin: float, channels: Channels) -> Tensor:
     """Each channel fills the range but for the margin, however small it is. One of zeros goes with the smallest."""
     reach = channels.reach(least=0.0)
     return (margin * reach).clamp(min=reach.where(reach > 0, 1).amin()).clamp(max=1)
+
+
+def _insertable(graph: Graph) -> dict[Operation, list[Layer]]:
+    """The quantizers that may get operations of their own before them."""
+    return {} if must_fold(graph) else _smoothable(graph, ("linear",))
 
 
 def _smoothable(graph: Graph, kinds: tuple[Kind, ...]) -> dict[Operation, list[Layer]]:

@@ -11,7 +11,7 @@ from fxq._support.deferred import transformed
 from fxq.calibration.calibrator import fit_weight
 from fxq.ir.layers import Layer, layer_of, layers_of, unquantized
 from fxq.ir.plan import TransformKind
-from fxq.ir.views import Operation, Variable
+from fxq.ir.views import Operation, Owner, Variable
 from fxq.passes.channels import Channels
 from fxq.planning.insertion import quantize_bias
 
@@ -49,6 +49,11 @@ class ChannelTransform:
         if self.copies is not None:
             return channels.picked(self.copies)
         return channels.mapped(self.divisors_of(variable)) if self.shifts is None else channels.mapped(1.0, self.shifts)
+
+
+def must_fold(graph: Owner) -> bool:
+    """Whether its file will hold only the model's own tensors, in their own shapes."""
+    return graph._plan is not None and not graph._plan.backend._holds_graph
 
 
 def apply_transform(transform: ChannelTransform, profiles: dict[Variable, Channels]) -> None:

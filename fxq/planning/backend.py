@@ -19,6 +19,7 @@ from fxq.planning.costs import Costs
 from fxq.planning.kernels import NO_KERNEL, Kernel, Match, Operands, PlainKernel
 from fxq.planning.matching import Quantizers, choose_kernels, untouched
 from fxq.planning.schemes import Scheme, name_of, named_scheme, nearest_name, widths
+from fxq.rewrite import channel_constants
 from fxq.rewrite.pattern import Rule
 
 Schemes = Mapping[Operation, Scheme | None]  # None stands for float
@@ -62,8 +63,15 @@ class Backend(ABC):
     # What only the built-in ones know of their files.
 
     _file_format = _status = ""  # as `fxq targets` prints them. A back end with the first writes no folder
+    _suffix = ""  # by which the command line knows a file that it may replace
+    # Without a graph, the runtime runs the architecture's own code. So every change must fold into the model's own
+    # tensors: no operation is added or removed, no unit copied, no bias added and no weight untied.
+    _holds_graph = True
     _packs_weights = True  # whether even its integer kernels' 4-bit weights are stored two to a byte
     _side_files_of: Callable[[Path], Iterable[Path]] | None = None  # those that the file at a path lists
+
+    def _check_model(self, model: Any, tokenizer: Any = None) -> None:  # noqa: B027
+        """Before work is spent, refuse a model that it cannot write, or its tokenizer if that is known yet."""
 
     def _output_files(self, path: Path, options: Mapping[str, Any]) -> list[Path]:
         """All that `write` may create. It may refuse options, before work is spent."""
@@ -139,6 +147,11 @@ class Backend(ABC):
                 f"{offered.activations or 'float'}. Use scheme={name!r}."
             )
         return scheme
+
+    @property
+    def _skipped_rules(self) -> Collection[str]:
+        """Of normalization. The architecture's code would apply a constant again that a layer had absorbed."""
+        return () if self._holds_graph else {rule.name for rule in channel_constants.RULES}
 
     @property
     def _quantized_kernels(self) -> list[Kernel]:
