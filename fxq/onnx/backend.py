@@ -68,6 +68,10 @@ class OnnxBackend(Dialect):
     ) -> None:
         from fxq.onnx.onnx_file import with_interface, write_onnx  # importing the ONNX libraries takes seconds
 
+        for module in graph.modules():
+            if format_used := getattr(module, "format", None):  # of a model that was quantized for another target
+                is_dynamic = isinstance(module, DynamicQuantizer) and not format_used.block
+                self._check_format(format_used, is_dynamic=is_dynamic)
         graph = with_interface(graph, self, sizes or {}, float_type)
         if (format or self._file_format) == "qdq":
             self.adapt(graph, write_onnx(graph, self, path, opset), path, float_type)
@@ -104,6 +108,22 @@ class OnnxBackend(Dialect):
 
     def _scheme_names(self) -> Collection[str] | None:
         return self.target.schemes
+
+    def _scheme(self, choice: str | Scheme) -> Scheme:
+        scheme = super()._scheme(choice)
+        self._check_format(scheme.weights, is_dynamic=False)
+        if scheme.activations:
+            self._check_format(scheme.activations, is_dynamic=scheme.dynamic)
+        return scheme
+
+    def _check_format(self, format: Format, *, is_dynamic: bool) -> None:
+        if not format.element.is_in_onnx or format.tensor_scale or format.signed_scale:
+            raise FxqError(
+                f"The target {self.name!r} reads ONNX, in which fxq does not write {format}. Use scheme='w4', or a "
+                "target that has this format: 'vllm' for FP4, 'llama.cpp' for signed scales and uneven levels."
+            )
+        if is_dynamic and format != Format(8):
+            raise FxqError(f"ONNX quantizes dynamically only to {Format(8)}, not {format}. Use activations=Format(8).")
 
     def _named_scheme(self, name: str) -> Scheme:
         return named_scheme(name, self.target.weights, self.target.activations, self.target.blocked_weights)
