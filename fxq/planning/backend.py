@@ -19,6 +19,7 @@ from fxq.planning.costs import Costs
 from fxq.planning.kernels import NO_KERNEL, Kernel, Match, Operands, PlainKernel
 from fxq.planning.matching import Quantizers, choose_kernels, untouched
 from fxq.planning.schemes import Scheme, name_of, named_scheme, nearest_name, widths
+from fxq.planning.sizes import Sizes
 from fxq.rewrite import channel_constants
 from fxq.rewrite.pattern import Rule
 
@@ -80,6 +81,16 @@ class Backend(ABC):
     def _artifact(self, graph: Graph, path: Path, options: Mapping[str, Any] | None) -> Any:
         """An `Artifact` that can look into the file, or None. `options` are those of `write`, if they are known."""
         return None
+
+    # What the allocator goes by.
+
+    _sizes = Sizes()
+    _weight_widths: Sequence[int] = (8,)  # the bits to which it raises narrow weights, one step after another
+    _merges_siblings = True  # whether linear layers with one input, as query, key and value, must have one format
+
+    def _metadata_bytes(self, model: Any) -> float:
+        """What its file holds of the user's model beside the graph. It may refuse that, before work is spent."""
+        return 0
 
     # The formats that it offers. By default, they are those that its kernels list.
 

@@ -16,8 +16,7 @@ from fxq.planning.costs import computes, float_time, is_added, mode_of, operatio
 from fxq.planning.ownership import input_quantizer_nodes, quantized_layers
 from fxq.planning.ranking import Step, Term, ranked
 from fxq.planning.schemes import Scheme, name_of
-from fxq.planning.sizes import float_bytes, weight_bytes
-from fxq.planning.work import size
+from fxq.planning.sizes import float_bytes, float_weight_bytes, weight_bytes
 
 Noise = Mapping[nn.Module, float]  # for each quantizer, as a share of the outputs' power
 Group = tuple[Operation, ...]  # what one kernel computes
@@ -61,7 +60,7 @@ def upgrades(graph: Graph, noise: Noise, held: Collection[str], share: float, *,
 
 
 def weight_upgrades(graph: Graph, noise: Noise, held: Collection[str]) -> Iterator[Upgrade]:
-    """For each group of layers, to 8 bits and then to float."""
+    """For each group of layers, to each of the back end's widths and then to float."""
     backend = _backend(graph)
     whole = float_time(graph, backend.costs) or 1.0
     for layers in _weight_groups(graph, held):
@@ -70,19 +69,20 @@ def weight_upgrades(graph: Graph, noise: Noise, held: Collection[str]) -> Iterat
         quantizers = list(dict.fromkeys(filter(None, (layer.weight_quantizer for layer in layers))))
         left, before = sum(noise.get(quantizer, 0.0) for quantizer in quantizers), sum(map(weight_bytes, stored))
         narrowest = min((quantizer.format for quantizer in quantizers), key=lambda format: format.bits)
-        wide = backend._widened(Scheme(narrowest), 8).weights
-        if narrowest.bits < min(7, wide.bits):  # 7 bits are a kernel's limit
-            after = sum(weight_bytes(layer, wide) for layer in stored)
-            removed = left * (1 - 4.0 ** (narrowest.bits - wide.bits))
-            yield Upgrade(names, True, wide.bits, removed, 0.0, max(1.0, after - before))
-            before, left = after, left - removed
-        else:  # a kernel for packed weights rounds its input, and in float that goes too
+        if narrowest.bits >= 7:  # a kernel for packed weights rounds its input, and in float that goes too
             rounding = dict.fromkeys(layer.input.quantizer for layer in layers if mode_of(layer.op._choice) == "packed")
             left += sum(noise.get(quantizer, 0.0) for quantizer in rounding if quantizer)
+        for bits in backend._weight_widths:
+            wide = backend._widened(Scheme(narrowest), bits).weights
+            if narrowest.bits < min(7, wide.bits):  # 7 bits are a kernel's limit
+                # A layer of the group that is wider already stays so.
+                after = sum(max(weight_bytes(layer), weight_bytes(layer, wide)) for layer in stored)
+                removed = left * (1 - 4.0 ** (narrowest.bits - wide.bits))
+                yield Upgrade(names, True, wide.bits, removed, 0.0, max(1.0, after - before))
+                narrowest, before, left = wide, after, left - removed
         if backend._has_float:
             time = sum(map(_time_of_leaving_integers, operations))
-            added = 4 * sum(size(layer.weight) for layer in stored) - before
-            yield Upgrade(names, True, FLOAT, left, time / whole, added)
+            yield Upgrade(names, True, FLOAT, left, time / whole, sum(map(float_weight_bytes, stored)) - before)
 
 
 def activation_upgrades(
@@ -102,7 +102,7 @@ def activation_upgrades(
             # Where weights alone cannot be quantized, they become float too.
             layers = (layer for op in operations for layer in layers_of(op) if layer.weight_quantizer)
             floats = (layer for layer in layers if bits == FLOAT and not _keeps_weights(layer))
-            added = sum(4 * size(layer.weight) - weight_bytes(layer) for layer in floats)
+            added = sum(float_weight_bytes(layer) - weight_bytes(layer) for layer in floats)
             yield Upgrade(tuple(op.name for op in operations), False, bits, step.gain, step.cost / whole, max(0, added))
         reached = bits
 
@@ -194,7 +194,8 @@ def _weight_groups(graph: Graph, held: Collection[str]) -> list[Sequence[Layer]]
     groups: dict[object, list[Layer]] = {}
     leaders: dict[object, object] = {}
     for op, layers in quantized_layers(graph).items():
-        keys = [layer.weight for layer in layers] + [layers[0].input] * (layers[0].kind == "linear")
+        is_merged = layers[0].kind == "linear" and _backend(graph)._merges_siblings
+        keys = [layer.weight for layer in layers] + [layers[0].input] * is_merged
         leader = next((leaders[key] for key in keys if key in leaders), op)
         leaders |= {key: leader for key in keys if key not in leaders}
         groups.setdefault(leader, []).extend(layers)
