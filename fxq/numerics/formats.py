@@ -23,7 +23,7 @@ class Format:
         bits: 2 to 16.
         symmetric: signed with a zero point of 0, rather than unsigned with a calibrated one.
         granularity: one scale for the `"tensor"`, for each output `"channel"`, or for each block of so many inputs.
-            An activation may have one for each `"token"`.
+            An activation may have one for each `"token"`, or for each `"sample"` of its batch.
         rounding: "half_even", "half_up", "half_down", "half_toward_zero", "half_away_from_zero", "toward_zero" or
             "away_from_zero".
         power_of_two: scales are powers of two, so that rescaling is a shift.
@@ -39,7 +39,7 @@ class Format:
     bits: int = 8
     _: KW_ONLY
     symmetric: bool = False
-    granularity: Literal["tensor", "channel", "token"] | int = "tensor"
+    granularity: Literal["tensor", "channel", "token", "sample"] | int = "tensor"
     rounding: str = "half_even"
     power_of_two: bool = False
     exponent_bits: int = 0
@@ -51,9 +51,10 @@ class Format:
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not 2 <= self.bits <= 16:
             raise FxqError(f"A format has 2 to 16 bits, not {self.bits!r}.")
-        if self.granularity not in ("tensor", "channel", "token") and (self.block is None or self.block < 2):
+        if self.granularity not in ("tensor", "channel", "token", "sample") and (self.block is None or self.block < 2):
             raise FxqError(
-                f"Unknown granularity {self.granularity!r}. Valid: 'tensor', 'channel', 'token', or a block size."
+                f"Unknown granularity {self.granularity!r}. Valid: 'tensor', 'channel', 'token', 'sample', or a "
+                "block size."
             )
         check_choice("rounding", self.rounding, ROUNDINGS)
         if self.exponent_bits and (self.bits, self.symmetric, self.rounding, self.exponent_bits) not in ELEMENTS:
