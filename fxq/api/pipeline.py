@@ -180,6 +180,7 @@ def _source(model: Model) -> Model:
 def _run(
     pipeline: Pipeline, model: Model, batches: Iterable[Any], recipe: Recipe
 ) -> QuantizedModel | PartlyQuantizedModel:
+    recipe.planner.backend._check_model(unwrapped(model) if isinstance(model, nn.Module) else model)
     bind = binder_for(model, recipe.inputs)
     if recipe.pixels is not None:
         if isinstance(model, Graph) or not isinstance(model, nn.Module):
@@ -230,7 +231,7 @@ def _normalized(graph: Graph, bind: Binder, recipe: Recipe) -> Graph:
     graph._counted_outputs = tuple(recipe.outputs or ())
     graph.extensions |= {EXTENSION: list(map(list, dataclasses.astuple(bind.pixels)))} if bind.pixels else {}
     compute_in_float32(graph)
-    normalize(graph)
+    normalize(graph, skip=recipe.planner.backend._skipped_rules)
     return graph
 
 
