@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ class Parameters:
     more_positional: str | None = None  # the name of `*args`
     more_keywords: bool = False
     unread: tuple[str, ...] = ()  # those that only training reads. Whatever is given, they are None
+    image_by_image: bool = False  # the first is a list of images, each of which has its own item in the result
 
     @property
     def declared(self) -> set[str]:
@@ -63,6 +64,15 @@ class Parameters:
                 break
             args.append(kwargs.pop(name))
         return args, kwargs
+
+    def calls(self, arguments: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """The arguments for each run of the graph, which takes one image of a list at a time."""
+        if not self.image_by_image:
+            return [arguments]
+        name = self.positional[0]
+        if not isinstance(images := arguments[name], list | tuple) and getattr(images, "ndim", 0) != 4:
+            raise FxqError(f"{name!r} must be a list of images. Put a single one in a list too.")
+        return [{**arguments, name: [image]} for image in images]
 
     def as_python(self) -> inspect.Signature:
         kind = inspect.Parameter
@@ -102,6 +112,12 @@ class Signature:
     conditions: tuple[str, ...]
     result: Tree
     output_names: tuple[str, ...]
+
+    def call(self, run: Callable[[list[Tensor]], Iterable[Any]], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What the model returns for these arguments. `run` leads from the graph's inputs to its outputs."""
+        calls = self.parameters.calls(self.parameters.bind(args, kwargs))
+        results = [self.result.build(iter(run(self.flatten(arguments)))) for arguments in calls]
+        return [item for [item] in results] if self.parameters.image_by_image else results[0]
 
     def flatten(self, arguments: Mapping[str, Any]) -> list[Tensor]:
         """The graph's inputs for one call, checked against what was captured."""
