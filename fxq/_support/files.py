@@ -131,7 +131,7 @@ def _in_the_way(destination: Path, name: str) -> FxqError:
 
 
 def _is_graph(name: str) -> bool:
-    return name.endswith(".onnx")
+    return name.endswith((".onnx", ".safetensors"))
 
 
 @contextmanager

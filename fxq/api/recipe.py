@@ -71,8 +71,9 @@ class Recipe:
         return dataclasses.replace(goal, headroom=self.ranges is None and (self.effort != "fast" or goal.is_budget))
 
     def _default_scheme(self, backend: Backend) -> str:
-        """Within a size, float activations are the most accurate."""
-        wanted = ["w8", "w4", "w8a8"] if self.max_size is not None and not self.integer_outputs else ["w8a8"]
+        """Within a size, float activations are the most accurate. So they are where no pass may add an operation."""
+        prefers_floats = (self.max_size is not None and not self.integer_outputs) or not backend._holds_graph
+        wanted = ["w8", "w4", "w8a8"] if prefers_floats else ["w8a8"]
         offered = backend._scheme_names() or wanted
         return next(name for name in (*wanted, *offered) if name in offered)
 

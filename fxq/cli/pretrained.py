@@ -34,6 +34,7 @@ class Pretrained:
             hollow = getattr(architecture, "_from_config", None) and architecture._from_config(config, **settings)
         is_large = hollow and hollow.can_generate() and hollow.num_parameters() > _MOST_WEIGHTS_IN_MEMORY
         self.model = architecture.from_pretrained(name, dtype="auto" if is_large else torch.float32, **settings)
+        self.model.config.dtype = config.dtype or self.model.config.dtype  # as published, for a checkpoint to keep
         if is_large:
             folder = Path(self._library.utils.cached_file(name, "config.json")).parent
             defer_weights(self.model, folder, torch.device(device or "cpu"))

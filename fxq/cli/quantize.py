@@ -41,14 +41,15 @@ _SUFFIXES_IN_A_FOLDER = (".onnx", ".data", ".json", ".txt", ".jinja", ".model", 
 
 
 def run_quantize(arguments: argparse.Namespace) -> None:
-    folder, arguments.output = names_folder(arguments.output) and arguments.output, Path(arguments.output)
+    options, exporting = _options(arguments), _export_options(arguments)
+    backend = backend_for(options["target"])
+    folder = (backend._writes_folder or names_folder(arguments.output)) and arguments.output
+    arguments.output = Path(arguments.output)
     if folder:
         _check_folder(arguments)
     inputs = input_files(arguments.data, arguments.model)
     # Such a folder is made only when there is something to put in it, and until then holds nothing to spare.
     saves_in_new_folder = folder and not arguments.output.exists() and _saves_in_output(arguments)
-    options, exporting = _options(arguments), _export_options(arguments)
-    backend = backend_for(options["target"])
 
     def check_files(parts: Collection[str]) -> None:
         """Every one that the command may write."""

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,8 @@ class Backend(ABC):
 
     # What only the built-in ones know of their files.
 
-    _file_format = _status = ""  # as `fxq targets` prints them. A back end with the first writes no folder
+    _file_format = _status = ""  # as `fxq targets` prints them. A back end with the first takes no folder, unless:
+    _writes_folder = False  # whatever the path looks like
     _suffix = ""  # by which the command line knows a file that it may replace
     # Without a graph, the runtime runs the architecture's own code. So every change must fold into the model's own
     # tensors: no operation is added or removed, no unit copied, no bias added and no weight untied.
@@ -87,6 +88,10 @@ class Backend(ABC):
     _sizes = Sizes()
     _weight_widths: Sequence[int] = (8,)  # the bits to which it raises narrow weights, one step after another
     _merges_siblings = True  # whether linear layers with one input, as query, key and value, must have one format
+
+    def _fused_set(self, layer: Layer) -> Hashable:
+        """Equal for layers that the runtime fuses whatever their formats are, and that must so have one scheme."""
+        return layer
 
     def _metadata_bytes(self, model: Any) -> float:
         """What its file holds of the user's model beside the graph. It may refuse that, before work is spent."""

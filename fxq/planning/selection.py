@@ -1,6 +1,7 @@
 """Which layers are quantized, and to what."""
 
 import math
+from collections import defaultdict
 
 from fxq.capture.ends import Ends
 from fxq.errors import FxqError
@@ -9,7 +10,7 @@ from fxq.ir.layers import Layer, all_layers
 from fxq.ir.views import Operation
 from fxq.planning.backend import Backend, Schemes
 from fxq.planning.fixed_matrices import FIXED_MATRIX, fixed_matrices
-from fxq.planning.schemes import Scheme
+from fxq.planning.schemes import Scheme, widths
 from fxq.planning.size_only import SIZE_ONLY, size_only_operations
 
 # A table of positions or token types touches every token and saves next to nothing.
@@ -48,12 +49,35 @@ def select_schemes(
             reasons[layer.op.name] = "a table of under 1% of the weights"
         else:
             schemes[layer] = fitted
+    _align_fused(layers, backend, overridden, schemes, reasons)
     if not schemes:
         why = "; ".join(dict.fromkeys(reasons[layer.op.name] for layer in layers))
         cause = f"every layer stays float ({why})" if layers else "it runs no convolution, linear or embedding layer"
         way_out = "Change the overrides or the target" if layers else "Check that this is the model you meant"
         raise FxqError(f"There is nothing to quantize in {graph.name}: {cause}. {way_out}.")
     return schemes, reasons
+
+
+def _align_fused(
+    layers: list[Layer], backend: Backend, overridden: Schemes, schemes: dict[Layer, Scheme], reasons: dict[str, str]
+) -> None:
+    """Layers that the runtime fuses follow the widest that is overridden, or else the widest of all."""
+
+    def width(layer: Layer) -> list[float]:
+        return [*widths(schemes[layer]), math.inf] if layer in schemes else [math.inf]
+
+    sets = defaultdict(list)
+    for layer in layers:
+        sets[backend._fused_set(layer)].append(layer)
+    for members in (members for members in sets.values() if len(members) > 1):
+        leader = max([layer for layer in members if layer.op in overridden] or members, key=width)
+        for layer in members:
+            fitted = backend._fit(layer, schemes[leader]) if leader in schemes else None
+            if isinstance(fitted, Scheme):
+                schemes[layer] = fitted
+                reasons.pop(layer.op.name, None)
+            elif schemes.pop(layer, None):
+                reasons[layer.op.name] = fitted or f"the target fuses it with {leader.name}"
 
 
 def _edge_operations(graph: Graph, layers: list[Layer], ends: Ends) -> set[Operation]:
