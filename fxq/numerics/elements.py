@@ -37,6 +37,7 @@ class Element(ABC):
     is_uniform: bool  # whether its levels are evenly spaced
     integer_bits: float  # of the narrowest integer that holds its codes; infinite if they are not integers
     first_opset: int  # in which ONNX quantizes to it
+    scale_span: tuple[float, float]  # where a block's best scale lies, as shares of the one that covers it
     is_in_onnx = True  # whether fxq writes it there
 
     @abstractmethod
@@ -71,6 +72,7 @@ class Integer(Element):
         self.lowest = -(2 ** (bits - 1)) if signed else 0
         self.highest = self.lowest + 2**bits - 1
         self.integer_bits, self.first_opset = bits, 13 if bits <= 8 else 21
+        self.scale_span = max(0.5, 1 - 3.5 / bits**2), 1.08
 
     def __str__(self) -> str:
         return f"{'int' if self.signed else 'uint'}{self.bits}"
@@ -92,6 +94,7 @@ class Integer(Element):
 
 class Float8(Element):
     is_uniform, integer_bits, first_opset = False, math.inf, 19
+    scale_span = 1.0, 1.0
 
     def __init__(self, exponent_bits: int, dtype: torch.dtype, onnx_type: str) -> None:
         self.exponent_bits, self.dtype, self._onnx_type = exponent_bits, dtype, onnx_type
@@ -117,6 +120,7 @@ class Table(Element):
     """Uneven levels, such as those of IQ4_NL. A code is the level itself, and a tie rounds up."""
 
     is_uniform, integer_bits, is_in_onnx = False, math.inf, False
+    scale_span = 0.8, 1.15
     _cells = 2  # in each unit: enough that every level, and every middle between two, starts a cell
 
     def __init__(self, levels: tuple[float, ...]) -> None:
@@ -157,6 +161,7 @@ class Table(Element):
 class Float4(Table):
     """E2M1, whose ties round to an even mantissa."""
 
+    scale_span = 0.85, 1.55  # the peak may do better at 4 than at 6, since nothing lies between them
     _cells, _zero = 4, 7
 
     def __init__(self) -> None:

@@ -154,6 +154,11 @@ def allowed_scale(format: Format, scale: Tensor, tensor_scale: Tensor | None = N
     return size.where(scale >= 0, -size) if format.signed_scale else size
 
 
+def weight_scale(format: Format, scale: Tensor) -> Tensor:
+    """An allowed one, as a file stores it."""
+    return format.scale_type.stored(allowed_scale(format, scale))
+
+
 def covering_scale(format: Format, low: Tensor, high: Tensor) -> Tensor:
     """The least scale at which the levels span `low` to `high`, and zero. It is not yet rounded."""
     low, high = low.clamp(max=0), high.clamp(min=0)

@@ -14,11 +14,13 @@ from fxq._support.deferred import Deferred, loaded, slices_at_once, spilled, zer
 from fxq.numerics.formats import (
     Format,
     allowed_scale,
+    covering_scale,
     fake_quantize,
     quantize,
     round_through,
     scale_and_zero_point,
     tensor_scale_for,
+    weight_scale,
     zero_point_for,
 )
 from fxq.numerics.pairs import kernel_rows, limit_pairs, pair_sums
@@ -122,8 +124,7 @@ class WeightQuantizer(StaticQuantizer):
 
     def set_range(self, low: Tensor, high: Tensor) -> None:
         low, high = low.reshape(self.scale.shape), high.reshape(self.scale.shape)
-        super().set_range(low, high)
-        self.scale = self.format.scale_type.stored(self.scale)
+        self.scale = weight_scale(self.format, covering_scale(self.format, low, high))
         self.zero_point = zero_point_for(self.format, low, self.scale)
         self.code_offsets = zeros_beside(self.code_offsets, torch.int8)
 
@@ -266,8 +267,8 @@ def _scale_shape(format: Format, shape: tuple[int, ...], axis: int) -> tuple[int
     return tuple(groups)
 
 
-def bias_scale(input_scale: Tensor, weight_scale: Tensor, channels: int) -> Tensor:
-    scales = input_scale * weight_scale.flatten()
+def bias_scale(input_scale: Tensor, weight_scales: Tensor, channels: int) -> Tensor:
+    scales = input_scale * weight_scales.flatten()
     return scales if len(scales) == 1 else scales.repeat(channels // len(scales))
 
 

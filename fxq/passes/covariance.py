@@ -19,12 +19,13 @@ class Covariance:
     A wide layer is cut into independent blocks of at most `widest` inputs, which bounds the memory, and the time of
     the work that is cubic in the width. `moments` has a matrix for each group and block. `drift` has the
     products of the inputs with the error that earlier layers cause in the output. Both are whole after `finish`.
+    The width is a multiple of `unit`, so that no cut parts inputs that share a scale.
     """
 
-    def __init__(self, layer: Layer, widest: int, rows_per_batch: int) -> None:
+    def __init__(self, layer: Layer, widest: int, rows_per_batch: int, unit: int = 1) -> None:
         self.inputs = math.prod(layer.weight.shape[1:])
-        self.blocks = math.ceil(self.inputs / widest)
-        self.width = math.ceil(self.inputs / self.blocks)
+        self.width = unit * math.ceil(self.inputs / math.ceil(self.inputs / widest) / unit)
+        self.blocks, self.unit = math.ceil(self.inputs / self.width), unit
         self.moments = layer.weight.value.new_zeros(layer.groups * self.blocks, self.width, self.width)
         self.rows = 0
         self.drift: Tensor | None = None

@@ -3,13 +3,14 @@
 Inputs are rounded one after another, and the error of each is made up for by those still to come, as far as they are
 correlated. This is the form of Chee et al. ("QuIP", NeurIPS 2023), which needs one Cholesky factor and no inverse.
 In sequence, each layer aims at the float output from its quantized input (Li et al., "GPTAQ", ICML 2025).
+Inputs that share a scale go together, and the scale is chosen when their turn comes, for the values they have by then.
 """
 
 import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -24,11 +25,15 @@ from fxq.execution.executor import together
 from fxq.execution.frontier import Frontier
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
-from fxq.numerics.elements import Element
+from fxq.numerics.block_search import fit_blocks
+from fxq.numerics.formats import Format, weight_scale
 from fxq.numerics.quantizers import WeightQuantizer
 from fxq.passes.covariance import Covariance
 from fxq.passes.protocol import Pass, Progress, Samples
-from fxq.passes.symmetric_blocks import fit_symmetric, packed_weights
+from fxq.passes.symmetric_blocks import fit_symmetric, packed_weights, suits_symmetric
+
+# From a run of inputs and their present values, to their scales and the least and greatest steps from the zero point.
+Levels = Callable[[slice, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 _DAMPING = 0.01
 _PANEL = 64
@@ -86,7 +91,10 @@ def _round_all(
 ) -> bool:
     with full_precision(graph.device):
         for layers, covariance in zip(track(users, "Rounding weights"), covariances, strict=True):
-            _round(layers, covariance, symmetric=layers[0].weight_quantizer in symmetric)
+            if _block(layers[0]):
+                _round_blocks(layers[0], covariance, symmetric=layers[0].weight_quantizer in symmetric)
+            else:
+                _round(layers, covariance)
     return bool(users)
 
 
@@ -114,6 +122,12 @@ def _is_narrow(layer: Layer) -> bool:
     return layer.weight_quantizer.format.bits < 8  # type: ignore[union-attr]
 
 
+def _block(layer: Layer) -> int | None:
+    """How many inputs share a scale that is chosen along with their codes."""
+    block = layer.weight_quantizer.format.block  # type: ignore[union-attr]
+    return min(block, _inputs(layer)) if block and _is_narrow(layer) else None
+
+
 def _widest(layer: Layer) -> int:
     return int(math.cbrt(_PRODUCTS_TO_FACTOR if _is_narrow(layer) else _PRODUCTS_TO_FACTOR_AT_8_BITS))
 
@@ -122,7 +136,7 @@ def _empty_covariance(layer: Layer, batches: int) -> Covariance:
     rows = min(_ROWS if _is_narrow(layer) else _ROWS_AT_8_BITS, _PLENTY_FOR_AN_INPUT * _inputs(layer))
     if layer.is_depthwise and not _is_narrow(layer):
         rows = min(rows, _VALUES_GATHERED_AT_8_BITS // (layer.groups * _inputs(layer)))
-    return Covariance(layer, _widest(layer), math.ceil(rows / batches))
+    return Covariance(layer, _widest(layer), math.ceil(rows / batches), _block(layer) or 1)
 
 
 def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]]) -> Iterator[Covariance]:
@@ -146,7 +160,8 @@ def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]]) -> It
 
 def _source(layers: list[Layer]) -> tuple[object, ...]:
     """Weights with the same one can share a covariance."""
-    return _is_narrow(layers[0]), *(layer.input if layer.kind == "linear" else layer.op for layer in layers)
+    inputs = (layer.input if layer.kind == "linear" else layer.op for layer in layers)
+    return _is_narrow(layers[0]), _block(layers[0]), *inputs
 
 
 def _by_block(graph: Graph, users: list[list[Layer]]) -> Iterator[list[list[Layer]]]:
@@ -179,30 +194,23 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
         quantized.refresh(layer.op["weight"].producer)
 
 
-def _round(layers: list[Layer], covariance: Covariance, *, symmetric: bool) -> None:
-    quantizer, weight, groups = layers[0].weight_quantizer, layers[0].weight.value, layers[0].groups
+def _round(layers: list[Layer], covariance: Covariance) -> None:
+    """With scales that are chosen beforehand."""
+    quantizer, weight = layers[0].weight_quantizer, layers[0].weight.value
     assert quantizer is not None
     format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
     power = covariance.moments.diagonal(dim1=1, dim2=2)
     order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
-    feedback, left_over = _feedback(covariance, order)
+    feedback, _ = _feedback(covariance, order)
     if format.bits < 8:
-        _clip(
-            quantizer, weight, covariance.from_blocks((left_over if symmetric else power)[:, None]), symmetric=symmetric
-        )
+        _clip(quantizer, weight, covariance.from_blocks(power[:, None]))
     elif not (quantizer.paired or is_small) and layers[0].op._choice.saturates:
         quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
         fit_weight(layers[0], clip=False)
     make_room_for_biases(layers)
-
-    def columns(tensor: Tensor) -> Tensor:
-        """(blocks, inputs, outputs), in that order."""
-        blocks = covariance.in_blocks(tensor.expand(weight.shape).reshape(groups, -1, covariance.inputs)).mT
-        return blocks[torch.arange(len(order), device=order.device)[:, None], order]
-
+    columns = functools.partial(_columns, layers[0], covariance, order)
     weights, offsets = columns(_compensated(weight, covariance)), columns(quantizer.broadcast_scales()[1])
     lowest, highest = format.lowest - offsets, format.highest - offsets
-    element = dataclasses.replace(format, rounding="half_even").element  # stored codes may be the nearest on any chip
 
     def steps() -> Tensor:
         scales = columns(quantizer.broadcast_scales()[0])
@@ -212,22 +220,58 @@ def _round(layers: list[Layer], covariance: Covariance, *, symmetric: bool) -> N
         gains = torch.linspace(*span, device=weight.device)
         tried, low, high = (tensor.repeat(1, 1, len(gains)) for tensor in (weights, lowest, highest))
         scales = (steps().unsqueeze(2) * gains[:, None]).flatten(2)
-        errors = tried - _sweep(tried, scales, low, high, feedback, element) * scales
+        errors = tried - _sweep(tried, feedback, format, _fixed(scales, low, high)) * scales
         noise = (errors * (_reordered(covariance, order) @ errors)).sum(1).unflatten(1, (len(gains), -1))
         quantizer.scale = quantizer.scale * gains[noise.argmin(1)].view_as(quantizer.scale)
         make_room_for_biases(layers)
-    codes = _sweep(weights, steps(), lowest, highest, feedback, element).add_(offsets)
+    codes = _sweep(weights, feedback, format, _fixed(steps(), lowest, highest)).add_(offsets)
     del weights, offsets, feedback, lowest, highest  # each is as large as the weight
-    codes = torch.empty_like(codes).scatter_(1, order.unsqueeze(2).expand_as(codes), codes)
-    quantizer.set_codes(weight, covariance.from_blocks(codes.mT).reshape(weight.shape))
+    quantizer.set_codes(weight, covariance.from_blocks(_unsorted(codes, order).mT).reshape(weight.shape))
 
 
-def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor, *, symmetric: bool) -> None:
+def _round_blocks(layer: Layer, covariance: Covariance, *, symmetric: bool) -> None:
+    """Blocks go by their input that matters most, and so do the inputs within each."""
+    quantizer, weight, size = layer.weight_quantizer, layer.weight.value, covariance.unit
+    assert quantizer is not None
+    format, power = quantizer.format, covariance.moments.diagonal(dim1=1, dim2=2).unflatten(1, (-1, size))
+    block_order = power.amax(2).argsort(1, descending=True)
+    order = power.argsort(2, descending=True).take_along_dim(block_order[..., None], 1)
+    order = order.add_(size * block_order[..., None]).flatten(1)
+    feedback, left_over = _feedback(covariance, order)
+    weights = _columns(layer, covariance, order, _compensated(weight, covariance))
+    symmetric = symmetric and suits_symmetric(weights.view(-1, size, len(weight)), format, left_over.view(-1, 1, size))
+    scales, zero_points = weights.new_empty(2, *block_order.shape, len(weight))
+
+    def levels(inputs: slice, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scale, zero_point, _ = (fit_symmetric if symmetric else fit_blocks)(values, format, left_over[:, None, inputs])
+        scales[:, inputs.start // size], zero_points[:, inputs.start // size] = scale[:, 0], zero_point[:, 0]
+        return scale, format.lowest - zero_point, format.highest - zero_point
+
+    def for_each_block(chosen: Tensor) -> Tensor:
+        return _unsorted(chosen, block_order).flatten(0, 1)[: quantizer.scale.shape[1]].T.contiguous()
+
+    codes = _sweep(weights, feedback, format, levels, size)
+    del weights, feedback
+    codes.unflatten(1, (-1, size)).add_(zero_points.unsqueeze(2))
+    # A tensor scale follows from all the blocks, so only now are their scales final.
+    quantizer.scale, quantizer.zero_point = weight_scale(format, for_each_block(scales)), for_each_block(zero_points)
+    quantizer.set_codes(weight, covariance.from_blocks(_unsorted(codes, order).mT).reshape(weight.shape))
+
+
+def _columns(layer: Layer, covariance: Covariance, order: Tensor, tensor: Tensor) -> Tensor:
+    """From the weight's shape to (parts of the covariance, inputs in that order, outputs)."""
+    parts = covariance.in_blocks(tensor.expand(layer.weight.shape).reshape(layer.groups, -1, covariance.inputs)).mT
+    return parts[torch.arange(len(order), device=order.device)[:, None], order]
+
+
+def _unsorted(columns: Tensor, order: Tensor) -> Tensor:
+    return torch.empty_like(columns).scatter_(1, order.unsqueeze(2).expand_as(columns), columns)
+
+
+def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor) -> None:
     """`power` is that of each group's inputs."""
     importance = quantizer.grouped(power.expand(-1, len(weight) // len(power), -1).reshape(weight.shape))
-    rows = quantizer.grouped(weight)
-    if not (symmetric and fit_symmetric(quantizer, rows, importance)):
-        quantizer.set_range(*weight_range(rows, quantizer.format, clip=True, importance=importance))
+    quantizer.set_range(*weight_range(quantizer.grouped(weight), quantizer.format, clip=True, importance=importance))
 
 
 def _gains(layer: Layer) -> tuple[float, float, int] | None:
@@ -276,25 +320,29 @@ def _reordered(covariance: Covariance, order: Tensor) -> Tensor:
 def _feedback(covariance: Covariance, order: Tensor) -> tuple[Tensor, Tensor]:
     """Element (j, i), for i before j, is the share of the error of input i that input j takes on.
 
-    With it comes the power of each input that later ones cannot make up for, in the inputs' own order.
+    With it comes the power of each input that later ones cannot make up for.
     """
     factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _SHRINKAGE, covariance.rows)
     pivots = factor.diagonal(dim1=1, dim2=2)
-    left_over = torch.empty_like(pivots).scatter_(1, order.flip(1), pivots.square().where(~failed[:, 0], 1))
+    left_over = pivots.square().where(~failed[:, 0], 1).flip(1)
     return (factor / pivots.unsqueeze(1)).flip(1, 2).mT.where(~failed, 0).contiguous(), left_over
 
 
-def _sweep(
-    weights: Tensor, steps: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor, element: Element
-) -> Tensor:
+def _fixed(scales: Tensor, lowest: Tensor, highest: Tensor) -> Levels:
+    return lambda inputs, _: (scales[:, inputs], lowest[:, inputs], highest[:, inputs])
+
+
+def _sweep(weights: Tensor, feedback: Tensor, format: Format, levels: Levels, width: int = _PANEL) -> Tensor:
+    """The steps from the zero point. `levels` is asked for each panel of `width` inputs."""
+    element = dataclasses.replace(format, rounding="half_even").element  # stored codes may be the nearest on any chip
     codes, errors = torch.empty_like(weights), torch.empty_like(weights)
-    rows = [tensor.split(1, dim=1) for tensor in (weights, steps, lowest, highest, codes, errors)]
-    for start in range(0, weights.shape[1], _PANEL):
-        panel = slice(start, start + _PANEL)
+    for start in range(0, weights.shape[1], width):
+        panel = slice(start, start + width)
         # What earlier panels pass on is one matrix product; only within a panel is the work sequential.
         targets = torch.baddbmm(weights[:, panel], feedback[:, panel, :start], errors[:, :start])
-        for index, target in enumerate(targets.split(1, dim=1), start):
-            weight, step, low, high, code, error = (row[index] for row in rows)
+        tensors = targets, weights[:, panel], codes[:, panel], errors[:, panel], *levels(panel, targets)
+        rows = zip(*(tensor.expand_as(targets).split(1, dim=1) for tensor in tensors), strict=True)
+        for index, (target, weight, code, error, step, low, high) in enumerate(rows, start):
             wanted = torch.baddbmm(target, feedback[:, index : index + 1, start:index], errors[:, start:index])
             torch.clamp(element.round(wanted.div_(step), may_overwrite=True), low, high, out=code)
             torch.addcmul(weight, code, step, value=-1, out=error)

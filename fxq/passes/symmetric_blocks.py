@@ -4,16 +4,20 @@ A block whose zero point is 7 is the mirror image of one whose zero point is 8. 
 of the scale can tell them apart. The file is then smaller, and the product for a single token faster.
 """
 
-import torch
+import dataclasses
+import math
+
 from torch import Tensor
 
-from fxq.calibration.ranges import shrunk_range
 from fxq.execution.figures import predicts_tokens
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
+from fxq.numerics.block_search import Fit, fit_blocks
+from fxq.numerics.formats import Format
 from fxq.numerics.quantizers import DynamicQuantizer, WeightQuantizer
 
 _BITS, _MIDDLE = 4, 8
+_JUDGED_OUTPUTS = 32
 
 
 def packed_weights(graph: Graph) -> set[WeightQuantizer]:
@@ -29,15 +33,14 @@ def _is_packed(layer: Layer) -> bool:
     return weight.format.bits == _BITS and bool(weight.format.block) and not weight.format.symmetric
 
 
-def fit_symmetric(quantizer: WeightQuantizer, blocks: Tensor, importance: Tensor) -> bool:
-    """Fit the grid, and return true, unless free zero points win more than their bits would win in the codes."""
-    format, low, high = quantizer.format, blocks.amin(1, keepdim=True), blocks.amax(1, keepdim=True)
-    zero_point = _MIDDLE - (high > -low).float()  # the longer side gets the eighth step
-    step = torch.maximum(-low / zero_point, high / (format.highest - zero_point))
-    *ends, error = shrunk_range(blocks, format, -zero_point * step, (format.highest - zero_point) * step, importance)
-    *_, free_error = shrunk_range(blocks, format, low, high, importance)
-    if error.sum() > free_error.sum() * 4 ** (_BITS / blocks.shape[1]):  # each bit for a weight quarters the error
-        return False
-    quantizer.set_range(*ends)
-    quantizer.zero_point = zero_point.view_as(quantizer.zero_point)  # also for a block of zeros
-    return True
+def suits_symmetric(blocks: Tensor, format: Format, importance: Tensor) -> bool:
+    """Unless free zero points win more than their bits would win in the codes. The arguments are `fit_blocks`'s."""
+    some = blocks[..., :: math.ceil(blocks.shape[2] / _JUDGED_OUTPUTS)]
+    error, free_error = (fit(some, format, importance).error.sum() for fit in (fit_symmetric, fit_blocks))
+    return bool(error <= free_error * 4 ** (_BITS / blocks.shape[1]))  # each bit for a weight quarters the error
+
+
+def fit_symmetric(blocks: Tensor, format: Format, importance: Tensor) -> Fit:
+    """As `fit_blocks`, with the two middle zero points alone."""
+    scale, _, error = fit_blocks(blocks, dataclasses.replace(format, symmetric=True, signed_scale=True), importance)
+    return Fit(scale.abs(), _MIDDLE - (scale < 0).to(scale.dtype), error)
