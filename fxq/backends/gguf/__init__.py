@@ -1,5 +1,5 @@
-"""GGUF files, for llama.cpp."""
+"""GGUF files, which llama.cpp runs. They hold a language model's own tensors, its settings and its tokenizer."""
 
-from fxq.planning.backend import Backend
+from fxq.backends.gguf.backend import LlamaCpp
 
-BACKENDS: list[Backend] = []
+BACKENDS = [LlamaCpp()]
