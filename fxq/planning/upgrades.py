@@ -89,8 +89,8 @@ def activation_upgrades(
     graph: Graph, noise: Noise, held: Collection[str], share: float, *, for_speed: bool
 ) -> Iterator[Upgrade]:
     backend = _backend(graph)
-    # Rounding in blocks belongs to a kernel for packed weights.
-    nodes = [node for node in input_quantizer_nodes(graph) if not node._operator.format.block]
+    # Rounding by block, token or sample belongs to a kernel for packed weights.
+    nodes = [node for node in input_quantizer_nodes(graph) if node._operator.format.granularity == "tensor"]
     whole, reached = float_time(graph, backend.costs, share) or 1.0, 0
     for bits in _activation_widths(backend):
         narrow = {node: node._operator.format.bits for node in nodes if node._operator.format.bits < bits}
@@ -181,8 +181,10 @@ def _ends(node: Operation) -> list[Operation | None]:
 
 def _keeps_weights(layer: Layer) -> bool:
     """Whether its weights can stay quantized when its input is float."""
-    weights = layer.weight_quantizer
-    return bool(weights and not layer.is_helper and offers(_backend(layer.op.graph), name_of(Scheme(weights.format))))  # type: ignore[arg-type]
+    weights, backend = layer.weight_quantizer, _backend(layer.op.graph)  # type: ignore[arg-type]
+    if not weights or layer.is_helper or not offers(backend, name_of(alone := Scheme(weights.format))):
+        return False
+    return isinstance(fitted := backend._fit(layer, alone), Scheme) and not fitted.activations
 
 
 def _is_quantized_layer(op: Operation) -> bool:
@@ -195,7 +197,8 @@ def _weight_groups(graph: Graph, held: Collection[str]) -> list[Sequence[Layer]]
     leaders: dict[object, object] = {}
     for op, layers in quantized_layers(graph).items():
         is_merged = layers[0].kind == "linear" and _backend(graph)._merges_siblings
-        keys = [layer.weight for layer in layers] + [layers[0].input] * is_merged
+        keys: list[object] = [layer.weight for layer in layers] + [layers[0].input] * is_merged
+        keys.append(_backend(graph)._fused_set(layers[0]))
         leader = next((leaders[key] for key in keys if key in leaders), op)
         leaders |= {key: leader for key in keys if key not in leaders}
         groups.setdefault(leader, []).extend(layers)
