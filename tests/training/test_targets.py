@@ -15,8 +15,9 @@ from tests.support import Lambda, mlp, noise, small_bert, sqnr
 from tests.training.models import Cnn, Tied, Vit, odd, prepared, trained
 
 MODELS = {"cnn": functools.partial(Cnn, folds=False), "vit": Vit, "tied": Tied}
+TARGETS = [name for name, backend in BACKENDS.items() if backend._holds_graph]  # the others take only language models
 # ncnn has an integer kernel for no layer that reads tokens.
-CASES = [(target, model) for target in BACKENDS for model in MODELS if (target, model) != ("ncnn", "tied")]
+CASES = [(target, model) for target in TARGETS for model in MODELS if (target, model) != ("ncnn", "tied")]
 
 
 @pytest.mark.parametrize(("target", "model"), CASES)
