@@ -18,6 +18,7 @@ from torch import Tensor, nn
 import fxq
 from benchmarks.measuring import seconds
 from fxq.api.targets import BACKENDS
+from fxq.execution.artifacts import Session
 from fxq.planning.costs import Work, planned_work
 
 _EXAMPLE, _BATCHES, _ROUNDS = 2, (1, 8), 3
@@ -58,7 +59,7 @@ def concatenating(c: int) -> nn.Module:
     return Block(lambda x, a, b: b(torch.cat([x, a(x)], 1)), stage(c, 32, 3), stage(c + 32, c, 1))
 
 
-def batch_forward(c: int) -> list[nn.Module]:
+def feed_forward(c: int) -> list[nn.Module]:
     return [nn.LayerNorm(c), nn.Linear(c, 4 * c), nn.GELU(), nn.Linear(4 * c, c)]
 
 
@@ -71,7 +72,7 @@ def attention(c: int) -> nn.Module:
 
 
 def channels_last(c: int) -> nn.Module:
-    inner = nn.Sequential(*batch_forward(c))
+    inner = nn.Sequential(*feed_forward(c))
     return Block(lambda x, a, b: x + b(a(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2), conv(c, c, 7, c), inner)
 
 
@@ -102,7 +103,7 @@ OF_VALUES: list[Callable[[int], nn.Module]] = [
     lambda c: nn.Sequential(conv(c, 6 * c), nn.ReLU6(), conv(6 * c, 6 * c, 3, 6 * c, 2), conv(6 * c, c)),
 ]
 OF_SEQUENCES: list[Callable[[int], nn.Module]] = [
-    lambda c: residual(*batch_forward(c)),
+    lambda c: residual(*feed_forward(c)),
     lambda c: nn.Sequential(nn.Linear(c, c), nn.ReLU()),
     attention,
 ]
@@ -145,11 +146,17 @@ def exported(target: str, folder: Path) -> Iterator[Sample]:
             yield from ((planned_work(graph, n / _EXAMPLE), path, torch.randn(n, *shape)) for n in _BATCHES)
 
 
+def opened(target: str, path: Path) -> Session:
+    """In float32, also where the runtime would take bfloat16 on this CPU, since most CPUs lack that."""
+    session = BACKENDS[target].open(path)
+    return session.precise(path) if session.precise else session
+
+
 def timed(target: str, samples: list[Sample]) -> list[float]:
     """Nanoseconds. Rounds lie far apart, so that a busy moment spoils only one."""
 
     def once(path: Path, batch: Tensor) -> float:
-        run = BACKENDS[target].open(path)
+        run = opened(target, path)
         return 1e9 * statistics.median([seconds(lambda: run([batch])) for _ in range(5)][1:])
 
     rounds = [[once(path, batch) for _, path, batch in samples] for _ in range(_ROUNDS)]

@@ -9,12 +9,14 @@ from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.onnx.backend import OnnxBackend
+from fxq.planning.costs import Costs
 
 _FAR_START = -(2**31)
 
 
 class OpenVino(OnnxBackend):
     _status = "run on OpenVINO"
+    costs = Costs.measured(__package__)
 
     def widest_weights(self, layer: Layer) -> int:
         """It has no kernel for unsigned weights, and pads odd channels, which shifts the pairs."""
