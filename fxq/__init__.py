@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fxq.errors import AccuracyWarning, FxqError
+from fxq.errors import AccuracyWarning, FxqError, SpeedWarning
 
 if TYPE_CHECKING:
     from fxq import stages
@@ -44,6 +44,7 @@ __all__ = [
     "Report",
     "Rule",
     "Scheme",
+    "SpeedWarning",
     "Target",
     "TrainableModel",
     "Variable",

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Any, Self
 
 from fxq.ir.graph import Graph
 from fxq.ir.layers import layers_of, unquantized
@@ -43,10 +43,10 @@ class Costs:
 
     rates: Mapping[str, float] | None = None
 
-    @staticmethod
-    def measured(package: Any) -> "Costs":
+    @classmethod
+    def measured(cls, package: Any) -> Self:
         """Those that `scripts/benchmark costs` has fitted, and written into a back end's directory."""
-        return Costs(json.loads(files(package).joinpath("costs.json").read_text(encoding="utf-8"))["nanoseconds"])
+        return cls(json.loads(files(package).joinpath("costs.json").read_text(encoding="utf-8"))["nanoseconds"])
 
     def operation(self, op: Operation, kernel: Kernel | None, mode: str, share: float = 1.0) -> float:
         """For that `share` of the example batch."""
@@ -54,7 +54,11 @@ class Costs:
             return work_in_float(op) * (kernel.cost if kernel else 1.0) * share
         if kernel and kernel.cost != USUAL_COST:  # as its user states it
             return kernel.cost * self.operation(op, None, "float", share)
-        return self._time(operation_work(op, mode, share))
+        return self._time(self.work(op, mode, share))
+
+    def work(self, op: Operation, mode: str, share: float) -> Work:
+        """A runtime's subclass may tell other kinds apart."""
+        return operation_work(op, mode, share)
 
     def conversion(self, variable: Variable, share: float = 1.0) -> float:
         """Between float and integers."""
@@ -102,7 +106,9 @@ def float_time(graph: Graph, costs: Costs, share: float = 1.0) -> float:
 
 def planned_work(graph: Graph, share: float) -> Work:
     """What the rates are fitted to."""
-    parts = [operation_work(op, mode_of(op._choice), share) for op in graph.operations.values() if computes(op)]
+    assert graph.plan is not None
+    costs = graph.plan.backend.costs
+    parts = [costs.work(op, mode_of(op._choice), share) for op in graph.operations.values() if computes(op)]
     return sum([*parts, *(conversion_work(value, share) for value in conversions(graph))], Work())
 
 
@@ -134,7 +140,7 @@ def conversion_work(variable: Variable, share: float) -> Work:
 def conversions(graph: Graph) -> Iterator[Variable]:
     """Each tensor that is quantized apart from a kernel, and each that is dequantized for a float operation."""
     for node in graph.operations.values():
-        if node.quantizer and not node.inputs[0].is_constant and not node._operator.format.block:
+        if node.quantizer and not node.inputs[0].is_constant and node._operator.format.granularity == "tensor":
             if not ((writer := node.inputs[0].producer) and writer._choice.requantizes):
                 yield node.output
             if any(reader is None or not reader._choice.kernel for reader in readers_on_grid(node.output)):
@@ -155,8 +161,8 @@ def mode_of(choice: Choice) -> str:
     """A "packed" kernel takes integer weights and float inputs."""
     if choice.kernel is None:
         return "float"
-    rounds_blocks = any(used and used.kind == "dynamic" and used.format.block for used in choice.inputs)
-    return "packed" if rounds_blocks else "integer"
+    rounded = (used.format for used in choice.inputs if used and used.kind == "dynamic")
+    return "packed" if any(format.granularity != "tensor" for format in rounded) else "integer"
 
 
 def computes(op: Operation) -> bool:

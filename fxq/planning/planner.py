@@ -24,7 +24,7 @@ from fxq.planning.regions import stranded_helpers
 from fxq.planning.schemes import Scheme
 from fxq.planning.selection import select_schemes
 from fxq.planning.size_only import SIZE_ONLY, size_only_operations
-from fxq.rewrite.engine import apply_rule
+from fxq.rewrite.engine import apply_rule, first_match
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ class Planner:
         overridden = dict(overridden)
         for rule in self.backend.rewrites(graph, schemes):
             for op in [op for op in graph.operations.values() if op not in spared]:
-                found = () if op._is_removed else rule.pattern._matches(op, {})
-                if (captures := next((c for c in found if not (rule.check and rule.check(**c))), None)) is not None:
+                if (captures := first_match(rule, op)) is not None:
                     before = set(graph.operations.values()) if op in overridden else None
                     apply_rule(rule, op, captures)
                     if before:

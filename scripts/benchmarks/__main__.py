@@ -3,7 +3,19 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import comparison, costs, devices, distillation, generation, models, plot, pytorch, scaling, training
+from benchmarks import (
+    comparison,
+    cost_check,
+    costs,
+    devices,
+    distillation,
+    generation,
+    models,
+    plot,
+    pytorch,
+    scaling,
+    training,
+)
 from benchmarks.workloads import WORKLOADS
 
 
@@ -38,8 +50,9 @@ def parser() -> argparse.ArgumentParser:
     add("--samples", type=int, default=16)
     command(devices.in_ncnn, needs_data=True)("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
     add = command(costs.costs, needs_data=False)
-    add("target", choices=["onnxruntime"])
+    add("target", choices=["onnxruntime", "openvino"])
     add("cpu", help="its name, for the record")
+    command(cost_check.cost_check, needs_data=False)("target", choices=["onnxruntime", "openvino"])
     command(pytorch.tokens_in_pytorch, needs_data=False)
     command(generation.language_model, needs_data=True)("--effort", default="balanced")
     for task in (generation.translation, generation.transcription):

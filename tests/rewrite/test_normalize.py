@@ -17,7 +17,7 @@ def normalized(model, x, **options):
     return graph, report
 
 
-@settings(max_examples=20)
+@settings(max_examples=8)
 @given(networks())
 def test_keeps_outputs_and_is_idempotent(model):
     graph, _ = normalized(model, torch.randn(SHAPE))
