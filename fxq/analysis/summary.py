@@ -92,7 +92,8 @@ def _describe(layer: Layer, choice: Choice) -> str:
     text, source = f"{layer.kind}, weights {layer.weight_quantizer.format}", layer.input.quantizer
     if not isinstance(source, ActivationQuantizer | DynamicQuantizer):
         return text if layer.kind == "embedding" else f"{text}, computed in float"
-    if source.format.block:
+    if source.format.has_integer_blocks:
         return f"{text}, {'on packed-weight kernels' if choice.kernel else 'computed in float'}"
     text += f", input {'dynamic ' * isinstance(source, DynamicQuantizer)}{source.format}"
-    return f"{text}, on integer kernels" if choice.kernel else f"{text}, computed in float ({choice.reason})"
+    kernels = "integer" if source.format.element.is_uniform else f"FP{source.format.bits}"
+    return f"{text}, on {kernels} kernels" if choice.kernel else f"{text}, computed in float ({choice.reason})"

@@ -100,10 +100,15 @@ class Format:
         return self.granularity if isinstance(self.granularity, int) else None
 
     @property
+    def has_integer_blocks(self) -> bool:
+        """On an activation, these only simulate what a kernel for packed weights does to its float input."""
+        return self.block is not None and self.element.is_uniform
+
+    @property
     def scale_type(self) -> FloatScale:
         if self.scale:
             return SCALE_TYPES[self.scale]
-        dtype = torch.float16 if self.block and self.element.is_uniform else torch.float32
+        dtype = torch.float16 if self.has_integer_blocks else torch.float32
         return PowerOfTwoScale(dtype) if self.power_of_two else FloatScale(dtype)
 
     @property
@@ -140,7 +145,7 @@ def tensor_scale_for(format: Format, scales: Tensor) -> Tensor:
 
     With a power of two, the scales stay exact under a larger one, which fused layers can therefore share.
     """
-    return (scales.detach().abs().amax() / torch.finfo(format.scale_type.dtype).max).log2().ceil().exp2()
+    return (scales.detach().abs().amax() / format.scale_type.largest).log2().ceil().exp2()
 
 
 def allowed_scale(format: Format, scale: Tensor, tensor_scale: Tensor | None = None) -> Tensor:

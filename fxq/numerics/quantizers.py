@@ -51,6 +51,16 @@ class StaticQuantizer(Quantizer):
     def set_range(self, low: Tensor, high: Tensor) -> None:
         self.scale, self.zero_point = scale_and_zero_point(self.format, low, high)
 
+    def broadcast_scales(self) -> tuple[Tensor, Tensor]:
+        """Scales and zero points that broadcast against the values."""
+        return self.scale, self.zero_point
+
+    def limits(self, margin: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value that it can give, and so many units of its codes beyond."""
+        scale, zero_point = self.broadcast_scales()
+        one, other = ((end - zero_point) * scale for end in (self.format.lowest - margin, self.format.highest + margin))
+        return one.minimum(other), one.maximum(other)
+
     def extra_repr(self) -> str:
         return str(self.format)
 
@@ -74,6 +84,11 @@ class ActivationQuantizer(StaticQuantizer):
             super().set_range(low, high)
             if self.format.tensor_scale:
                 self.scale = tensor_scale_for(self.format, _HEADROOM * self.scale)
+
+    def limits(self, margin: float = 0.0) -> tuple[Tensor, Tensor]:
+        low, high = super().limits(margin)
+        largest = self.format.scale_type.largest if self.format.tensor_scale else 1
+        return low * largest, high * largest
 
     def forward(self, values: Tensor) -> Tensor:
         return fake_quantize_activation(values, self.scale, self.zero_point, self.format)
@@ -134,7 +149,6 @@ class WeightQuantizer(StaticQuantizer):
             self.code_offsets = zeros_beside(weight, torch.int8)
 
     def broadcast_scales(self) -> tuple[Tensor, Tensor]:
-        """Scales and zero points that broadcast against the weight."""
         weight = self.code_offsets  # which has its shape
         return spread(self.scale, self.format, weight), spread(self.zero_point, self.format, weight)
 

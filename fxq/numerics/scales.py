@@ -13,6 +13,10 @@ class FloatScale:
     dtype: torch.dtype
     is_continuous = True  # whether a scale may be tuned in fine steps
 
+    @property
+    def largest(self) -> float:
+        return torch.finfo(self.dtype).max
+
     def round(self, scales: Tensor) -> Tensor:
         """Positive `scales` to those that there are, with the gradient of the identity."""
         return scales if self.is_continuous else self._rounded(scales.detach()) + (scales - scales.detach())
@@ -21,8 +25,8 @@ class FloatScale:
         """Rounded to `dtype`, unless they are too small or too large for that."""
         if self.dtype == torch.float32:
             return scales
-        limits, largest = torch.finfo(self.dtype), scales.abs().amax()
-        fits = (largest >= limits.tiny) & (largest <= limits.max)
+        peak = scales.abs().amax()
+        fits = (peak >= torch.finfo(self.dtype).tiny) & (peak <= self.largest)
         return _nearest(scales.abs(), self.dtype).copysign_(scales).where(fits, scales)
 
     def _rounded(self, scales: Tensor) -> Tensor:

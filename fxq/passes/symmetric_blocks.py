@@ -28,7 +28,8 @@ def packed_weights(graph: Graph) -> set[WeightQuantizer]:
 
 def _is_packed(layer: Layer) -> bool:
     source, weight = layer.input.quantizer, layer.weight_quantizer
-    if not (weight and isinstance(source, DynamicQuantizer) and source.format.block and layer.op._choice.kernel):
+    rounds_input = isinstance(source, DynamicQuantizer) and source.format.has_integer_blocks
+    if not (weight and rounds_input and layer.op._choice.kernel):
         return False
     return weight.format.bits == _BITS and bool(weight.format.block) and not weight.format.symmetric
 
