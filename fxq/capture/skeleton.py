@@ -1,6 +1,5 @@
 """All of a transformers model that its graph does not hold, from which it can be built again."""
 
-import copy
 import dataclasses
 import itertools
 import json
@@ -113,7 +112,7 @@ class Skeleton:
     def hollow_model(self, **settings: Any) -> Any:
         """On the meta device."""
         transformers, cls = require("transformers", "transformers"), self.cls or self._class()
-        config = cls.config_class.from_dict(_without_code(copy.deepcopy(self.config)))  # type: ignore[attr-defined]
+        config = cls.config_class.from_dict(_without_code(_with_floats(self.config)))  # type: ignore[attr-defined]
         attention = self.attention if self.attention in _ATTENTIONS else None
         with torch.device("meta"):
             model = cls._from_config(config, dtype=torch.float32, **{"attn_implementation": attention} | settings)  # type: ignore[attr-defined]
@@ -150,6 +149,13 @@ def held_by(graph: Graph, path: str) -> Tensor | None:
 def _is_same(held: Tensor, original: Tensor) -> bool:
     """What a rule has changed is deferred no more."""
     return held.shape == original.shape and (isinstance(held, Deferred) or held.equal(original.to(held)))
+
+
+def _with_floats(config: dict[str, Any]) -> Any:
+    """A copy. JSON has no infinity, so transformers writes one as {"__float__": "Infinity"}."""
+    return json.loads(
+        json.dumps(config), object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item
+    )
 
 
 def _without_code(config: Any) -> Any:
