@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from fxq._support.extras import require
-from fxq.api.targets import Target
+from fxq.api.targets import Target, TargetLike
 from fxq.capture.tracing import Model
 from fxq.cli.pretrained import Pretrained
 from fxq.cli.reading import Reading
@@ -33,7 +33,6 @@ class Source:
     from_images: Callable[[list[Any]], Any] | None = None
     from_texts: Callable[[Path, Sequence[str], int, int], Reading] | None = None
     from_sounds: Callable[[list[Path]], Any] | None = None
-    tokenizer: Callable[[], Any] = lambda: None
 
 
 def load_model(spec: str, device: str | None = None) -> Source:
@@ -69,7 +68,10 @@ def load_callable(spec: str) -> Callable[..., Any]:
     return _load(spec, "callable", callable)
 
 
-def load_target(spec: str) -> Target | Backend:
+def load_target(spec: str) -> TargetLike:
+    """A name, or a user's own as FILE.py:NAME or package.module:NAME."""
+    if ":" not in spec and not spec.endswith(".py"):
+        return spec
     return _load(spec, "Target or Backend", lambda value: isinstance(value, Target | Backend))
 
 
@@ -125,7 +127,7 @@ def _from_transformers(name: str, device: str | None) -> Source:
     pretrained = Pretrained(name, device)
     match pretrained.model.main_input_name:
         case "input_ids":
-            return Source(pretrained.model, from_texts=pretrained.from_texts, tokenizer=pretrained.tokenizer)
+            return Source(pretrained.model, from_texts=pretrained.from_texts)
         case "pixel_values":
             return Source(pretrained.model, from_images=pretrained.from_images)
         case "input_features" | "input_values":

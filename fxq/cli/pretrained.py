@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +39,6 @@ class Pretrained:
             defer_weights(self.model, folder, torch.device(device or "cpu"))
         self._processor = functools.cache(self._load_processor)
 
-    def tokenizer(self) -> Any:
-        """None if it has none that loads."""
-        with suppress(FxqError):
-            return None if _is_made_up(tokenizer := self._processor("AutoTokenizer")) else tokenizer
-        return None
-
     def from_images(self, images: list[Any]) -> Any:
         return self._with_answers(self._processor("AutoImageProcessor")(images, return_tensors="pt"))
 
@@ -58,7 +51,8 @@ class Pretrained:
 
     def from_texts(self, path: Path, columns: Sequence[str], samples: int, batch_size: int) -> Reading:
         tokenizer, generates = self._processor("AutoTokenizer"), self.model.can_generate()
-        if _is_made_up(tokenizer):
+        # Where the files are missing, transformers makes up a tokenizer to which every word is unknown.
+        if tokenizer.get_vocab().keys() <= {*tokenizer.all_special_tokens, "▁"}:
             raise FxqError(f"hf:{self._name} has no tokenizer. Save one in it, or give its inputs as an .npz file.")
         texts = read_texts(path, columns, for_chat=generates and bool(tokenizer.chat_template))
         tokenizing = Tokenizing(self.model, tokenizer, texts)
@@ -87,8 +81,3 @@ class Pretrained:
             raise FxqError(
                 f"hf:{self._name} has no {kind}: {first_line(error)}. Give its inputs as an .npz file."
             ) from error
-
-
-def _is_made_up(tokenizer: Any) -> bool:
-    """Where the files are missing, transformers makes one to which every word is unknown."""
-    return tokenizer.get_vocab().keys() <= {*tokenizer.all_special_tokens, "▁"}

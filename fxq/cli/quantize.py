@@ -61,7 +61,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
 
     check_files(arguments.submodule)
     source = load_model(arguments.model, arguments.device)
-    backend._check_model(source.model, source.tokenizer())
+    backend._check_model(source.model)
     if folder and backend._holds_graph:
         _check_fits_folder(source.model, arguments.output)
     data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))
@@ -141,8 +141,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     options["overrides"] = {_override_key(key): scheme for key, scheme in arguments.override}
     options["dynamic_shapes"] = dict(arguments.dynamic_shapes) or None
     options |= {name: (spec := getattr(arguments, name)) and load_callable(spec) for name in ("inputs", "metric")}
-    if "." in arguments.target:  # a user's own, as FILE.py:NAME or package.module:NAME
-        options["target"] = load_target(arguments.target)
+    options["target"] = load_target(arguments.target)
     options["passes"] = [load_pass(spec) if ":" in spec else spec for spec in arguments.passes]
     return options | {
         "submodules": list(map(_override_key, arguments.submodule)) or None,
