@@ -40,12 +40,13 @@ class Architecture:
 
 _SILU = {"hidden_act": ("silu", "swish")}
 _NO_BIAS = {"attention_bias": (False,)}
-_GEMMA = {
+_GEMMA_FIXED = {
     "hidden_activation": ("gelu_pytorch_tanh", "gelu_new"),
     "attn_logit_softcapping": (None,),
     "use_bidirectional_attention": (False, None),
 }
 _LLAMA = Architecture("llama", _SILU, ("default", "linear", "yarn", "llama3", "longrope"), turns_neighbours=True)
+_GEMMA = Architecture("gemma3", _GEMMA_FIXED | _NO_BIAS, ("default", "linear"), is_gemma=True)
 
 # By the `model_type` of transformers.
 ARCHITECTURES = {
@@ -53,7 +54,8 @@ ARCHITECTURES = {
     "mistral": _LLAMA,
     "qwen2": Architecture("qwen2", _SILU, ("default", "linear", "yarn"), has_free_head_width=False),
     "qwen3": Architecture("qwen3", _SILU | _NO_BIAS, ("default", "linear", "yarn")),
-    "gemma3_text": Architecture("gemma3", _GEMMA | _NO_BIAS, ("default", "linear"), is_gemma=True),
+    "gemma3": _GEMMA,
+    "gemma3_text": _GEMMA,
     "phi3": Architecture("phi3", _SILU, ("default", "longrope"), has_free_head_width=False, has_partial_rope=True),
 }
 
@@ -70,14 +72,14 @@ class Decoder:
     """
 
     def __init__(self, model: Any) -> None:
-        self._config, self._title = model.config.get_text_config(), type(model).__name__
-        config = self._config
-        if config.model_type not in ARCHITECTURES:
+        self._title, kind = type(model).__name__, model.config.model_type
+        if kind not in ARCHITECTURES:
             raise FxqError(
-                f"The target 'llama.cpp' does not take {self._title}, whose architecture is {config.model_type!r}. It "
+                f"The target 'llama.cpp' does not take {self._title}, whose architecture is {kind!r}. It "
                 f"takes {', '.join(ARCHITECTURES)}. Choose another target, such as 'vllm'."
             )
-        self.architecture = ARCHITECTURES[config.model_type]
+        self.architecture = ARCHITECTURES[kind]
+        self._config = config = model.config.get_text_config()
         self._head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self._check_fixed()
         self.rope_factors: dict[str, Tensor] = {}

@@ -17,6 +17,8 @@ from fxq.backends.gguf.blocks import TYPE_NAMES, pack
 from fxq.checkpoints.tensors import Checkpoint, ModelTensor
 from fxq.errors import FxqError
 
+_FOR_IMAGES = ("model.vision_tower.", "model.multi_modal_projector.")  # of the larger Gemmas. A file is for text
+
 
 def write_gguf(path: Path, checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None:
     gguf, decoder = require("gguf", "gguf"), Decoder(checkpoint.model)
@@ -30,14 +32,18 @@ def write_gguf(path: Path, checkpoint: Checkpoint, metadata: Mapping[str, Any]) 
             values_by_type[types[name]] += tensor.shape.numel() * (name.startswith("blk.") and len(shape) == 2)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{values_by_type.most_common(1)[0][0]}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in metadata.items():
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
+        write_metadata(writer, metadata)
         writer.write_ti_data_to_file()
         for name, tensor in tensors.items():
             writer.write_tensor_data(_stored(name, tensor, decoder).numpy())
+
+
+def write_metadata(writer: Any, metadata: Mapping[str, Any]) -> None:
+    types = require("gguf", "gguf").GGUFValueType
+    for key, value in metadata.items():
+        writer.add_key_value(key, value, types.UINT32 if type(value) is int else types.get_type(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
 
 
 def _renamed(checkpoint: Checkpoint, decoder: Decoder) -> dict[str, ModelTensor]:
@@ -46,7 +52,9 @@ def _renamed(checkpoint: Checkpoint, decoder: Decoder) -> dict[str, ModelTensor]
     names = gguf.get_tensor_name_map(architecture, checkpoint.model.config.get_text_config().num_hidden_layers)
     tensors = {}
     for path, tensor in checkpoint.tensors.items():
-        if (name := names.get_name(path, try_suffixes=(".weight", ".bias"))) is None:
+        if path.startswith(_FOR_IMAGES):
+            continue
+        if (name := names.get_name(path.replace(".language_model", ""), try_suffixes=(".weight", ".bias"))) is None:
             raise FxqError(f"llama.cpp has no place for {path}. Quantize the model as transformers defines it.")
         tensors[name] = tensor
     return tensors
