@@ -42,7 +42,7 @@ def tokenizer_metadata(tokenizer: Any, rows: int, ends: Sequence[int]) -> dict[s
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     settings |= _special_tokens(tokenizer, tokens, ends)
     if settings["model"] == "llama":
-        settings |= _pieces(rules["model"], tokens, types)
+        settings |= _pieces(rules, tokens, types)
     else:
         settings |= {"tokens": tokens, "token_type": types, "merges": list(map(" ".join, rules["model"]["merges"]))}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
@@ -57,8 +57,9 @@ def _tokens_by_id(tokenizer: Any, rows: int) -> dict[int, str]:
     return tokens
 
 
-def _pieces(model: Rules, tokens: Sequence[str], types: Sequence[TokenType]) -> dict[str, Any]:
+def _pieces(rules: Rules, tokens: Sequence[str], types: Sequence[TokenType]) -> dict[str, Any]:
     """In place of merges, llama.cpp joins the two neighbours that make the token with the highest score."""
+    model, normalized = rules["model"], {added["content"] for added in rules["added_tokens"] if added["normalized"]}
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
     known, pieces, kinds = set(tokens), [], []
     for token, kind in zip(tokens, types, strict=True):
@@ -66,8 +67,8 @@ def _pieces(model: Rules, tokens: Sequence[str], types: Sequence[TokenType]) -> 
             kind = TokenType.BYTE
         elif token == model.get("unk_token"):
             kind = TokenType.UNKNOWN
-        elif kind == TokenType.USER_DEFINED and SPACE in token:  # such a token is matched and printed as it stands
-            kind, token = (TokenType.NORMAL, token) if token in ranks else (kind, token.replace(SPACE, " "))
+        elif kind == TokenType.USER_DEFINED and SPACE in token:  # it would be matched and printed as it stands
+            kind, token = (kind, token.replace(SPACE, " ")) if token in normalized else (TokenType.NORMAL, token)
         elif kind == TokenType.NORMAL and token not in ranks and _is_pair(token, known):
             raise unlike(f"has no merge for its token {token!r}")
         pieces.append(token)

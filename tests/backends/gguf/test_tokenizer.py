@@ -62,7 +62,7 @@ TOKENIZERS = {
     "gpt-4o": lambda: byte_level(GPT4O),
     "Llama 2": sentencepiece,
     "Mistral": lambda: of_class(transformers.LlamaTokenizer, adds_space=True),
-    "Gemma": lambda: changed(of_class(transformers.GemmaTokenizer, adds_space=False), ["▁the", "\n\n"]),
+    "Gemma": lambda: changed(of_class(transformers.GemmaTokenizer, adds_space=False), ["▁the", AddedToken("▁▁", normalized=False)]),
     "Phi-3": phi3,
 }
 
@@ -86,7 +86,7 @@ def test_llama_cpp_gives_the_same_tokens(name, tmp_path):
         (lambda: changed(byte_level(QWEN2), normalizer=normalizers.Lowercase()), "Lowercase"),
         (lambda: changed(byte_level(), pre_tokenizer=pre_tokenizers.ByteLevel()), "'add_prefix_space': True"),
         (lambda: changed(byte_level(QWEN2), [AddedToken("word", lstrip=True)]), "lstrip=True for its token 'word'"),
-        (lambda: changed(byte_level(QWEN2), map(str, range(100, 120))), "lacks the tokenizer's '1"),
+        (lambda: changed(byte_level(QWEN2), map(str, range(1000, 1000 + ROWS))), "lacks the tokenizer's '1"),
         (lambda: changed(sentencepiece(), normalizer=normalizers.NFKC()), "NFKC"),
         (lambda: changed(sentencepiece(), pre_tokenizer=pre_tokenizers.Metaspace()), "splits at spaces"),
         (lambda: changed(sentencepiece(), model=tokenizers.models.WordPiece()), "WordPiece"),
