@@ -32,7 +32,7 @@ from fxq.execution.sample import batches_from
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
 from fxq.ir.views import Operation, quantizer_node_of
-from fxq.numerics.quantizers import StaticQuantizer, WeightQuantizer
+from fxq.numerics.quantizers import StaticQuantizer
 from fxq.planning.ownership import (
     quantized_layers,
     quantizer_nodes_by_layer,
@@ -224,12 +224,7 @@ def _histogram(values: Tensor, quantizer: nn.Module | None, extremes: Tensor | N
     counts[0], counts[-1] = max(1, counts[0]), max(1, counts[-1])
     if not isinstance(quantizer, StaticQuantizer):
         return Histogram(low, high, counts, (low, high), 0.0, f"dynamic {getattr(quantizer, 'format', '')}")
-    scale, zero_point = (
-        quantizer.broadcast_scales()
-        if isinstance(quantizer, WeightQuantizer)
-        else (quantizer.scale, quantizer.zero_point)
-    )
-    first, last = ((end - zero_point) * scale for end in (quantizer.format.lowest, quantizer.format.highest))
-    values = values.to(scale.device)
-    clipped = int(((values < first - scale / 2) | (values > last + scale / 2)).count_nonzero()) / values.numel()
+    (first, last), (below, above) = quantizer.limits(), quantizer.limits(margin=0.5)
+    values = values.to(first.device)
+    clipped = int(((values < below) | (values > above)).count_nonzero()) / values.numel()
     return Histogram(low, high, counts, (float(first.min()), float(last.max())), clipped, str(quantizer.format))

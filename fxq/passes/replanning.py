@@ -124,7 +124,7 @@ class Replanner:
         scheme = dataclasses.replace(self._planner.scheme, weights=weights.format)
         if layer.kind in ("embedding", "recurrent") or not scheme.activations:
             return scheme
-        if source is None or source.format.block:
+        if source is None or source.format.has_integer_blocks:
             return Scheme(weights.format)
         return dataclasses.replace(scheme, activations=source.format, dynamic=source.kind == "dynamic")
 
