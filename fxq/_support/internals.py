@@ -1,5 +1,7 @@
 """All that fxq uses of PyTorch's private interface. `tests/test_internals.py` holds each assumption made here."""
 
+import copyreg
+import pkgutil
 import re
 import sys
 import threading
@@ -46,6 +48,16 @@ pack_int4_on_cuda, int4_mm_on_cuda = torch._convert_weight_to_int4pack, torch._w
 copy_each = torch._foreach_copy_
 fake_quantize_with_mask = torch._fake_quantize_per_tensor_affine_cachemask_tensor_qparams
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
+
+
+def _pickled_by_name(operator: Any) -> tuple[Any, ...]:
+    name = operator if isinstance(operator, OpOverload) else f"higher_order.{operator.name()}"
+    return pkgutil.resolve_name, (f"torch:ops.{name}",)
+
+
+# Graphs and the models made of them hold operators, which PyTorch cannot pickle.
+for _kind in (OpOverload, type(torch.ops.higher_order.cond), type(torch.ops.higher_order.while_loop)):
+    copyreg.pickle(_kind, _pickled_by_name)
 
 
 def schema_of(operator: OpOverload) -> torch.FunctionSchema:
@@ -144,6 +156,28 @@ def may_be_recomputed() -> bool:
 def hooks_of(module: nn.Module) -> list[Any]:
     kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for hooks in kinds for hook in hooks.values()]
+
+
+def remove_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
+    """Among those around its `forward`."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
+            del hooks[key]
+
+
+def registries_of(module: nn.Module, *, with_hooks: bool) -> dict[str, dict[Any, Any]]:
+    """Copies of the attributes that list its submodules, and the hooks around its `forward`."""
+    names = ("_modules", "_forward_pre_hooks", "_forward_hooks") if with_hooks else ("_modules",)
+    return {name: dict(vars(module)[name]) for name in names}
+
+
+def unshard(module: nn.Module) -> None:
+    """Take from a copy of a module the class, the state and the hooks that FSDP2 gave it."""
+    if hasattr(type(module), "reshard"):
+        remove_hooks(module, lambda hook: getattr(hook, "__module__", "").startswith("torch.distributed."))
+        for name in [name for name in vars(module) if name.startswith("__composable_api")]:
+            del vars(module)[name]
+        module.__class__ = type(module).__bases__[-1]
 
 
 def uncompiled(model: nn.Module) -> nn.Module | None:

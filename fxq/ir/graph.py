@@ -192,9 +192,14 @@ class Graph(nn.Module):
         copied._indexes = {}
         return copied
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # fx pickles a graph as source code, which loses the types.
-        return codec.decode, (*codec.encode(self), type(self), self._plan and self._plan.backend)
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is derived, and without the user's data."""
+        derived = {"_indexes": {}, "_exact_forward": None, "_stale": True, "_padding": None}
+        return vars(self) | derived | {"_sample": None, "_extremes": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._compiled()
 
     def __repr__(self) -> str:
         return inspection.render(self)

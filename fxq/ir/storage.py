@@ -1,5 +1,6 @@
 """The fx module that holds a graph's nodes and tensors."""
 
+import itertools
 import keyword
 import operator
 import re
@@ -14,8 +15,42 @@ from fxq.ir import schema
 _RESERVED = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph())))
 
 
+class _Module(fx.GraphModule):
+    """Pickles as its nodes. fx would trace its code again, which loses their types and fails on a branch."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        nodes = [
+            (node.name, node.op, node.target, _by_name(node.args), _by_name(dict(node.kwargs)), node.meta)
+            for node in self.graph.nodes
+        ]
+        tensors = (
+            named(recurse=False, remove_duplicate=False) for named in (self.named_parameters, self.named_buffers)
+        )
+        stored = [*self.named_children(), *itertools.chain(*tensors)]
+        return new_module, (), (nodes, stored)
+
+    def __setstate__(self, state: tuple[list[Any], list[Any]]) -> None:  # type: ignore[override]
+        entries, stored = state
+        for name, value in stored:
+            put(self, name, value)
+        nodes: dict[_NodeName, fx.Node] = {}
+        for name, op, target, *call, meta in entries:
+            args, kwargs = fx.node.map_aggregate(call, lambda one: nodes[one] if isinstance(one, _NodeName) else one)
+            nodes[name] = self.graph.create_node(op, target, args, dict(kwargs), name)
+            nodes[name].meta = meta
+        self.recompile()
+
+
+class _NodeName(str):
+    """Stands for a node among arguments."""
+
+
+def _by_name(arguments: Any) -> Any:
+    return fx.map_arg(arguments, lambda node: _NodeName(node.name))
+
+
 def new_module() -> fx.GraphModule:
-    return fx.GraphModule(nn.Module(), fx.Graph())
+    return _Module(nn.Module(), fx.Graph())
 
 
 def free_path(module: nn.Module, wanted: str) -> str:

@@ -18,7 +18,7 @@ from fxq.errors import FxqError
 
 Formula = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
-_SCOPE = "_fxq_scope"
+_SCOPE, _EARLIER_FORWARD = "_fxq_scope", "_fxq_earlier_forward"
 _PLAIN_NORMS = nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward
 
 
@@ -80,7 +80,15 @@ class Table:
     """The hooks of one run of a module, and the tables of the modules that it runs and that have several."""
 
     def __init__(self, entries: dict[Key, list[Any]]) -> None:
-        self.entries, self.names = entries, {name for name, _ in entries}
+        self.entries = {(name, str(place)): row for (name, place), row in entries.items()}
+        self.names, self._given = {name for name, _ in entries}, entries
+
+    def __getstate__(self) -> Any:
+        """Its places may find their lines anew, which the plain strings that the compiler needs do not."""
+        return (self._given,)
+
+    def __setstate__(self, state: Any) -> None:
+        Table.__init__(self, *state)
 
 
 @dataclass(eq=False)
@@ -89,15 +97,21 @@ class _Scope:
     usual: Table  # for a module that runs once, or that its caller does not know
     is_shared: bool
     has_weights: bool
-    forward: Callable[..., Any] | None
 
 
 def install(module: nn.Module, path: str, first: Table, *, is_shared: bool) -> None:
     """`first` is the table of its first run. If it `is_shared`, it has others, and its caller picks."""
     has_weights = next(module.parameters(), None) is not None
-    forward = vars(module)[_SCOPE].forward if is_intercepted(module) else vars(module).get("forward")
-    vars(module)[_SCOPE] = _Scope(path, first, is_shared, has_weights, forward)
+    vars(module).setdefault(_EARLIER_FORWARD, vars(module).get("forward"))
+    vars(module)[_SCOPE] = _Scope(path, first, is_shared, has_weights)
     vars(module)["forward"] = with_forward(module, _forward)
+
+
+def uninstall(module: nn.Module) -> None:
+    if is_intercepted(module):
+        del vars(module)[_SCOPE], vars(module)["forward"]
+        if earlier := vars(module).pop(_EARLIER_FORWARD):
+            vars(module)["forward"] = earlier
 
 
 def is_intercepted(module: nn.Module) -> bool:
@@ -122,8 +136,9 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if scope.is_shared and (caller := innermost(_Interceptor)) is not None:
         # A layer that only training calls here is still that layer. A shared ReLU may see values of any size.
         table = caller.entry((scope.path, place_of_call(_METHOD_FILE))) or (table if scope.has_weights else Table({}))
-    forward = scope.forward or functools.partial(type(module).forward, module)
-    if scope.forward is None and type(module).forward in _PLAIN_NORMS:
+    earlier = getattr(module, _EARLIER_FORWARD)
+    forward = functools.partial(type(module).forward, module) if earlier is None else earlier
+    if earlier is None and type(module).forward in _PLAIN_NORMS:
         return _run_norm(table, module, forward, *args, **kwargs)
     return _run(table, {}, forward, *args, **kwargs)
 

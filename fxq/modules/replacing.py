@@ -140,17 +140,16 @@ def _layer_for(layers: list[Layer], skeleton: Skeleton, make: LayerFactory) -> n
     return Framed(module, vectors) if vectors else module
 
 
-class _Stored(nn.Module):
-    """One of a module's tensors, in that tensor's own shape and the model's float type."""
+class Stored(nn.Module):
+    """One of a module's tensors, in the shape and the float type that it had. Called with indices, those rows of it."""
 
     gains: Tensor | None
 
-    def __init__(self, source: nn.Module, shape: torch.Size, layer: Layer) -> None:
+    def __init__(self, source: nn.Module, original: Tensor, device: torch.device, gains: Tensor | None = None) -> None:
         super().__init__()
-        self.source, self.shape = source, shape
-        self.like = nn.Parameter(torch.empty(0, device=layer.op.graph.device), requires_grad=False)
-        shrinking = inserted_after(layer)
-        self.register_buffer("gains", shrinking["other"].value.clone() if shrinking else None)
+        self.source, self.shape = source, original.shape
+        self.like = nn.Parameter(original.new_empty(0, device=device), requires_grad=False)
+        self.register_buffer("gains", None if gains is None else gains.clone())
 
     def forward(self, indices: Tensor | None = None) -> Tensor:
         values = self.source().reshape(self.shape) if indices is None else self.source(indices)
@@ -165,21 +164,35 @@ class _Lookup(nn.Embedding):
 
 
 def _pack_within(module: Any, layers: list[Layer], make: LayerFactory) -> None:
-    """The module's code reads its weights as it did, and gets them unpacked."""
-    parameters, names = dict(module.named_parameters(recurse=False)), []
+    parameters, stored = dict(module.named_parameters(recurse=False)), {}
     for layer in {layer.weight_quantizer: layer for layer in layers}.values():
         name = "weight" if isinstance(module, nn.Embedding) else layer.weight.name.rpartition(".")[2]
         name = name if name in parameters else name.rpartition("_")[0]  # folding numbers what it rearranges
         if (weight := parameters.pop(name, None)) is None or weight.numel() != torch.Size(layer.weight.shape).numel():
             raise MisfitError(f"{layer.name} computes its weight")
+        gains = shrinking["other"].value if (shrinking := inserted_after(layer)) else None
+        stored[name] = Stored(make.weight(layer), weight, layer.op.graph.device, gains)
+    replace_tensors(module, stored)
+
+
+def replace_tensors(module: nn.Module, stored: Mapping[str, Stored]) -> None:
+    """The module's code reads these tensors as it did, and gets them unpacked."""
+    for name, source in stored.items():
         delattr(module, name)
-        module.add_module(f"packed_{name}", _Stored(make.weight(layer), weight.shape, layer))
-        names.append(name)
-    module.__class__ = _unpacking(module.__class__, tuple(names))
+        module.add_module(f"packed_{name}", source)
+    module.__class__ = _unpacking(module.__class__, tuple(stored))
 
 
 @functools.cache
 def _unpacking(cls: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]:
     bases = (_Lookup,) if cls is nn.Embedding else (cls, _Lookup) if issubclass(cls, nn.Embedding) else (cls,)
-    members = {name: property(lambda self, name=name: self.get_submodule(f"packed_{name}")()) for name in names}  # type: ignore[misc]
-    return type(cls.__name__, bases, members)
+    members: dict[str, Any] = {
+        name: property(lambda self, name=name: self.get_submodule(f"packed_{name}")()) for name in names
+    }  # type: ignore[misc]
+    # The subclass has no name that pickle could import, so it is made again.
+    members["__reduce_ex__"] = lambda self, _: (_blank, (cls, names), self.__getstate__())
+    return type(cls.__name__, bases, members | {"__module__": cls.__module__})
+
+
+def _blank(cls: type[nn.Module], names: tuple[str, ...]) -> nn.Module:
+    return object.__new__(_unpacking(cls, names))

@@ -14,6 +14,7 @@ from fxq.ir.operators import RECURRENT
 from fxq.ir.types import Type
 from fxq.ir.views import Operation, Variable
 from fxq.modules.intercepting import CallHook, Table, install, is_intercepted
+from fxq.modules.relocating import MovablePlace
 from fxq.training.formulas import Home, NotGivenError
 from fxq.training.unfolded import Edit, Unfolded, out_of_reach
 
@@ -26,6 +27,8 @@ class Ports:
 
     def __init__(self, graph: Graph, recording: Recording) -> None:
         self.recording = recording
+        for run in recording.runs:
+            run.calls = {(name, MovablePlace(place)): calls for (name, place), calls in run.calls.items()}
         self.arguments: dict[Call, dict[str, list[int]]] = {}
         self.results: dict[Call, list[str | None]] = {}
         for call, operations in operations_by_call(graph, recording).items():

@@ -1,6 +1,6 @@
 """Holding a BatchNorm's statistics still, whoever calls `train()`, resets them, or swaps the module for another."""
 
-import types
+import functools
 
 from torch import nn
 
@@ -23,7 +23,7 @@ def is_frozen(norm: nn.Module) -> bool:
 def set_frozen(norm: nn.Module, frozen: bool) -> None:
     """Once it is let go, it is in the mode that it was last asked for."""
     if frozen and not is_frozen(norm):
-        vars(norm).update(train=types.MethodType(_train, norm), reset_running_stats=_keep_statistics)
+        vars(norm).update(train=functools.partial(_train, norm), reset_running_stats=_keep_statistics)
         norm.train(norm.training)
     elif is_frozen(norm) and not frozen:
         del vars(norm)["train"], vars(norm)["reset_running_stats"]
@@ -34,7 +34,13 @@ def follow_swaps(model: nn.Module) -> None:
     """From now on, a module that takes a norm's place, as in `convert_sync_batchnorm`, inherits what fxq gave it."""
     for parent in model.modules():
         if any(isinstance(child, NormWithStatistics) for child in parent.children()):
-            vars(parent)["add_module"] = types.MethodType(_add_module, parent)
+            vars(parent)["add_module"] = functools.partial(_add_module, parent)
+
+
+def release(module: nn.Module) -> None:
+    """Undo `set_frozen` and `follow_swaps`."""
+    set_frozen(module, False)
+    vars(module).pop("add_module", None)
 
 
 def _has_statistics(module: object) -> bool:

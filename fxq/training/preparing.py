@@ -16,6 +16,7 @@ from fxq.capture.copying import copy_of
 from fxq.capture.tracing import Model, capture, unwrapped
 from fxq.capture.trial import Trial
 from fxq.errors import FxqError, some
+from fxq.execution.probes import first_probes
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
@@ -50,7 +51,7 @@ class Preparation:
 
     def capture(self, arguments: Mapping[str, Any], shapes: DynamicShapes, varying: Axes, planner: Planner) -> Graph:
         """Nothing is folded in it yet."""
-        recording = Recording()
+        recording, self._skipped_rules = Recording(), planner.backend._skipped_rules
         with recording.of(self.model) if self._is_python else nullcontext():
             self._unfolded = capture(self.model, arguments, shapes, varying)
         self._ports = Ports(self._unfolded, recording) if self._is_python else None
@@ -112,7 +113,7 @@ class Preparation:
         for name, path in self.paths.items():
             variable = graph.variables[name]
             variable.value = whole(tensor_at(model, path)).to(variable.dtype)
-        normalize(graph)
+        normalize(graph, skip=self._skipped_rules)
         return graph
 
     def _present_norms(self) -> dict[str, nn.Module]:
@@ -162,7 +163,7 @@ def _spare_copies(model: nn.Module, graph: Graph, hooks: list[CallHook]) -> None
 
 
 def _trial(model: nn.Module, graph: Graph) -> list[Tensor]:
-    """The model's outputs for the graph's sample."""
-    inputs = (tensor.float() if tensor.is_floating_point() else tensor for tensor in graph._sample)
+    """The model's outputs for the graph's sample or, once that is lost to pickling, for one that is made up."""
+    inputs = (tensor.float() if tensor.is_floating_point() else tensor for tensor in next(first_probes(graph)).inputs)
     args, kwargs = graph._signature.parameters.unbind(graph._signature.arguments.build(inputs))
     return tensors_of(Trial(model)(*args, **kwargs))
