@@ -14,11 +14,14 @@ from fxq._support.threads import exclusively
 from fxq.api.checkpoint_migration import Migration, complete_model
 from fxq.api.mirroring import Mirror
 from fxq.api.quantized import QuantizedModel
-from fxq.capture.adapters import run_merged
+from fxq.api.rehearsing import refusal_of
+from fxq.backends.pytorch.models import convert
+from fxq.capture.adapters import base_model, run_merged
 from fxq.capture.skeleton import Skeleton
 from fxq.capture.trial import device_of
-from fxq.errors import FxqError, check_choice
+from fxq.errors import FxqError, check_choice, warn
 from fxq.ir.graph import Graph
+from fxq.modules.hollowing import HollowModel
 from fxq.modules.tying import omit_tied, restore_tied
 from fxq.planning.overrides import lies_within, matching_modules
 from fxq.training.captured import Captured
@@ -28,6 +31,7 @@ from fxq.training.norms import NORM_MODES, follow_swaps, is_frozen, norms_of, se
 from fxq.training.preparing import Preparation
 from fxq.training.quantizer_set import QuantizerSet
 from fxq.training.quantizers import SCALE_MODES, Scaled, Switchable, TrainableActivation, follow_spans, take_spans
+from fxq.training.stripping import stripped, take_paths
 
 
 class TrainableModel(Mirror, QuantizedModel):
@@ -111,6 +115,12 @@ class TrainableModel(Mirror, QuantizedModel):
             args, kwargs = _cast((args, kwargs), given, torch.float32)
             return _cast(self.model(*args, **kwargs), torch.float32, returned)
 
+    def convert(self) -> nn.Module:
+        graph, skeleton, model = self._stripped()
+        converted = convert(graph, skeleton, HollowModel.of(model, graph))
+        narrow = [dtype for dtype in self._float_type or () if dtype != torch.float32]
+        return converted.to(narrow[0]) if narrow and not skeleton else converted  # it has trained in float32
+
     def train(self, mode: bool = True) -> Self:
         run_merged(self.model)  # a compiled model would never find new adapters by itself
         return super().train(mode)
@@ -139,7 +149,14 @@ class TrainableModel(Mirror, QuantizedModel):
             if isinstance(trainable, Switchable) and owners and frozen.issuperset(owners):
                 trainable.set_mode("frozen")
         self._batching.lay_out(self.model)  # or the first step would
+        if not (self._averaging.across_ranks and has_peers() and dist.get_rank()):
+            self._rehearse()
         return self
+
+    def _rehearse(self) -> None:
+        generates = getattr(self.model, "generation_config", None) is not None
+        if refusal := refusal_of(self.export, self._backend, prefers_folder=generates):
+            warn(f"This model will train, but export will refuse it. {refusal}", UserWarning)
 
     def _attach(self, calibrated: Graph, quantizers: QuantizerSet) -> None:
         self._batching = self._preparation.attach(calibrated, quantizers.eval())
@@ -201,8 +218,18 @@ class TrainableModel(Mirror, QuantizedModel):
         return freeze(self._planned, current, self.quantizers), current
 
     def _snapshot(self) -> tuple[Graph, Skeleton | None]:
+        return self._stripped()[:2]
+
+    def _stripped(self) -> tuple[Graph, Skeleton | None, nn.Module | None]:
+        """The frozen graph, and the plain model that it stands for, if that has code."""
         frozen, in_float = self._freeze()
-        return frozen, None if self._is_sharded else Skeleton.of(self.model, frozen, in_float)
+        if isinstance(self.model, Captured):
+            return frozen, None, None
+        model = stripped(self.model, (_adopt_adapters, self._averaging))
+        if base_model(self.model) is not self.model:
+            for graph in (frozen, in_float):
+                take_paths(graph, self.model, model)
+        return frozen, Skeleton.of(model, frozen, in_float), model
 
     def _deployed(self) -> QuantizedModel:
         graph, skeleton = self._snapshot()
@@ -220,7 +247,7 @@ class _Averaging:
 
     def __init__(self, across_ranks: bool) -> None:
         self.observers: list[TrainableActivation] = []
-        self._across_ranks = across_ranks
+        self.across_ranks = across_ranks
 
     def __call__(self, *_: object) -> None:
         by_device: dict[torch.device, list[TrainableActivation]] = {}
@@ -229,7 +256,7 @@ class _Averaging:
                 by_device.setdefault(observer.span.device, []).append(observer)
         for observers in by_device.values():
             spans = take_spans(observers)
-            if self._across_ranks and has_peers():
+            if self.across_ranks and has_peers():
                 dist.all_reduce(spans, dist.ReduceOp.MAX)
             follow_spans(observers, spans)
 

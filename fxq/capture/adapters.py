@@ -1,6 +1,9 @@
 """The adapters of peft. A file holds each merged into its layer's weight, so that is the weight to quantize."""
 
 import functools
+import inspect
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +12,24 @@ from torch import Tensor, nn
 from fxq.capture.calls import with_forward
 from fxq.capture.copying import copy_of
 from fxq.errors import FxqError, first_line
+
+
+def base_model(model: Any) -> Any:
+    """Without peft's wrapper. Its layers keep their adapters."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def declared_forward(model: nn.Module) -> Callable[..., Any]:
+    """The one that names the model's parameters. Without a task, peft's wrapper passes on whatever it is given."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    names_none = all(one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters)
+    return base_model(model).forward if names_none else model.forward
+
+
+def merged_path(model: nn.Module, path: str) -> str:
+    """What that of a module or a tensor becomes in `merged(model)`."""
+    path = path if base_model(model) is model else re.sub(r"^base_model(\.model)?(\.|$)", "", path)
+    return re.sub(r"\.(base_layer|original_module|modules_to_save\.\w+)\b", "", path)
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:

@@ -6,21 +6,39 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from fxq.capture.adapters import base_model
 from fxq.capture.outcomes import Outcome
+from fxq.capture.skeleton import is_transformers_model
 from fxq.capture.trial import tensors_within
 from fxq.errors import FxqError
 
 LABEL_KEYS = ("label", "labels")
 UNREAD = "the model does not read it"
 _REJECTED, _LOSS = "the model cannot take it", "it turns the model's result into a loss"
+_IGNORED = -100  # a label that no loss counts
 
 Run = Callable[[Mapping[str, Any]], Outcome | None]
 
 
 def is_mask_name(name: str) -> bool:
     return re.search("mask|pad|token_type", name) is not None
+
+
+def decoder_inputs(model: Any, arguments: Mapping[str, Any]) -> Tensor | None:
+    """Those that an encoder-decoder of transformers makes of its labels, if `arguments` have no others."""
+    model, labels = base_model(model), arguments.get("labels")
+    is_given = any(arguments.get(name) is not None for name in ("decoder_input_ids", "decoder_inputs_embeds"))
+    if is_given or not (isinstance(labels, Tensor) and is_transformers_model(model)):
+        return None
+    if not (model.config.is_encoder_decoder and model.can_generate()):
+        return None
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return model.prepare_decoder_input_ids_from_labels(labels=labels)
+    shifted = F.pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+    return shifted.masked_fill(shifted == _IGNORED, model.config.pad_token_id)
 
 
 def find_labels(run: Run, arguments: Mapping[str, Any], optional: Sequence[str], *, are_named: bool) -> dict[str, str]:

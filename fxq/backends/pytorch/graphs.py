@@ -1,6 +1,7 @@
 """A quantized graph, rewritten to run on the kernels of its plan. Values stay codes from one kernel to the next."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -31,10 +32,16 @@ class IntegerModel(FixedTypes):
         self.module, self._signature = _Rewriter(graph, layers).run(), graph._signature
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # By this keyword, transformers and diffusers give their records as tuples.
+        is_record = (
+            hasattr(self._signature.result.cls, "to_tuple") and "return_dict" not in self._signature.arguments.keys
+        )
+        gives_tuple = is_record and kwargs.pop("return_dict", None) is False
         inputs = self._signature.flatten(self._signature.parameters.bind(args, kwargs))
         with without_autocast():
             outputs = self.module(*inputs)
-        return self._signature.result.build(out.contiguous() if isinstance(out, Tensor) else out for out in outputs)
+        result = self._signature.result.build(out.contiguous() if isinstance(out, Tensor) else out for out in outputs)
+        return result.to_tuple() if gives_tuple else result
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -96,7 +103,7 @@ class _Rewriter:
         for op in self._graph.operations.values():
             (self._quantizer if op.quantizer else self._operation)(op)
         nodes.output(tuple(map(self._float, self._graph.outputs.values())))
-        join_siblings(self._module)
+        self._layers.joined = join_siblings(self._module)
         self._module.recompile()
         return self._module
 
@@ -141,6 +148,7 @@ class _Rewriter:
             op = variable.producer
             if op is None:
                 node = self._stored(variable.name, variable.value)
+                self._layers.floats[variable] = functools.partial(storage.get, self._module, node.target)
             elif variable in self._codes:
                 node = self._call(op, Dequantize(variable.quantizer), self._codes[variable])  # type: ignore[arg-type]
             elif isinstance(op.quantizer, BiasQuantizer):

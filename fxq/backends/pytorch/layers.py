@@ -1,7 +1,8 @@
 """Layers that hold their weights as integers. They are for inference: no gradient passes a kernel."""
 
 import copy
-from typing import Any, TypeGuard
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from fxq.backends.pytorch.onednn import HAS_ONEDNN
 from fxq.backends.pytorch.packing import PackedWeight
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer
+from fxq.ir.views import Variable
 from fxq.modules.fixed_types import FixedTypes
 from fxq.modules.replacing import input_quantizer
 from fxq.numerics.formats import scale_and_zero_point
@@ -198,17 +200,33 @@ class IntegerAdd(nn.Module):
         return self.grids[2].limited(operators.int8_add(codes, others, scales, zeros, self.relu))
 
 
+class Source(NamedTuple):
+    """A weight is these `rows` of what `read` gives."""
+
+    read: Callable[[], Tensor]
+    rows: slice = slice(None)
+
+
 class IntegerLayers:
     """Makes the modules for the kernels that match a graph, and packs each weight once.
 
     Attributes:
         ties: the operations whose codes are those of an earlier layer with the same float weight, as for a tied table.
+        floats: reads each variable that the converted graph stores as it is.
+        joined: where the weights went that became one with others.
     """
 
-    def __init__(self, graph: Graph, ties: list[str] | None) -> None:
+    def __init__(self, graph: Graph, ties: list[str] | None = None) -> None:
         self.plan, self.ties, self._finds_ties = match_kernels(graph), list(ties or ()), ties is None
         self._packed: dict[object, PackedWeight] = {}
         self._held: set[PackedWeight] = set()
+        self.floats: dict[Variable, Callable[[], Tensor]] = {}
+        self.joined: dict[PackedWeight, Source] = {}
+
+    def source_of(self, weight: Variable) -> Source:
+        if (packed := self._packed.get(weight)) is None:
+            return Source(self.floats[weight])
+        return self.joined.get(packed) or Source(packed)
 
     def layer(self, layer: Layer) -> Any:
         if (kernel := _BY_NAME.get(self.plan[layer.op.name].kernel)) is None:

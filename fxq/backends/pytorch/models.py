@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fxq._support.files import PathLike
 from fxq.backends.pytorch.graphs import IntegerModel
 from fxq.backends.pytorch.layers import UNPACKED, IntegerLayers, WeightHolder
+from fxq.backends.pytorch.own_code import with_own_code
 from fxq.capture.calls import with_forward
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, SpeedWarning, first_line, some, warn
@@ -20,26 +21,30 @@ from fxq.execution.probes import first_probes
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Signature
+from fxq.modules.hollowing import HollowModel
 from fxq.modules.replacing import MisfitError, refuse_save_pretrained, with_quantized_layers
 
 _EXACT_DB = 38.0  # beyond this, the bfloat16 inputs of some kernels decide
 
 
 @torch.no_grad()
-def convert(graph: Graph, skeleton: Skeleton | None) -> nn.Module:
+def convert(graph: Graph, skeleton: Skeleton | None, hollow: HollowModel | None = None) -> nn.Module:
+    """A skeleton's code runs on the graph's layers. Where it does not, the graph runs, inside `hollow` if given."""
     graph._check_has_values()
-    model = None
+    model: Any = None
     has_requantizers = any(choice.requantizes for choice in (graph.plan or {}).values())
     if skeleton and (skeleton.generation is not None or not has_requantizers):  # else the graph is the faster
         try:
-            model = _checked(_built(graph, skeleton, keeps_code=True), graph)
+            model = _checked(_built(graph, skeleton, IntegerLayers(graph), keeps_code=True), graph)
         except MisfitError as misfit:
-            warn(
-                "The converted model runs its captured graph, so it takes only the captured arguments, and no cache: "
-                f"{misfit}. With scheme='w8' or effort='fast' it may keep its own code.",
-                UserWarning,
-            )
-    model = model or _built(graph, skeleton)
+            if hollow is None:
+                warn(
+                    "The converted model runs its captured graph, so it takes only the captured arguments, and no "
+                    f"cache: {misfit}. With scheme='w8' or effort='fast' it may keep its own code.",
+                    UserWarning,
+                )
+    layers = None if model else IntegerLayers(graph)
+    model = _built(graph, skeleton, layers) if layers else model
     if skeleton:
         model.config.dtype = dtype = getattr(torch, skeleton.dtype)
         for parameter in model.parameters():  # buffers, such as rotary rates, need their precision
@@ -50,6 +55,8 @@ def convert(graph: Graph, skeleton: Skeleton | None) -> nn.Module:
             "which saves memory but no time.",
             SpeedWarning,
         )
+    if layers and hollow:
+        return _with_methods(with_own_code(hollow, graph, layers, model), model)
     return model
 
 
@@ -68,11 +75,8 @@ def _checked(model: nn.Module, graph: Graph) -> nn.Module:
 
 
 @torch.no_grad()
-def _built(
-    graph: Graph, skeleton: Skeleton | None, *, keeps_code: bool = False, ties: list[str] | None = None
-) -> nn.Module:
+def _built(graph: Graph, skeleton: Skeleton | None, layers: IntegerLayers, *, keeps_code: bool = False) -> Any:
     """With a `skeleton` it has the model's class. It runs that class's code if it `keeps_code`, or else the graph."""
-    layers = IntegerLayers(graph, ties)
     if skeleton and keeps_code:
         model = with_quantized_layers(skeleton, graph, layers)
     else:
@@ -85,9 +89,13 @@ def _built(
         "has_own_code": keeps_code,
         "ties": layers.ties,
     }
-    vars(model).update(
-        _fxq_source=source, save=functools.partial(save, model), summary=functools.partial(summary, model)
-    )
+    vars(model)["_fxq_source"] = source
+    return _with_methods(model, model)
+
+
+def _with_methods(model: nn.Module, converted: nn.Module) -> nn.Module:
+    """`converted` holds the integers: it is `model`, or lies within it."""
+    vars(model).update(save=functools.partial(save, converted), summary=functools.partial(summary, model, converted))
     refuse_save_pretrained(model, "Use its `save` and `fxq.load`")
     return model.eval()
 
@@ -105,7 +113,7 @@ def restored(
     ones = {name: torch.ones((), dtype=getattr(torch, dtype)).expand(shape) for name, (shape, dtype) in types}
     graph = decode(document["graph"], ones)
     skeleton = Skeleton.from_data(document["quantized"]["skeleton"], ones)
-    model = _built(graph, skeleton, keeps_code=source["has_own_code"], ties=source["ties"])
+    model = _built(graph, skeleton, IntegerLayers(graph, source["ties"]), keeps_code=source["has_own_code"])
     built = _tensors(model)
     if {name: one.shape for name, one in built.items()} != {name: one.shape for name, one in tensors.items()}:
         raise FxqError("its tensors are not those of the model, as this version of transformers builds it")
@@ -130,10 +138,10 @@ def _layers_by_kernel(model: nn.Module) -> dict[str, list[str]]:
     return found
 
 
-def summary(model: nn.Module) -> str:
+def summary(model: nn.Module, converted: nn.Module) -> str:
     """The model's size, and its kernels on its present device."""
     size = sum(tensor.nbytes for tensor in _tensors(model).values())
-    lines = (f"  {len(paths)} x {kernel}: {some(paths, 2)}" for kernel, paths in _layers_by_kernel(model).items())
+    lines = (f"  {len(paths)} x {kernel}: {some(paths, 2)}" for kernel, paths in _layers_by_kernel(converted).items())
     return "\n".join([f"{type(model).__name__}: {size / 1e6:.1f} MB", *lines])
 
 
@@ -154,6 +162,5 @@ def _around_graph(skeleton: Skeleton, graph: Graph, layers: IntegerLayers) -> An
     return model
 
 
-def _run_graph(model: Any, /, *args: Any, return_dict: bool | None = None, **kwargs: Any) -> Any:
-    result = model.integer_graph(*args, **kwargs)
-    return result.to_tuple() if return_dict is False else result
+def _run_graph(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return model.integer_graph(*args, **kwargs)

@@ -1,5 +1,6 @@
 """Linear layers that read the same values, such as attention's three, become one product."""
 
+import itertools
 import operator
 from collections import Counter, defaultdict
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxq.backends.pytorch.layers import IntegerLinear, WeightHolder
+from fxq.backends.pytorch.layers import IntegerLinear, Source, WeightHolder
+from fxq.backends.pytorch.packing import PackedWeight
 
 
-def join_siblings(module: fx.GraphModule) -> None:
-    """Each column is summed as before, so no bit of the result changes."""
+def join_siblings(module: fx.GraphModule) -> dict[PackedWeight, Source]:
+    """Returns where their weights went. Each column is summed as before, so no bit of the result changes."""
     holders = Counter(inner.packed for inner in module.modules() if isinstance(inner, WeightHolder))
     families = defaultdict[object, dict[fx.Node, IntegerLinear]](dict)
     for node in module.graph.nodes:
@@ -20,9 +22,13 @@ def join_siblings(module: fx.GraphModule) -> None:
             weight, suits_cuda = layer.packed, not layer.out_features % 8
             if holders[weight] == 1 and weight.scale.numel() == layer.out_features:
                 families[node.args[0], weight.format, layer.bias is None, suits_cuda][node] = layer
-    for family in families.values():
-        if len(family) > 1:
-            _join(module, family)
+    joined = dict[PackedWeight, Source]()
+    for family in (family for family in families.values() if len(family) > 1):
+        weights = [layer.packed for layer in family.values()]
+        ends = itertools.pairwise(itertools.accumulate((weight.shape[0] for weight in weights), initial=0))
+        joined |= {weight: Source(weights[0], slice(*rows)) for weight, rows in zip(weights, ends, strict=True)}
+        _join(module, family)
+    return joined
 
 
 def _join(module: fx.GraphModule, family: dict[fx.Node, IntegerLinear]) -> None:

@@ -1,0 +1,198 @@
+"""A copy of the user's model without the weights that its graph holds, and the way to get those back from there.
+
+Folding and the passes rescale, turn and repeat a weight's channels, and count on the neighbouring layers to undo that.
+The model's own methods may stop between any two layers. So each weight is given back as the user had it.
+"""
+
+import copy
+import pickle
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxq._support.deferred import has_deferred
+from fxq.capture.shallow import shallow_copy
+from fxq.capture.skeleton import is_transformers_model
+from fxq.ir import storage
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, all_layers, is_weight
+from fxq.ir.views import Variable
+from fxq.modules.tying import named_tensors
+from fxq.passes.rotation import _rotation
+
+_FITTING_STEPS = 8
+_TOLERANCE = 1e-3  # far below the rounding of 8 bits
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows of a user's weight, as a variable of the graph holds them.
+
+    Attributes:
+        shape: to which the variable is cut, since the copies of channels come last.
+        turned_axis: the one that a rotation has mixed, if any.
+        row_factors, column_factors: these then give the user's values. Each group of rows has a row of the latter.
+    """
+
+    variable: str
+    shape: tuple[int, ...]
+    turned_axis: int | None = None
+    row_factors: Tensor | None = None
+    column_factors: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """`pieces` are the rows of a weight, in order or, if it `is_transposed`, its columns."""
+
+    pieces: Sequence[Piece]
+    is_transposed: bool
+
+
+@dataclass(frozen=True)
+class HollowModel:
+    """`model` has the `weights`, by their paths, on the meta device, and its other tensors on the CPU."""
+
+    model: nn.Module
+    weights: Mapping[str, Whereabouts]
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: object, graph: Graph) -> Self | None:
+        """None if the model has no code of its own. Nor for a language model, which is large and has a skeleton."""
+        if not isinstance(model, nn.Module) or isinstance(model, Graph | fx.GraphModule):
+            return None
+        if has_deferred(model) or (is_transformers_model(model) and model.can_generate()):  # type: ignore[operator]
+            return None
+        tensors, variables = named_tensors(model), _variables_by_name(graph)
+        paths = defaultdict[Tensor, list[str]](list)
+        for path, tensor in tensors.items():
+            paths[tensor].append(path)
+        weights, copies = dict[str, Whereabouts](), dict[int, Tensor]()
+        for tensor, its_paths in paths.items():
+            candidates = {
+                k: v for path in its_paths for k, v in variables[storage.free_path(nn.Module(), path)].items()
+            }
+            found = _whereabouts(tensor, candidates) if tensor.dim() > 1 and tensor.is_floating_point() else None
+            weights |= dict.fromkeys(its_paths, found) if found else {}
+            value = tensor.detach().to("meta" if found else "cpu", copy=True)
+            copies[id(tensor)] = nn.Parameter(value, requires_grad=False) if isinstance(tensor, nn.Parameter) else value
+        return cls(_copy(model, copies), weights)
+
+    def copy_of_model(self, device: torch.device) -> nn.Module:
+        tensors = named_tensors(self.model).values()
+        copies = {id(tensor): copy.deepcopy(tensor) for tensor in tensors}
+        for tensor in (tensor for tensor in copies.values() if not tensor.is_meta):
+            tensor.data = tensor.data.to(device)
+        return _copy(self.model, copies)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A simulation pickles even if the user's model does not. It then converts as a loaded one does."""
+        try:
+            return _unpickled, (pickle.dumps(self.model), self.weights)
+        except (pickle.PicklingError, AttributeError, RuntimeError, TypeError):
+            return type(None), ()
+
+
+def _unpickled(model: bytes, weights: Mapping[str, Whereabouts]) -> HollowModel | None:
+    try:
+        return HollowModel(pickle.loads(model), weights)
+    except (AttributeError, ImportError):  # this program lacks its class
+        return None
+
+
+def _copy(model: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
+    """Its closures and its other objects lead to its own modules. What cannot be copied, such as a lock, is shared."""
+    copied = shallow_copy(model, tensors)
+    pairs = list(zip(model.modules(), copied.modules(), strict=True))
+    memo: dict[int, Any] = {**tensors, **{id(old): new for old, new in pairs}}
+    for old, new in pairs:
+        for name, value in vars(old).items():
+            if vars(new).get(name) is value and (hasattr(value, "__dict__") or isinstance(value, Tensor)):
+                with suppress(Exception):  # whatever the user's object raises
+                    vars(new)[name] = copy.deepcopy(value, trial := dict(memo))
+                    memo = trial
+    return copied
+
+
+def _variables_by_name(graph: Graph) -> dict[str, dict[Variable, Layer | None]]:
+    """Under each name that a weight may have had in the model. Folding numbers what it rearranges."""
+    layers = {layer.weight: layer for layer in reversed(all_layers(graph))}
+    found = defaultdict[str, dict[Variable, Layer | None]](dict)
+    read = (variable for op in graph.operations.values() for variable in op.inputs)
+    for variable in dict.fromkeys(read):
+        is_stored = variable.is_parameter and is_weight(variable)
+        if not (is_stored and (variable in layers or isinstance(variable.value, nn.Parameter))):
+            continue  # the model's code may write to a buffer
+        layer, name = layers.get(variable), variable.name
+        names = {name, name.rpartition("_")[0], re.sub(r"(_\d+)+$", "", name)}
+        for name in names | ({storage.free_path(nn.Module(), f"{layer.name}.weight")} if layer else set()):
+            found[name][variable] = layer
+    return found
+
+
+def _whereabouts(weight: Tensor, candidates: Mapping[Variable, Layer | None]) -> Whereabouts | None:
+    """One variable may hold all of it, or several a part each, as for attention's three projections."""
+    together = [list(candidates)] if len(candidates) > 1 else []
+    for variables in [*([variable] for variable in candidates), *together]:
+        for is_transposed in (False, True)[: 1 + (weight.dim() == 2)]:
+            rows, sizes = weight.T if is_transposed else weight, [variable.shape[0] for variable in variables]
+            if len(variables) == 1 or sum(sizes) == len(rows):
+                parts = zip(rows.split(sizes) if len(variables) > 1 else [rows], variables, strict=True)
+                pieces = [next(_pieces(part, variable, candidates[variable]), None) for part, variable in parts]
+                if all(pieces):
+                    return Whereabouts(pieces, is_transposed)  # type: ignore[arg-type]
+    return None
+
+
+def _pieces(wanted: Tensor, variable: Variable, layer: Layer | None) -> Iterator[Piece]:
+    held = variable.value.detach()
+    wanted = wanted.detach().to(held.device, torch.float32)
+    wanted = wanted.reshape(held.shape) if wanted.numel() == held.numel() and len(wanted) == len(held) else wanted
+    if wanted.dim() != held.dim() or any(size > room for size, room in zip(wanted.shape, held.shape, strict=True)):
+        return
+    shape, transform = tuple(wanted.shape), layer and layer.op._choice.transform
+    for axis in (1, 0) if transform and "rotation" in transform.kinds else (None,):
+        unturned = held if axis is None else turned_back(held, rotation_matrix(held.shape[axis], held.device), axis)
+        if (cut := unturned[tuple(map(slice, shape))]).equal(wanted):
+            yield Piece(variable.name, shape, axis)
+        elif factors := _factors(cut, wanted, layer.groups if layer else 1):
+            yield Piece(variable.name, shape, axis, *factors)
+
+
+def rotation_matrix(width: int, device: torch.device) -> Tensor:
+    return _rotation(width, device)(torch.eye(width, device=device))
+
+
+def turned_back(weight: Tensor, rotation: Tensor, axis: int) -> Tensor:
+    return weight @ rotation.T if axis else rotation @ weight
+
+
+def _factors(held: Tensor, wanted: Tensor, groups: int) -> tuple[Tensor, Tensor] | None:
+    """For the rows and the columns of `held`, by alternating least squares. None if no factors make it `wanted`."""
+    held, wanted = (one.reshape(groups, len(one) // groups, one.shape[1], -1) for one in (held, wanted))
+    products, squares = (held * wanted).sum(3), wanted.square().sum(3)
+    columns = torch.ones_like(products[:, :1])
+    for _ in range(_FITTING_STEPS):
+        rows = _quotient(products @ columns.mT, squares @ columns.mT.square())
+        columns = _quotient(rows.mT @ products, rows.mT.square() @ squares)
+    rows, columns = (_quotient(torch.ones_like(scales), scales) for scales in (rows, columns))
+    # A channel that a norm's gain of zero has erased stays so, and that gain hides it.
+    factors = (rows * columns)[..., None]
+    error = (held * factors).sub_(wanted).mul_(factors != 0).norm()
+    is_erased_alone = not held.masked_select(factors == 0).any()
+    fits = is_erased_alone and factors.any() and error <= _TOLERANCE * wanted.norm()
+    return (rows.flatten().cpu(), columns.squeeze(1).cpu()) if fits else None
+
+
+def _quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
+    return (dividend / divisor).nan_to_num(0.0, 0.0, 0.0)
