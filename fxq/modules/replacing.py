@@ -52,9 +52,10 @@ def _refuse(way_out: str, *_: object, **__: object) -> NoReturn:
 
 
 def input_quantizer(layer: Layer) -> ActivationQuantizer | DynamicQuantizer | None:
-    """Not one with blocks, which only simulates what some kernels do by themselves."""
+    """Not one with blocks of integers, which only simulates what some kernels do by themselves."""
     source = layer.input.quantizer
-    return source if isinstance(source, ActivationQuantizer | DynamicQuantizer) and not source.format.block else None
+    is_applied = isinstance(source, ActivationQuantizer | DynamicQuantizer) and not source.format.has_integer_blocks
+    return source if is_applied else None  # type: ignore[return-value]
 
 
 def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, **settings: Any) -> Any:

@@ -115,7 +115,7 @@ class _Rewriter:
         if gives_codes(quantizer):
             self._codes[op.output] = self._call(op, Quantize(quantizer, overwrites=_is_spent(source)), values)
         elif isinstance(quantizer, DynamicQuantizer) and (
-            quantizer.format.block or all(reader.type == "linear" for reader in op.children)
+            quantizer.format.has_integer_blocks or all(reader.type == "linear" for reader in op.children)
         ):
             self._floats[op.output] = values  # the layers that read it round it themselves
         else:

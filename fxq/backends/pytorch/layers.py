@@ -139,7 +139,7 @@ class IntegerLinear(IntegerLayer):
     @property
     def kernel(self) -> str:
         weight, block = self.packed, self.packed.format.block or 0
-        if weight.format.bits <= 4 and operators.has_4_bit_kernel(weight.shape, block):
+        if weight.format.element.integer_bits <= 4 and operators.has_4_bit_kernel(weight.shape, block):
             return "int4 product"
         if weight.codes.is_cuda:
             return "int8 product" if self.runs_on_int8 and not any(size % 8 for size in weight.shape) else UNPACKED
