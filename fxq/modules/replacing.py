@@ -1,6 +1,7 @@
 """Copies of the user's model in which some modules are replaced."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NoReturn, Protocol
@@ -61,17 +62,18 @@ def input_quantizer(layer: Layer) -> ActivationQuantizer | DynamicQuantizer | No
 def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, **settings: Any) -> Any:
     """The model in float32. All of its own code runs, so that it takes a cache and any other argument."""
     model, by_module = skeleton.hollow_model(**settings), defaultdict[nn.Module, list[Layer]](list)
+    modules = dict(model.named_modules(remove_duplicate=False))
     for layer in (layer for layer in all_layers(graph) if layer.weight_quantizer):
         if layer.is_helper or not layer.op.module:
             raise MisfitError(f"{layer.op.module or 'the model'} has layers of its own")
-        by_module[model.get_submodule(layer.op.module)].append(layer)
+        by_module[_holder(modules, layer)].append(layer)
     tables = {module.weight: layers for module, layers in by_module.items() if isinstance(module, nn.Embedding)}
     for module in model.modules():  # T5 keeps its table once more, in a module that never runs
         if isinstance(module, nn.Embedding) and module.weight in tables:
             by_module.setdefault(module, tables[module.weight])
     firsts, filled = first_paths(named_tensors(model)), dict[str, Tensor]()
     for module, layers in by_module.items():
-        if is_plain_layer(module):
+        if is_plain_layer(module) and all(modules[layer.op.module] is module for layer in layers):
             _replace(model, module, _layer_for(layers, skeleton, make))
         else:
             _pack_within(module, layers, make)
@@ -85,6 +87,13 @@ def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, 
                 filled[first] = nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value
             setattr(model.get_submodule(owner), name, filled[first])
     return model
+
+
+def _holder(modules: Mapping[str, nn.Module], layer: Layer) -> nn.Module:
+    """The module that runs the layer, unless that reads the weight of a child instead of calling it."""
+    runner, path = modules[layer.op.module], layer.weight.name.rpartition(".")[0]
+    is_childs = path.startswith(f"{layer.op.module}.") and not is_plain_layer(runner)
+    return modules.get(path, runner) if is_childs else runner
 
 
 def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
@@ -168,7 +177,7 @@ def _pack_within(module: Any, layers: list[Layer], make: LayerFactory) -> None:
     parameters, stored = dict(module.named_parameters(recurse=False)), {}
     for layer in {layer.weight_quantizer: layer for layer in layers}.values():
         name = "weight" if isinstance(module, nn.Embedding) else layer.weight.name.rpartition(".")[2]
-        name = name if name in parameters else name.rpartition("_")[0]  # folding numbers what it rearranges
+        name = name if name in parameters else re.sub(r"(_\d+)+$", "", name)  # folding numbers what it rearranges
         if (weight := parameters.pop(name, None)) is None or weight.numel() != torch.Size(layer.weight.shape).numel():
             raise MisfitError(f"{layer.name} computes its weight")
         gains = shrinking["other"].value if (shrinking := inserted_after(layer)) else None
