@@ -21,6 +21,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import _patches
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv, statically_known_true
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.printers import PythonPrinter
@@ -266,6 +267,20 @@ def as_settled(expression: Any, example: Tensor) -> str:
 def as_condition(test: torch.SymBool, outcome: bool) -> Any:
     """The SymPy expression that holds where `test` has this outcome."""
     return test.node.expr if outcome else sympy.Not(test.node.expr)
+
+
+def outcome_with_rows(test: torch.SymBool, rows: int) -> bool | None:
+    """That of a test of sizes that depend on data, if each is `rows`. None if it tests other numbers too."""
+    shapes, symbols = test.node.shape_env, test.node.expr.free_symbols
+    if all(shapes.is_unbacked_symint(symbol) and shapes.var_to_range[symbol].lower >= 0 for symbol in symbols):
+        return bool(test.node.expr.xreplace(dict.fromkeys(symbols, sympy.Integer(rows))))
+    return None
+
+
+def traced_node(tensor: Tensor) -> fx.Node | None:
+    """What the running trace has recorded for a tensor."""
+    slot = (mode := get_proxy_mode()) and get_proxy_slot(tensor, mode.tracer, None)
+    return slot.proxy.node if slot else None
 
 
 def equates_sizes(condition: Any) -> bool:

@@ -100,12 +100,14 @@ class Graph(nn.Module):
         inspection.validate(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._signature.flatten(self._signature.parameters.bind(args, kwargs))
+        return self._signature.call(self._run, args, kwargs)
+
+    def _run(self, inputs: Sequence[Tensor]) -> list[Any]:
         with self._precision():
             module = self._compiled()
             outputs = self._exact_forward(module, *inputs)
         # Convolutions may run channels-last inside, which a caller's `view` would trip over.
-        return self._signature.result.build(out.contiguous() if isinstance(out, Tensor) else out for out in outputs)
+        return [out.contiguous() if isinstance(out, Tensor) else out for out in outputs]
 
     # Adding
 

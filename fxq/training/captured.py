@@ -33,8 +33,7 @@ class Captured(nn.Module):
         self._formula = unfolded.formula(*ends, (unfolded.homes | self._homes).get, stand_ins)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        signature = self._signature
-        return signature.result.build(iter(self._formula(signature.flatten(signature.parameters.bind(args, kwargs)))))
+        return self._signature.call(self._formula, args, kwargs)
 
     def _batch_norm(self, *args: Any) -> Tensor:
         return torch.batch_norm(*args[:5], args[5] or self.training, *args[6:])  # type: ignore[call-arg]

@@ -33,15 +33,16 @@ class IntegerModel(FixedTypes):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # By this keyword, transformers and diffusers give their records as tuples.
-        is_record = (
-            hasattr(self._signature.result.cls, "to_tuple") and "return_dict" not in self._signature.arguments.keys
-        )
+        signature = self._signature
+        is_record = hasattr(signature.result.cls, "to_tuple") and "return_dict" not in signature.arguments.keys
         gives_tuple = is_record and kwargs.pop("return_dict", None) is False
-        inputs = self._signature.flatten(self._signature.parameters.bind(args, kwargs))
+        result = signature.call(self._run, args, kwargs)
+        return result.to_tuple() if gives_tuple else result
+
+    def _run(self, inputs: list[Tensor]) -> list[Any]:
         with without_autocast():
             outputs = self.module(*inputs)
-        result = self._signature.result.build(out.contiguous() if isinstance(out, Tensor) else out for out in outputs)
-        return result.to_tuple() if gives_tuple else result
+        return [out.contiguous() if isinstance(out, Tensor) else out for out in outputs]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
