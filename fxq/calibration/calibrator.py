@@ -102,7 +102,7 @@ class Calibrator:
     def set_activation_ranges(self) -> list[Operation]:
         """Returns the quantizers that no value has reached."""
         with failing_together():
-            self._check_finite()
+            self.check_finite()
         nodes = activation_quantizer_nodes(self._graph)
         seen = {node: self._recorders[self._keys[node.inputs[0]]].statistics().of_all_ranks() for node in nodes}
         covered: dict[ActivationQuantizer, list[Statistics]] = {}
@@ -174,12 +174,15 @@ class Calibrator:
             self._finite_samples = self._finite_samples + (so_far <= self._limits).sum(0)
             self._peaks, self._unchecked = so_far[-1], []
 
-    def _check_finite(self) -> None:
+    def check_finite(self) -> None:
+        """A model may fill in the NaNs of an input. So one is blamed only for a fault further on, in the same batch."""
         self._count_finite()
         batches = [bisect.bisect(self._batch_starts, count) - 1 for count in self._finite_samples.tolist()]
         records = zip(batches, self._peaks.tolist(), self._limits.tolist(), self._keys, strict=False)
-        if faults := [(batch, peak, variable) for batch, peak, limit, variable in records if not peak <= limit]:
-            batch, peak, variable = min(faults, key=lambda fault: fault[0])
+        faults = [(batch, peak, variable) for batch, peak, limit, variable in records if not peak <= limit]
+        shows_nan = any(variable.producer for variable in self._keys)
+        if spoilt := [batch for batch, _, v in faults if v.producer or v in self._quantized or not shows_nan]:
+            batch, peak, variable = next(fault for fault in faults if fault[0] == min(spoilt))
             where = (
                 f"the output of {locate(variable.producer)}" if variable.producer else f"the input {variable.name!r}"
             )
