@@ -1,5 +1,6 @@
 """Which operators a graph may hold by name, and what they mean to quantization."""
 
+import importlib
 import math
 import operator
 from collections.abc import Callable
@@ -42,6 +43,7 @@ _PRIVATE_OPERATORS = frozenset({
     "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "_weight_norm", "_local_scalar_dense", "_fft_r2c",
     "_fft_c2c", "_fft_c2r", "__and__", "__or__", "__xor__", "__lshift__", "__rshift__",
 })  # fmt: skip
+_TORCHVISION = ("deform_conv2d", "nms", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool")
 _BACKEND_WORDS = ("backward", "cudnn", "fbgemm", "miopen", "mkldnn", "quantize", "sparse", "unsafe_")
 # Strings that pick a variant of the arithmetic. Any other, such as a file name, bars its operator.
 _MODE_ARGUMENTS = frozenset({
@@ -94,6 +96,12 @@ def overloads(name: str) -> list[OpOverload]:
     """The pure operators that a type name can mean."""
     found = [target for target in CUSTOM if type_name(target) == name]
     found += filter(_is_pure, internals.aten_overloads(name))
+    if not found and name in (f"torchvision.{known}" for known in _TORCHVISION):
+        try:
+            importlib.import_module("torchvision")  # which defines them
+        except ModuleNotFoundError as error:
+            raise FxqError(f"The operator {name!r} needs torchvision. Install it.") from error
+        return [operator.attrgetter(name)(torch.ops).default]
     if not found:
         pure = sorted(other for other in internals.aten_names() if other != name and not other.endswith("_"))
         raise FxqError(f"{name!r} is neither a pure PyTorch operator nor a registered one. {suggest(name, pure)}")
@@ -120,6 +128,8 @@ def resolve(name: str) -> Callable[..., Any]:
 
 def _is_pure(target: OpOverload) -> bool:
     name, declared = internals.operator_name(target), internals.schema_of(target)
+    if target.namespace == "torchvision":
+        return name in _TORCHVISION
     return (
         target.namespace == "aten"
         and internals.has_kernel(target)
