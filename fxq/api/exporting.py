@@ -13,10 +13,12 @@ from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, NotRunWarning, suggest, warn
 from fxq.execution.artifacts import Artifact
 from fxq.ir.graph import Graph
+from fxq.ir.pruning import with_outputs
 from fxq.onnx.backend import OnnxBackend
 from fxq.planning.backend import Backend
 
 _SKELETON = "_skeleton"  # a `write` with this parameter is given the user's model, for a format that holds no graph
+_OUTPUTS = "outputs"  # the one option that no `write` sees: it is given a graph with only those
 
 
 @exclusively()
@@ -34,7 +36,10 @@ def export(
     output_files(backend, path, options)
     writer = _writer_for(backend, path, options)
     needs_skeleton = _SKELETON in inspect.signature(writer.write).parameters
-    graph, skeleton = snapshot(needs_skeleton)
+    whole, skeleton = snapshot(needs_skeleton)
+    graph = with_outputs(whole, options.pop(_OUTPUTS, None))
+    if graph is not whole and skeleton and skeleton.generation is not None:
+        raise FxqError(f"The runtime of a model that generates settles its outputs. Leave out {_OUTPUTS}=.")
     with replacing_folder(path) if names_folder(path) else replacing(path, writer._side_files_of) as scratch:
         writer.write(graph, scratch, **options, **{_SKELETON: skeleton} if needs_skeleton else {})
         if not (scratch.is_file() or any(scratch.glob("*"))):
@@ -51,11 +56,12 @@ def output_files(backend: Backend, path: PathLike, options: Mapping[str, Any]) -
     writer = _writer_for(backend, path, options)
     if names_folder(path) and writer._file_format:
         raise FxqError(f"Cannot write {path}: it is a folder, and the target {writer.name!r} writes a file. Name one.")
+    options = {name: value for name, value in options.items() if name != _OUTPUTS}
     files, signature = writer._output_files(Path(path), options), inspect.signature(writer.write)
     try:
         signature.bind(None, path, **options, **dict.fromkeys(signature.parameters.keys() & {_SKELETON}))
     except TypeError as error:
-        valid = [name for name in list(signature.parameters)[2:] if name != _SKELETON]
+        valid = [name for name in list(signature.parameters)[2:] if name != _SKELETON] + [_OUTPUTS]
         unknown = next((name for name in options if name not in valid), None)
         cause = f"takes no option {unknown!r}. {suggest(unknown, valid)}" if unknown else f"cannot export: {error}."
         raise FxqError(f"The target {writer.name!r} {cause}") from None
@@ -64,7 +70,7 @@ def output_files(backend: Backend, path: PathLike, options: Mapping[str, Any]) -
 
 def artifact_of(backend: Backend, graph: Graph, path: PathLike, options: Mapping[str, Any] | None = None) -> Artifact:
     """`options` are those that it was written with, if they are known."""
-    writer = _writer_for(backend, path, options or {})
+    writer, graph = _writer_for(backend, path, options or {}), with_outputs(graph, (options or {}).get(_OUTPUTS))
     return writer._artifact(graph, Path(path), options) or Artifact(writer, graph, Path(path))
 
 

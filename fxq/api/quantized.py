@@ -78,6 +78,8 @@ class QuantizedModel(nn.Module):
         Args:
             path: a file or, for a transformers model, a folder: one that exists, or a name that ends in a slash. That
                 also gets the configuration and the tokenizer. A model that generates is written with its cache.
+            outputs: for any back end, the names of those to keep, in the file's order. What only the others need is
+                left out too.
             format: "qdq" has QuantizeLinear and DequantizeLinear nodes. "encodings" and "ncnn" write a float graph,
                 and beside it `.encodings`, or ncnn's `.param`, `.bin` and `.table`. By default, what the target reads.
                 For a folder, "standard" keeps to the operators of ONNX itself.

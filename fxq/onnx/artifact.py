@@ -20,6 +20,7 @@ from fxq.execution.comparing import Comparison, Run, compare
 from fxq.execution.divergence import after_jumps
 from fxq.execution.sample import resized
 from fxq.ir.graph import Graph
+from fxq.ir.pruning import with_outputs
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation
 from fxq.numerics.quantizers import BiasQuantizer, WeightQuantizer
@@ -45,6 +46,8 @@ class OnnxArtifact(Artifact):
     def __init__(self, backend: Dialect, graph: Graph, path: Path, sizes: Mapping[str, int] | None = None) -> None:
         super().__init__(backend, graph, path)
         self.model = model = reading.read(path, graph)
+        if (names := [str(value.name) for value in model.graph.outputs]) and set(names) <= set(graph.outputs):
+            graph = with_outputs(graph, names)
         sizes = reading.fixed_sizes(model, graph) if sizes is None else sizes
         self.graph = with_interface(graph, backend, sizes, reading.other_float_type(model, graph))
         self._domains = {node.domain for node in model.graph.all_nodes()} - {""}
