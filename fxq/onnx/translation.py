@@ -27,6 +27,7 @@ from fxq.ir.signature import Input
 from fxq.ir.views import Operation
 from fxq.onnx.attention import attention
 from fxq.onnx.operators import CORRECTIONS, corrected
+from fxq.onnx.size_arithmetic import TRANSLATIONS, round_sizes_in_float64
 
 _aten = torch.ops.aten
 _ORIGIN = "fxq_origin"
@@ -61,11 +62,11 @@ def spell(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], spellin
 
 def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Model:
     examples = [torch.empty(described.shape, dtype=described.dtype) for described in inputs]
-    translations = {target: custom.onnx for target, custom in operators.CUSTOM.items() if custom.onnx}
+    translations = TRANSLATIONS | {target: custom.onnx for target, custom in operators.CUSTOM.items() if custom.onnx}
     try:
         with quiet_tracing():
             program = export(module, examples, [described.axes for described in inputs])
-            program.run_decompositions = functools.partial(_decomposed, program)
+            program.run_decompositions = functools.partial(_final, program)
             result = torch.onnx.export(
                 program, opset_version=opset, custom_translation_table=translations, optimize=False, verbose=False
             )
@@ -85,6 +86,11 @@ def _refusal(cause: BaseException, origin: str | None) -> FxqError:
         f"The model cannot be written as ONNX{f', because of {origin}' if origin else ''}: {first_line(cause)}. Use "
         "other operators there, or wrap it in one of your own and give that a translation with fxq.register_operator."
     )
+
+
+def _final(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
+    round_sizes_in_float64((decomposed := _decomposed(program, table)).graph)
+    return decomposed
 
 
 def _decomposed(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
