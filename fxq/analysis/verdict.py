@@ -1,5 +1,6 @@
 """Telling the user, before they deploy it, that a result is bad or that its figure is in doubt."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from fxq.errors import SpeedWarning, warn
 from fxq.execution.batches import Batch, samples_in
 from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.gains import predicted_noise
+from fxq.execution.meter import counted_outputs
 from fxq.execution.padding import may_be_mask
 from fxq.ir.graph import Graph
 from fxq.planning.costs import latency, telling_shares
@@ -20,7 +22,11 @@ _MORE_EFFORT = {"fast": "effort='balanced', ", "balanced": "effort='best', "}
 
 
 def warn_if_inaccurate(graph: Graph, sample: Sample, errors: Sequence[OutputError], effort: str) -> None:
-    if not (error := worst_of(errors)).is_far:
+    error, outputs = worst_of(errors), counted_outputs(graph, list(graph.outputs))
+    if error.worst_db == math.inf and all(None in output.shape for _, output, _ in outputs) and quantized_layers(graph):
+        graph._notes.append(note := "The model selects nothing in the samples that judge it, so its error is unknown.")
+        warn(f"{note} Calibrate on inputs in which it finds something.")
+    if not error.is_far:
         return
     noise, shares = predicted_noise(graph, sample.typical), defaultdict[str, float](float)
     layers = quantized_layers(graph)

@@ -249,7 +249,7 @@ def _calibrated(
         return job.placed(source)
 
     first = FirstPass(
-        placed, map(bind, batches), recipe.ranges or "minmax", job.observers, keeps_unreached=keeps_unreached
+        placed, bind.calls(batches), recipe.ranges or "minmax", job.observers, keeps_unreached=keeps_unreached
     )
     first.graph._notes += bind.notes
     return first.graph, first.sample

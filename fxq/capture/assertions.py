@@ -14,6 +14,22 @@ def passing_outcome(frame: FrameType) -> bool | None:
     return _passing_outcome(frame.f_code, frame.f_lasti)
 
 
+def is_in_while_loop(frame: FrameType) -> bool:
+    return any(start <= frame.f_lasti <= end for start, end in _while_loops(frame.f_code))
+
+
+@functools.lru_cache(maxsize=1024)
+def _while_loops(code: CodeType) -> list[tuple[int, int]]:
+    """The offsets that each spans. Its first test may stand before its body, but is then repeated at the end."""
+    instructions = [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
+    return [
+        (jump.argval, jump.offset)
+        for jump in instructions
+        if "JUMP_BACKWARD" in jump.opname
+        and next(target for target in instructions if target.offset >= jump.argval).opname != "FOR_ITER"
+    ]
+
+
 @functools.lru_cache(maxsize=1024)
 def _passing_outcome(code: CodeType, offset: int) -> bool | None:
     instructions = list(dis.get_instructions(code))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.internals import tree_map_only
+from fxq.capture.images import is_image_list, works_image_by_image
 from fxq.capture.labels import LABEL_KEYS, UNREAD, find_labels, is_mask_name
 from fxq.capture.outcomes import outcome_of
 from fxq.capture.pixels import Pixels
@@ -77,6 +78,7 @@ class Binder:
     pixels: Pixels | None = None
     model: nn.Module | None = None  # shows by trial which entries are labels
     captured: Collection[str] = ()  # without a model, the arguments that the graph takes
+    _has_seen_a_batch: bool = False
     _labels: dict[tuple[str, ...], Collection[str]] = field(default_factory=dict)  # for each kind of batch
 
     @staticmethod
@@ -87,7 +89,11 @@ class Binder:
         return Binder(parameters_of(model.forward), select, dtype, takes_list, model=model)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        arguments, are_named = self._bind(self.select(batch) if self.select else batch)
+        batch = self.select(batch) if self.select else batch
+        if not self._has_seen_a_batch:
+            self._has_seen_a_batch = True
+            self._look_for_images(batch)
+        arguments, are_named = self._bind(batch)
         self._check(arguments)
         if not self.takes_sparse and any(type(tensor) is not Tensor for _, tensor in tensors_in(arguments)):
             arguments = tree_map_only(Tensor, as_plain, arguments)
@@ -95,7 +101,27 @@ class Binder:
         if (kind := tuple(arguments)) not in self._labels:
             self._labels[kind] = () if self.select else self._labels_among(arguments, are_named=are_named)
         kept = {name: value for name, value in arguments.items() if name not in self._labels[kind]}
+        if self.parameters.image_by_image and len({name for name, _ in tensors_in(kept)}) > 1:
+            self.parameters = replace(self.parameters, image_by_image=False)  # the others may go with single images
         return kept | dict.fromkeys(self.parameters.unread)
+
+    def calls(self, batches: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
+        """The arguments for each run of the graph."""
+        for arguments in map(self, batches):
+            yield from self.parameters.calls(arguments)
+
+    def _look_for_images(self, batch: Any) -> None:
+        """The model's first argument may be the batch itself, or its first entry."""
+        if self.model is None or self.pixels or not self.parameters.positional:
+            return
+        name, batch = self.parameters.positional[0], self._as_tensors(batch)
+        first = (
+            batch.get(name) if isinstance(batch, dict) else next(iter(batch), None) if _is_sequence(batch) else batch
+        )
+        is_stacked = (self.takes_list or name == "images") and isinstance(first, Tensor) and first.dim() == 4
+        images = batch if is_image_list(batch) else first if is_stacked or is_image_list(first) else ()
+        if len(images) and not images[0].is_meta and works_image_by_image(self.model, as_plain(images[0])):
+            self.parameters = replace(self.parameters, image_by_image=True)
 
     def _bind(self, batch: Any) -> tuple[dict[str, Any], bool]:
         """And whether the batch itself names its entries."""
@@ -119,7 +145,8 @@ class Binder:
     def _split(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
         if not isinstance(batch, Tensor | tuple | list | dict):
             raise FxqError(f"A batch is a {type(batch).__name__}, not a tensor, tuple, list or mapping. {_WAY_OUT}")
-        if isinstance(batch, Tensor) or (self.takes_list and batch and _is_images(batch)):
+        is_list = is_image_list(batch) if self.parameters.image_by_image else self.takes_list and _is_images(batch)
+        if isinstance(batch, Tensor) or (batch and is_list):
             return [batch], {}
         if not isinstance(batch, dict) and batch and self._is_keywords(batch[0]) and not self.select:
             batch = batch[0]  # a tokenizer's output, and labels
@@ -178,6 +205,10 @@ class Binder:
         if type(value) in (tuple, list):
             return type(value)(map(self._as_tensors, value))
         return value
+
+
+def _is_sequence(batch: Any) -> bool:
+    return isinstance(batch, list | tuple)
 
 
 def _is_images(batch: Any) -> bool:

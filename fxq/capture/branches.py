@@ -13,7 +13,8 @@ from torch import Tensor
 from fxq._support import internals
 from fxq.capture.assertions import passing_outcome
 from fxq.capture.convert import is_user_file
-from fxq.capture.detection import nms_without_shortcut, picks_nms_for_many_boxes
+from fxq.capture.detection import picks_nms_for_many_boxes, traceable_torchvision
+from fxq.capture.shortcuts import outcome_for_many_rows
 
 
 @dataclass(frozen=True)
@@ -36,27 +37,29 @@ class Branch:
 
 
 @contextmanager
-def watching_branches(forced: Mapping[Place, bool]) -> Iterator[list[Branch]]:
-    """Yields a list that fills with those on sizes. Checks of values pass, and other tests of values fail the trace.
+def watching_branches(forced: Mapping[Place, bool]) -> Iterator[tuple[list[Branch], list[Place]]]:
+    """Yields two lists, which fill with those on the sizes of inputs, and with those on a number of selected rows.
 
-    A test at one of the `forced` places has that outcome, whatever the example's size.
+    Checks of values pass, and other tests of values fail the trace. A test at one of the `forced` places has that
+    outcome, whatever the example's size.
     """
-    branches: list[Branch] = []
+    branches, shortcuts = list[Branch](), list[Place]()
 
     def decide(test: torch.SymBool | Tensor, frame: FrameType) -> bool | None:
-        if isinstance(test, Tensor):
-            return passing_outcome(frame)
-        if not is_user_file(frame.f_code.co_filename):
-            return None
+        place = Place(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+        if not is_user_file(place.file):
+            return passing_outcome(frame) if isinstance(test, Tensor) else None
         if picks_nms_for_many_boxes(frame):
             return False
-        if (natural := internals.example_of(test)) is None:
-            return passing_outcome(frame)
-        place = Place(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+        if isinstance(test, Tensor) or (natural := internals.example_of(test)) is None:
+            outcome = passing_outcome(frame)
+            if outcome is None and (outcome := outcome_for_many_rows(test, frame)) is not None:
+                shortcuts.append(place)
+            return outcome
         outcome = forced.get(place, bool(natural))
         branches.append(Branch(place, outcome, condition := internals.as_condition(test, outcome)))
         # The tracer learns of an equality, which fixes or ties axes. The other conditions stay apart from its own.
         return None if place not in forced and internals.equates_sizes(condition) else outcome
 
-    with internals.deciding_tests(decide), nms_without_shortcut():
-        yield branches
+    with internals.deciding_tests(decide), traceable_torchvision():
+        yield branches, shortcuts

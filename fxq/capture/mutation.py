@@ -56,7 +56,10 @@ def _write_is_private(write: fx.Node) -> bool:
     """Whether nothing but `write` itself can see the written tensor afterwards."""
     # An in-place operator keeps its first input's type, where the pure one would promote it.
     dtype = write.meta["type"].dtype
-    if any(getattr(node.meta["type"], "dtype", dtype) != dtype for node in write.all_input_nodes):
+    operands = write.all_input_nodes
+    if write.target is torch.ops.aten.index_put_.default:
+        operands = [node for node in operands if node not in write.args[1]]  # type: ignore[operator]
+    if any(getattr(node.meta["type"], "dtype", dtype) != dtype for node in operands):
         return False
     reader, written = write, write.args[0]
     while isinstance(written, fx.Node) and written.op == "call_function":

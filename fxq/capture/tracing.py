@@ -4,6 +4,8 @@ import functools
 import inspect
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,15 +23,18 @@ from fxq.capture.branches import Branch, Place, watching_branches
 from fxq.capture.convert import Converter, finish, is_user_file
 from fxq.capture.encoders import zero_padded_positions
 from fxq.capture.exporting import export, hollow_parameters, quiet_tracing
+from fxq.capture.images import is_single_image
 from fxq.capture.mutation import make_pure
 from fxq.capture.packed import unpacking_sequences
 from fxq.capture.pixels import EXTENSION, Pixels
 from fxq.capture.shallow import copy_in_mode
+from fxq.capture.shortcuts import holds_with_few_rows
 from fxq.capture.skeleton import is_transformers_model
+from fxq.capture.symbolic_builtins import length, namespace_that_needs_length, shadowing
 from fxq.capture.tensors import check_is_loaded
 from fxq.capture.trial import Trial, device_of, devices_of, keeping_random_state
 from fxq.capture.widening import Path, widest_graph
-from fxq.errors import FxqError, first_line
+from fxq.errors import FxqError, first_line, some
 from fxq.ir import storage
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
@@ -39,6 +44,7 @@ from fxq.ir.trees import Tree
 Model = nn.Module | ExportedProgram
 
 _NONE = Tree("constant", value=None)
+_PARTS = "quantize the parts around it with submodules=[...]"
 
 
 def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_shapes: DynamicShapes = None) -> Graph:
@@ -59,7 +65,9 @@ def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_s
         FxqError: if the batch does not fit the model, or `torch.export` cannot capture it.
     """
     bind = binder_for(model, inputs)
-    graph = capture(model, bind(example), dynamic_shapes, {}, may_switch_paths=True)
+    graph = capture(model, next(bind.calls([example])), dynamic_shapes, {}, may_switch_paths=True)
+    if bind.parameters.image_by_image:
+        graph._signature = replace(graph._signature, parameters=bind.parameters)
     graph._notes += bind.notes
     return graph
 
@@ -144,6 +152,9 @@ def _capture_module(
         arguments = {**arguments, "use_cache": False}  # a key-value cache is an object, not a tensor
     tree = Tree.of(dict(arguments), "The argument ")
     examples = dict(zip(input_names(tree), tree.flatten(arguments, "batch"), strict=True))
+    usual = dynamic.default_axes(model, examples)
+    if len(examples) == 1 and is_single_image(arguments[first := tree.leaf_paths()[0][0]]):
+        examples, usual = {first: arguments[first][0]}, {first: {1: "height", 2: "width"}}
     if not examples:
         raise FxqError("The batch holds no tensor. Convert it, with return_tensors='pt' for a tokenizer.")
     choices = devices_of(model)
@@ -151,24 +162,32 @@ def _capture_module(
     examples = {name: tensor.to(device) for (name, tensor), device in zip(examples.items(), devices, strict=True)}
     requested = dynamic.requested_axes(dynamic_shapes, examples)
 
+    namespaces: list[dict[str, Any]] = []  # those in which `len` is asked of selected rows
+
     @quiet_tracing()
     def traced(axes: Axes, forced: Mapping[Place, bool]) -> Path:
         flat = _FlatCall(model, parameters, tree)
-        with watching_branches(forced) as branches:
-            try:
+        try:
+            with ExitStack() as stack, watching_branches(forced) as (branches, shortcuts):
+                for namespace in namespaces:
+                    stack.enter_context(shadowing(namespace, "len", length))
                 program = export(flat, list(examples.values()), list(axes.values()))
-            except (FxqError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
+        except (FxqError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if (found := namespace_that_needs_length(error)) is None or id(found) in map(id, namespaces):
                 raise _ExportError(_explained(error, model)) from error
-        return _to_path(program, parameters, tree, flat.result(), axes, model, branches)
+            namespaces.append(found)
+            return traced(axes, forced)
+        path = _to_path(program, parameters, tree, flat.result(), axes, model, branches)
+        if shortcuts and not holds_with_few_rows(model, path.graph, list(examples.values())):
+            raise FxqError(_freezes_a_branch(f" at {some(dict.fromkeys(map(str, shortcuts)))}"))
+        return path
 
     def with_known(guess: Axes) -> Axes:
         return {name: requested.get(name, guess.get(name, {}) | varying.get(name, {})) for name in examples}
 
-    attempts = [
-        with_known(guess) for guess in (dynamic.default_axes(model, examples), dynamic.batch_axes(examples), {})
-    ]
+    attempts = [with_known(guess) for guess in (usual, dynamic.batch_axes(examples), {})]
     failure = None
     for axes in (axes for index, axes in enumerate(attempts) if axes not in attempts[:index]):
         try:
@@ -209,7 +228,9 @@ def _to_path(
     branches: Sequence[Branch] | None = None,
 ) -> Path:
     fakes = [value for value in _user_inputs(program) if isinstance(value, Tensor)]
-    taken = dynamic.describe_inputs(program, dict(zip(input_names(arguments), fakes, strict=True)), axes, branches)
+    taken = dynamic.describe_inputs(
+        program, dict(zip(axes or input_names(arguments), fakes, strict=True)), axes, branches
+    )
     # A graph lives on one device, also where its model is spread over several.
     fallback = fakes[0].device if model is None else device_of(model)
     prefix, device = "" if model is None else "model.", next((t.device for t in fakes if not t.is_cpu), fallback)
@@ -230,6 +251,8 @@ def _to_path(
 
 def _output_names(result: Tree, inputs: tuple[Any, ...]) -> tuple[str, ...]:
     names: list[str] = []
+    if result.kind == "list" and [item.kind for item in result.children] == ["dict"]:  # of a detector's one image
+        [result] = result.children
     for path in result.leaf_paths():
         name = "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
         while name in names or any(name == described.name for described in inputs):
@@ -295,19 +318,22 @@ def _check_that_it_runs(
 
 
 def _explained(error: Exception, model: nn.Module) -> str:
-    parts = "quantize the parts around it with submodules=[...]"
     scripted = (path for path, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule))
     if (path := next(scripted, None)) and not isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"torch.export cannot capture the model, whose part {path!r} is TorchScript: {first_line(error)}. Use the "
-            f"eager module that it was made from, or {parts}."
+            f"eager module that it was made from, or {_PARTS}."
         )
     if isinstance(error, GuardOnDataDependentSymNode):
-        return (
-            f"The model's control flow depends on the values in a tensor{_where(error)}, and a graph would freeze one "
-            f"branch. Write it with torch.cond or torch.where, or {parts}."
-        )
-    return f"torch.export cannot capture the model{_where(error)}: {first_line(error)}. Change that, or {parts}."
+        return _freezes_a_branch(_where(error))
+    return f"torch.export cannot capture the model{_where(error)}: {first_line(error)}. Change that, or {_PARTS}."
+
+
+def _freezes_a_branch(where: str) -> str:
+    return (
+        f"The model's control flow depends on the values in a tensor{where}, and a graph would freeze one branch. "
+        f"Write it with torch.cond, torch.where or, to suppress boxes, torchvision.ops.nms; or {_PARTS}."
+    )
 
 
 def _where(error: Exception) -> str:

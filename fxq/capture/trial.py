@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,8 +15,11 @@ from fxq._support.internals import tree_map_only
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively, silenced
 from fxq.capture.shallow import clones_of, copy_in_mode, tensors_held_by
+from fxq.errors import FxqError
+from fxq.ir.signature import Signature
 
 _MOST_PLACEMENTS = 64
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 2e-2
 _CPU = torch.device("cpu")
 
 
@@ -75,6 +78,37 @@ class Trial:
             self.arguments = _map_tensors(lambda tensor: tensor.to(next(devices), copy=True), (args, kwargs))
             with internals.redirecting_calls(self._original, self.model):
                 return self.model(*self.arguments[0], **self.arguments[1])
+
+
+def results_of(model: nn.Module, signature: Signature, inputs: Sequence[Tensor]) -> list[Any] | None:
+    """The leaves of what the model returns for a graph's inputs, or None if it fails."""
+    args, kwargs = signature.parameters.unbind(signature.arguments.build(iter(inputs)))
+    try:
+        with keeping_random_state(model):
+            result = Trial(model)(*args, **kwargs)
+    except Exception:  # the user's code may raise anything
+        return None
+    try:
+        return signature.result.flatten(result, "")
+    except FxqError:  # it is nested otherwise
+        return []
+
+
+def are_same_results(model: nn.Module, expected: Sequence[Any], actual: Sequence[Any]) -> bool:
+    """As far as the model's float type can tell."""
+    is_short = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
+    tolerance = _TOLERANCE_IN_16_BITS if is_short else _TOLERANCE
+    pairs = ((torch.as_tensor(leaf).cpu() for leaf in pair) for pair in zip(expected, actual, strict=True))
+    return len(expected) == len(actual) and all(_are_close(one, other, tolerance) for one, other in pairs)
+
+
+def _are_close(expected: Tensor, actual: Tensor, tolerance: float) -> bool:
+    if not (expected.numel() or actual.numel()):  # code that returns early seldom minds the shape of an empty result
+        return True
+    if expected.shape != actual.shape or not expected.is_floating_point():
+        return expected.equal(actual)
+    typical = float(expected.float().nan_to_num(0, 0, 0).abs().median())
+    return expected.float().allclose(actual.float(), tolerance, tolerance * typical, equal_nan=True)
 
 
 def tensors_within(value: Any) -> list[Tensor]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq.capture.branches import Place
-from fxq.capture.trial import Trial, keeping_random_state
+from fxq.capture.trial import are_same_results, keeping_random_state, results_of
 from fxq.errors import FxqError
 from fxq.ir import conditions
 from fxq.ir.graph import Graph
@@ -23,7 +23,6 @@ Sizes = dict[str, int]
 
 _MOST_TRACES = 4
 _NEAR, _STEPS = 300, 64  # sizes are tried one by one this near to 1 and to the example, and else in steps
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 2e-2
 _HUGE = 720720 << 10  # a multiple of every usual block
 
 
@@ -73,8 +72,6 @@ class _SizeTrials:
         self._sizes = {name: each.shape[axis] for each in self._signature.inputs for axis, name in each.axes.items()}
         self._expected: dict[tuple[int, ...], list[Any] | None] = {}
         self._verdicts: dict[tuple[Any, ...], bool | None] = {}
-        is_short = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
-        self._tolerance = _TOLERANCE_IN_16_BITS if is_short else _TOLERANCE
 
     def widened(self, path: Path) -> Path:
         """Without the branches beyond which the graph still equals the model."""
@@ -174,17 +171,11 @@ class _SizeTrials:
                 actual = graph._compiled()(*(tensor.to(graph.device) for tensor in self._resized(sizes)))
         except (RuntimeError, IndexError, ValueError, ArithmeticError):
             return None if expected is None else False
-        return expected is not None and all(map(self._are_close, expected, actual))
+        return expected is not None and are_same_results(self._model, expected, actual)
 
     def _of_model(self, sizes: Sizes) -> list[Any] | None:
         if (key := tuple(sizes.values())) not in self._expected:
-            signature = self._signature
-            args, kwargs = signature.parameters.unbind(signature.arguments.build(iter(self._resized(sizes))))
-            try:
-                with keeping_random_state(self._model):
-                    self._expected[key] = signature.result.flatten(Trial(self._model)(*args, **kwargs), "")
-            except Exception:  # the user's code may raise anything
-                self._expected[key] = None
+            self._expected[key] = results_of(self._model, self._signature, self._resized(sizes))
         return self._expected[key]
 
     def _resized(self, sizes: Sizes) -> list[Tensor]:
@@ -197,10 +188,3 @@ class _SizeTrials:
                 tensor = tensor.index_select(axis, rows.to(tensor.device))
             tensors.append(tensor)
         return tensors
-
-    def _are_close(self, expected: Any, actual: Any) -> bool:
-        expected, actual = torch.as_tensor(expected).cpu(), torch.as_tensor(actual).cpu()
-        if expected.shape != actual.shape or not (expected.is_floating_point() and expected.numel()):
-            return expected.equal(actual)
-        typical = float(expected.float().nan_to_num(0, 0, 0).abs().median())
-        return expected.float().allclose(actual.float(), self._tolerance, self._tolerance * typical, equal_nan=True)

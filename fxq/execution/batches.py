@@ -39,16 +39,18 @@ class Batch:
         inputs: its tensors, in the order of the graph's inputs.
         real: a (batch, length) mask of the positions that are not padding.
         weight: how many samples of the data each of its own stands for.
+        has_batch_axis: false for one image of a list.
     """
 
     inputs: tuple[Tensor, ...]
     real: Tensor | None = None
     weight: float = 1.0
+    has_batch_axis: bool = True
 
     @staticmethod
     def of(graph: Graph, inputs: Sequence[Tensor], weight: float = 1.0) -> "Batch":
         if not isinstance(padding := graph._padding, Padding):
-            return Batch(tuple(inputs), None, weight)
+            return Batch(tuple(inputs), None, weight, not graph._signature.parameters.image_by_image)
         return Batch(tuple(inputs), (inputs[padding.mask] != 0) == padding.is_real_if_set, weight)
 
     @cached_property
@@ -61,7 +63,7 @@ class Batch:
         if all(tensor.device == device for tensor in self.inputs):
             return self
         real = None if self.real is None else self.real.to(device)
-        return Batch(tuple(tensor.to(device) for tensor in self.inputs), real, self.weight)
+        return dataclasses.replace(self, inputs=tuple(tensor.to(device) for tensor in self.inputs), real=real)
 
     def at(self, variable: Variable) -> "Batch":
         """Without its mask, unless that holds for `variable`."""
@@ -109,4 +111,4 @@ class Batch:
 
 
 def samples_in(batch: Batch) -> int:
-    return max(1, len(batch.inputs[0])) if batch.inputs and batch.inputs[0].dim() else 1
+    return max(1, len(batch.inputs[0])) if batch.has_batch_axis and batch.inputs and batch.inputs[0].dim() else 1

@@ -26,17 +26,18 @@ def batch_from(graph: Graph, arguments: Mapping[str, Any]) -> Batch:
 
 
 def batches_from(graph: Graph, batches: Iterable[Any], inputs: Select | None = None) -> Iterator[Batch]:
-    bind, bound_batch = binder_for(graph, inputs), None
+    bind, is_empty = binder_for(graph, inputs), True
     for batch in each_batch(batches):
-        yield (bound_batch := batch if isinstance(batch, Batch) else batch_from(graph, bind(batch)))
-    if bound_batch is None:
+        is_empty = False
+        yield from [batch] if isinstance(batch, Batch) else (batch_from(graph, call) for call in bind.calls([batch]))
+    if is_empty:
         raise no_batches()
 
 
 def example_samples(graph: Graph) -> int:
     """How many samples the shapes of the graph's variables are for."""
     shape = graph._signature.inputs[0].shape
-    return (shape[0] or 1) if shape else 1
+    return (shape[0] or 1) if shape and not graph._signature.parameters.image_by_image else 1
 
 
 def leading(batches: Iterable[Batch], samples: int) -> list[Batch]:
