@@ -139,12 +139,10 @@ def surveyed(graph: Graph, batches: Iterable[Any], samples: int, inputs: Select 
     calibrator, reservoir = Calibrator(graph, "minmax"), Reservoir(fewest=samples, piece=min(8, samples))
     unread = math.inf if isinstance(batches, Sequence) else max(samples, _MOST_READ)
     for batch in batches_from(graph, batches, inputs):
-        for described, tensor in zip(graph._signature.inputs, batch.inputs, strict=True):
-            if tensor.isnan().any():
-                raise FxqError(f"There is NaN in the input {described.name!r}. Repair or drop that batch.")
         reservoir.add(graph, batch, calibrator.observe(batch))
         if (unread := unread - samples_in(batch)) <= 0:
             break
+    calibrator.check_finite()
     return reservoir.sample(graph).survey(samples)
 
 
