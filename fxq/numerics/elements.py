@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -128,8 +128,9 @@ class Table(Element):
         # Looking up a value's cell is several times faster than searching the levels.
         middles = [self._cells * (low + high) / 2 for low, high in itertools.pairwise(levels)]
         cells = range(self._cells * self.lowest, self._cells * self.highest + 1)
-        self._positions = [bisect.bisect(middles, cell) for cell in cells]
-        self._nearest = [levels[position] for position in self._positions]
+        self._levels = torch.tensor(levels, dtype=torch.float32, device="cpu")
+        self._positions = torch.tensor([bisect.bisect(middles, cell) for cell in cells], device="cpu")
+        self._nearest = self._levels[self._positions]
 
     def __str__(self) -> str:
         return f"{len(self.levels)} uneven levels"
@@ -139,7 +140,7 @@ class Table(Element):
 
     def moved(self, codes: Tensor, steps: Tensor) -> Tensor:
         positions = self._looked_up(self._positions, codes).add_(steps).clamp_(0, len(self.levels) - 1)
-        return _taken(self.levels, positions)
+        return _taken(self._levels, positions)
 
     def steps_between(self, start: Tensor, end: Tensor) -> Tensor:
         return self._looked_up(self._positions, end) - self._looked_up(self._positions, start)
@@ -153,7 +154,7 @@ class Table(Element):
     def onnx_type(self, *, packed: bool) -> str:
         raise NotImplementedError
 
-    def _looked_up(self, table: Sequence[float], values: Tensor) -> Tensor:
+    def _looked_up(self, table: Tensor, values: Tensor) -> Tensor:
         cells = (values * self._cells).floor_().sub_(self._cells * self.lowest)
         return _taken(table, cells.nan_to_num_(0.0).clamp_(0, len(table) - 1))
 
@@ -193,9 +194,8 @@ ELEMENTS: dict[tuple[int, bool, str, int], Element] = {
 TABLES: dict[tuple[int, ...], Element] = {}  # by a format's `levels`
 
 
-def _taken(table: Sequence[float], positions: Tensor) -> Tensor:
-    entries = torch.tensor(table, dtype=positions.dtype, device=positions.device)
-    return entries.index_select(0, positions.flatten().int()).view(positions.shape)
+def _taken(table: Tensor, positions: Tensor) -> Tensor:
+    return table.to(positions).index_select(0, positions.flatten().int()).view(positions.shape)
 
 
 def two_to_a_byte(codes: Tensor) -> Tensor:

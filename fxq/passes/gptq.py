@@ -198,7 +198,7 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
     """With scales that are chosen beforehand."""
     quantizer, weight = layers[0].weight_quantizer, layers[0].weight.value
     assert quantizer is not None
-    format, is_small = quantizer.format, covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
+    format, is_small = _to_nearest(quantizer.format), covariance.inputs < _FEWEST_FOR_FEEDBACK_ALONE
     power = covariance.moments.diagonal(dim1=1, dim2=2)
     order = power.argsort(1, descending=True)  # the inputs that matter most go first, with the most left to help them
     feedback, _ = _feedback(covariance, order)
@@ -233,7 +233,8 @@ def _round_blocks(layer: Layer, covariance: Covariance, *, symmetric: bool) -> N
     """Blocks go by their input that matters most, and so do the inputs within each."""
     quantizer, weight, size = layer.weight_quantizer, layer.weight.value, covariance.unit
     assert quantizer is not None
-    format, power = quantizer.format, covariance.moments.diagonal(dim1=1, dim2=2).unflatten(1, (-1, size))
+    format = _to_nearest(quantizer.format)
+    power = covariance.moments.diagonal(dim1=1, dim2=2).unflatten(1, (-1, size))
     block_order = power.amax(2).argsort(1, descending=True)
     order = power.argsort(2, descending=True).take_along_dim(block_order[..., None], 1)
     order = order.add_(size * block_order[..., None]).flatten(1)
@@ -256,6 +257,11 @@ def _round_blocks(layer: Layer, covariance: Covariance, *, symmetric: bool) -> N
     # A tensor scale follows from all the blocks, so only now are their scales final.
     quantizer.scale, quantizer.zero_point = weight_scale(format, for_each_block(scales)), for_each_block(zero_points)
     quantizer.set_codes(weight, covariance.from_blocks(_unsorted(codes, order).mT).reshape(weight.shape))
+
+
+def _to_nearest(format: Format) -> Format:
+    """A weight's codes are stored, so they need not be rounded as the chip would."""
+    return dataclasses.replace(format, rounding="half_even")
 
 
 def _columns(layer: Layer, covariance: Covariance, order: Tensor, tensor: Tensor) -> Tensor:
@@ -334,8 +340,7 @@ def _fixed(scales: Tensor, lowest: Tensor, highest: Tensor) -> Levels:
 
 def _sweep(weights: Tensor, feedback: Tensor, format: Format, levels: Levels, width: int = _PANEL) -> Tensor:
     """The steps from the zero point. `levels` is asked for each panel of `width` inputs."""
-    element = dataclasses.replace(format, rounding="half_even").element  # stored codes may be the nearest on any chip
-    codes, errors = torch.empty_like(weights), torch.empty_like(weights)
+    element, codes, errors = format.element, torch.empty_like(weights), torch.empty_like(weights)
     for start in range(0, weights.shape[1], width):
         panel = slice(start, start + width)
         # What earlier panels pass on is one matrix product; only within a panel is the work sequential.
