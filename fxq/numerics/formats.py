@@ -13,6 +13,7 @@ from fxq.numerics.scales import SCALE_TYPES, FloatScale, PowerOfTwoScale
 
 # The product of two scales, which a bias uses, must still be a normal float32.
 SMALLEST_SCALE = 2.0**-60
+_GRANULARITIES = ("tensor", "channel", "token", "pixel", "sample")
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Format:
         bits: 2 to 16.
         symmetric: signed with a zero point of 0, rather than unsigned with a calibrated one.
         granularity: one scale for the `"tensor"`, for each output `"channel"`, or for each block of so many inputs.
-            An activation may have one for each `"token"`, or for each `"sample"` of its batch.
+            An activation may have one for each `"token"`, each `"pixel"`, or each `"sample"` of its batch.
         rounding: "half_even", "half_up", "half_down", "half_toward_zero", "half_away_from_zero", "toward_zero" or
             "away_from_zero".
         power_of_two: scales are powers of two, so that rescaling is a shift.
@@ -39,7 +40,7 @@ class Format:
     bits: int = 8
     _: KW_ONLY
     symmetric: bool = False
-    granularity: Literal["tensor", "channel", "token", "sample"] | int = "tensor"
+    granularity: Literal["tensor", "channel", "token", "pixel", "sample"] | int = "tensor"
     rounding: str = "half_even"
     power_of_two: bool = False
     exponent_bits: int = 0
@@ -51,11 +52,9 @@ class Format:
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not 2 <= self.bits <= 16:
             raise FxqError(f"A format has 2 to 16 bits, not {self.bits!r}.")
-        if self.granularity not in ("tensor", "channel", "token", "sample") and (self.block is None or self.block < 2):
-            raise FxqError(
-                f"Unknown granularity {self.granularity!r}. Valid: 'tensor', 'channel', 'token', 'sample', or a "
-                "block size."
-            )
+        if self.granularity not in _GRANULARITIES and (self.block is None or self.block < 2):
+            valid = ", ".join(map(repr, _GRANULARITIES))
+            raise FxqError(f"Unknown granularity {self.granularity!r}. Valid: {valid}, or a block size.")
         check_choice("rounding", self.rounding, ROUNDINGS)
         if self.exponent_bits and (self.bits, self.symmetric, self.rounding, self.exponent_bits) not in ELEMENTS:
             raise FxqError(

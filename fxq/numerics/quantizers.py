@@ -95,7 +95,7 @@ class ActivationQuantizer(StaticQuantizer):
 
 
 class DynamicQuantizer(Quantizer):
-    """Takes its scale from each tensor, from each sample, or from each token or block along its last axis."""
+    """Takes its scale from each tensor, sample or pixel, or from each token or block along its last axis."""
 
     def __init__(self, format: Format) -> None:
         super().__init__()
@@ -264,8 +264,8 @@ def _fake_quantize_dynamically(values: Tensor, format: Format, tensor_scale: Ten
         return values
     if format.granularity == "tensor":
         return fake_quantize(values, *scale_and_zero_point(format, *values.detach().aminmax()), format)
-    if format.granularity == "sample":
-        axes = list(range(1, values.dim()))
+    if format.granularity in ("pixel", "sample"):
+        axes = [1] if format.granularity == "pixel" else list(range(1, values.dim()))
         ends = values.detach().amin(axes, keepdim=True), values.detach().amax(axes, keepdim=True)
         return fake_quantize(values, *scale_and_zero_point(format, *ends), format)
     blocks = in_blocks(values, format.block or values.shape[-1])

@@ -36,7 +36,7 @@ class Scheme:
     def __post_init__(self) -> None:
         if not isinstance(self.weights, Format) or not isinstance(self.activations, Format | None):
             raise FxqError("A Scheme is made of Formats, such as Scheme(Format(4, granularity=64), Format(8)).")
-        if self.weights.granularity in ("token", "sample"):
+        if self.weights.granularity in ("token", "pixel", "sample"):
             raise FxqError(f"A weight has no {self.weights.granularity}s. Give it granularity='channel'.")
         if self.activations:
             self._check_activations(self.activations)
@@ -51,7 +51,7 @@ class Scheme:
         elif format.granularity == "channel" or (format.granularity != "tensor" and not self.dynamic):
             raise FxqError(
                 "Integer kernels take one scale for an activation. Give it granularity='tensor' or, with "
-                "dynamic=True, 'token', 'sample' or a block size."
+                "dynamic=True, 'token', 'pixel', 'sample' or a block size."
             )
 
 
