@@ -19,7 +19,14 @@ _DEFERRED = "_fxq_deferred"
 
 @contextmanager
 def quiet_tracing() -> Iterator[None]:
-    """The setting in which PyTorch keeps axes dynamic, less its warnings and its dumps of failed graphs."""
+    """The setting in which PyTorch keeps axes dynamic."""
+    with quiet_exporting(), internals.keeping_axes_dynamic():
+        yield
+
+
+@contextmanager
+def quiet_exporting() -> Iterator[None]:
+    """PyTorch's own setting, whatever the caller has switched on, less its warnings and its dumps of failed graphs."""
     with (
         exclusively(),
         silenced(),
@@ -28,7 +35,6 @@ def quiet_tracing() -> Iterator[None]:
         torch.no_grad(),
         without_autocast(),
         without_inherited_precision(),
-        internals.keeping_axes_dynamic(),
     ):
         yield
 

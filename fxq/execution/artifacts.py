@@ -38,7 +38,7 @@ class Session:
         return {}, {}
 
     def fallbacks(self) -> list[str]:
-        """The nodes that an accelerator leaves to the CPU."""
+        """What an accelerator leaves to the CPU, or a delegate to slower kernels."""
         return []
 
 

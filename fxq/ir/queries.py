@@ -2,7 +2,9 @@
 
 import math
 
+from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, Variable
+from fxq.numerics.quantizers import ActivationQuantizer
 
 
 def clamp_bounds(op: Operation) -> tuple[float, float] | None:
@@ -14,6 +16,16 @@ def clamp_bounds(op: Operation) -> tuple[float, float] | None:
         -math.inf if low is None else float(low.value.max()) if isinstance(low, Variable) else low,
         math.inf if high is None else float(high.value.min()) if isinstance(high, Variable) else high,
     )
+
+
+def changes_no_code(op: Operation) -> bool:
+    """Whether `op` is a clamp that the range of the quantizer after it implies."""
+    node = op.output.sole_consumer if op.type in CLAMPS else None
+    if not (node and isinstance(quantizer := node.quantizer, ActivationQuantizer) and (bounds := clamp_bounds(op))):
+        return False
+    low, high = (bound / float(quantizer.scale) + float(quantizer.zero_point) for bound in bounds)
+    covers_range = low < quantizer.format.lowest + 0.5 and high > quantizer.format.highest - 0.5
+    return covers_range and op.output.shape == op.inputs[0].shape
 
 
 def locate(op: Operation) -> str:

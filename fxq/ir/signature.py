@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxq._support import internals
-from fxq.errors import FxqError
+from fxq.errors import FxqError, suggest
 from fxq.ir import conditions
 from fxq.ir.trees import CONSTANT_TYPES, Tree
 
@@ -119,6 +119,11 @@ class Signature:
         results = [self.result.build(iter(run(self.flatten(arguments)))) for arguments in calls]
         return [item for [item] in results] if self.parameters.image_by_image else results[0]
 
+    @property
+    def dynamic_sizes(self) -> dict[str, int]:
+        """The example's size on each dynamic axis, by name."""
+        return {name: described.shape[axis] for described in self.inputs for axis, name in described.axes.items()}
+
     def flatten(self, arguments: Mapping[str, Any]) -> list[Tensor]:
         """The graph's inputs for one call, checked against what was captured."""
         captured = dict(zip(self.arguments.keys, self.arguments.children, strict=True))
@@ -148,6 +153,30 @@ class Signature:
         fixed = {name: new.shape[axis] for old, new in pairs for axis, name in old.axes.items() if axis not in new.axes}
         kept = (conditions.substituted(text, fixed) for text in self.conditions)
         return replace(self, inputs=tuple(inputs), conditions=tuple(kept))
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> Signature:
+        """With these dynamic axes fixed."""
+        self.check_sizes(sizes)
+        inputs = [
+            replace(
+                described,
+                shape=tuple(sizes.get(described.axes.get(axis, ""), n) for axis, n in enumerate(described.shape)),
+                axes={axis: name for axis, name in described.axes.items() if name not in sizes},
+            )
+            for described in self.inputs
+        ]
+        self.check([torch.empty(described.shape, dtype=described.dtype, device="meta") for described in inputs])
+        return self.with_inputs(inputs)
+
+    def check_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Of dynamic axes, as the user gives them."""
+        if not isinstance(sizes, Mapping):
+            raise FxqError(f"Sizes go by the names of dynamic axes, such as {{'batch': 1}}, not {sizes!r}.")
+        for name, size in sizes.items():
+            if name not in self.dynamic_sizes:
+                raise FxqError(f"The model has no dynamic axis {name!r}. {suggest(name, self.dynamic_sizes)}")
+            if type(size) is not int or size < 1:
+                raise FxqError(f"The size of {name!r} must be a positive integer, not {size!r}.")
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         sizes: dict[str, int] = {}

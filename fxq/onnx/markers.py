@@ -14,9 +14,9 @@ from fxq.errors import FxqError
 from fxq.execution.executor import Values
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layer_of, layers_of, unquantized
-from fxq.ir.operators import CLAMPS, CONVOLUTIONS
+from fxq.ir.operators import CONVOLUTIONS
 from fxq.ir.plan import Plan
-from fxq.ir.queries import clamp_bounds
+from fxq.ir.queries import changes_no_code
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.numerics.quantizers import ActivationQuantizer, BiasQuantizer, DynamicQuantizer, WeightQuantizer
 from fxq.onnx.dialect import Dialect
@@ -157,17 +157,8 @@ class Marking:
 
 
 def _is_absorbed(op: Operation, plan: Plan[Dialect]) -> bool:
-    """Whether `op` is a clamp that changes no code of the quantizer after it."""
-    node = op.output.sole_consumer if op.type in CLAMPS else None
-    if not (node and isinstance(quantizer := node.quantizer, ActivationQuantizer)):
-        return False
-    is_kernel = plan[op].kernel and plan[op].operations == (op.name,)
-    if is_kernel or (bounds := clamp_bounds(op)) is None:
-        return False
-    low, high = bounds
-    scale, zero_point, format = float(quantizer.scale), float(quantizer.zero_point), quantizer.format
-    covers_range = low / scale + zero_point < format.lowest + 0.5 and high / scale + zero_point > format.highest - 0.5
-    return covers_range and op.output.shape == op.inputs[0].shape
+    """Whether `op` is a clamp that a file can do without."""
+    return changes_no_code(op) and not (plan[op].kernel and plan[op].operations == (op.name,))
 
 
 def _is_plain_convolution(layer: Layer) -> bool:

@@ -1,16 +1,14 @@
 """Writing an ONNX file with the sizes, types and opset that the user asks for."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 import torch
 
-from fxq.errors import FxqError, suggest
+from fxq.errors import FxqError
 from fxq.ir.float32 import with_float_interface
 from fxq.ir.graph import Graph
-from fxq.ir.signature import Signature
 from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.onnx import opsets, side_files
 from fxq.onnx.dialect import Dialect
@@ -38,7 +36,8 @@ def with_interface(graph: Graph, backend: Dialect, sizes: Mapping[str, int], flo
     if float_type is not None and graph._has_integer_outputs:
         raise FxqError("This model has integer outputs. Leave out float_type.")
     graph = graph if float_type is None else with_float_interface(graph, float_type)
-    signature = _with_sizes(graph._signature, sizes, fix_all=backend.target.static_graph)
+    fixed = graph._signature.dynamic_sizes if backend.target.static_graph else {}
+    signature = graph._signature.with_sizes({**fixed, **sizes})
     if signature != graph._signature:
         graph = graph._fork()
         graph._signature = signature
@@ -52,23 +51,3 @@ def _check_rounding(graph: Graph) -> None:
                 f"QuantizeLinear rounds half to even, not {module.format.rounding}. Export with format='encodings', "
                 "whose side file holds the mode."
             )
-
-
-def _with_sizes(signature: Signature, sizes: Mapping[str, int], *, fix_all: bool) -> Signature:
-    """With the axes in `sizes` fixed. `fix_all` fixes the others at the example's size."""
-    names = dict.fromkeys(name for described in signature.inputs for name in described.axes.values())
-    for name, size in sizes.items():
-        if name not in names:
-            raise FxqError(f"The model has no dynamic axis {name!r}. {suggest(name, names)}")
-        if type(size) is not int or size < 1:
-            raise FxqError(f"The size of {name!r} must be a positive integer, not {size!r}.")
-    inputs = tuple(
-        dataclasses.replace(
-            described,
-            shape=tuple(sizes.get(described.axes.get(axis, ""), size) for axis, size in enumerate(described.shape)),
-            axes={axis: name for axis, name in described.axes.items() if name not in sizes and not fix_all},
-        )
-        for described in signature.inputs
-    )
-    signature.check([torch.empty(described.shape, dtype=described.dtype, device="meta") for described in inputs])
-    return signature.with_inputs(inputs)
