@@ -22,10 +22,10 @@ from fxq._support.result_shapes import RESULT_SHAPES
 from fxq.capture.exporting import export, quiet_tracing
 from fxq.errors import FxqError, first_line
 from fxq.ir import operators
+from fxq.ir.attention import attention
 from fxq.ir.queries import locate
 from fxq.ir.signature import Input
 from fxq.ir.views import Operation
-from fxq.onnx.attention import attention
 from fxq.onnx.operators import CORRECTIONS, corrected
 from fxq.onnx.size_arithmetic import TRANSLATIONS, round_sizes_in_float64
 

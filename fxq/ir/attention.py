@@ -1,7 +1,7 @@
 """Attention in the form that runtimes fuse.
 
-The exporter's own translation reshapes the key around its transposition and tests every weight for NaN, which keeps
-OpenVINO from fusing it. It also gives another result than PyTorch for a query that may attend to nothing.
+PyTorch's decomposition tests every weight, which is slow, and keeps OpenVINO from fusing it. The ONNX exporter's also
+gives another result than PyTorch for a query that may attend to nothing.
 """
 
 import math
