@@ -43,6 +43,7 @@ from fxq.passes.protocol import Pass
 from fxq.planning.insertion import without_quantizers
 from fxq.planning.overrides import Overrides
 from fxq.planning.schemes import Scheme
+from fxq.planning.sizes import reserve
 from fxq.rewrite.engine import normalize
 from fxq.training.norms import NORM_MODES
 from fxq.training.preparing import Preparation
@@ -194,7 +195,7 @@ def _run(
 
 def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> QuantizedModel:
     job, captured = Job(recipe), functools.partial(capture, model, may_switch_paths=True)
-    graph, sample = _calibrated(job, captured, batches, bind, recipe, keeps_unreached=False)
+    graph, sample = _calibrated(job, model, captured, batches, bind, recipe, keeps_unreached=False)
     skeleton = None if bind.pixels else Skeleton.of(model, graph, graph)
     of_capture = _checked(model, graph, sample)
     graph, errors = job.finished(graph, sample)
@@ -215,7 +216,7 @@ def _prepare(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe)
     bind.parameters = dataclasses.replace(bind.parameters, unread=next(filter(None, gathered(unread)), ()))
     batches = itertools.chain(first, batches)
     captured = functools.partial(preparation.capture, planner=recipe.planner)
-    graph, sample = _calibrated(job, captured, batches, bind, recipe, keeps_unreached=True)
+    graph, sample = _calibrated(job, preparation.model, captured, batches, bind, recipe, keeps_unreached=True)
     teacher = without_quantizers(graph)
     _checked(preparation.model, graph, sample)
     graph, _ = job.finished(graph, sample)
@@ -237,6 +238,7 @@ def _normalized(graph: Graph, bind: Binder, recipe: Recipe) -> Graph:
 
 def _calibrated(
     job: Job,
+    model: Model,
     captured: Callable[..., Graph],
     batches: Iterator[Any],
     bind: Binder,
@@ -244,8 +246,11 @@ def _calibrated(
     *,
     keeps_unreached: bool,
 ) -> tuple[Graph, Sample]:
+    metadata_bytes = recipe.planner.backend._metadata_bytes(model)
+
     def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
         source = _normalized(captured(arguments, recipe.dynamic_shapes, varying), bind, recipe)
+        reserve(source, metadata_bytes, recipe.goal.max_bytes)
         return job.placed(source)
 
     first = FirstPass(
