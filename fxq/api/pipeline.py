@@ -38,6 +38,7 @@ from fxq.errors import FxqError, check_choice
 from fxq.execution.figures import OutputError
 from fxq.ir.float32 import compute_in_float32
 from fxq.ir.graph import Graph
+from fxq.modules.hollowing import HollowModel
 from fxq.passes.efforts import TRAINABLE_PASSES, requested_passes
 from fxq.passes.protocol import Pass
 from fxq.planning.insertion import without_quantizers
@@ -138,6 +139,7 @@ def prepare_qat(
     """Quantize `model`, which is left untouched, into a module that trains. It is returned in train mode.
 
     Its `model` is a copy of the user's own, whose Python runs as it did. Only the path of `eval()` is captured.
+    It is exported once, to a temporary place, so that a warning can tell what `export` would refuse after training.
 
     Args:
         scales: "learned" with the weights, "averaged" over recent batches, or "frozen".
@@ -203,6 +205,7 @@ def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe
     warn_if_slower(graph)
     quantized = QuantizedModel(graph)
     quantized.output_errors, quantized._skeleton = [*errors, *of_capture], skeleton
+    quantized._hollow = None if bind.pixels else HollowModel.of(model, graph)
     quantized.sqnr = min(error.worst_db for error in quantized.output_errors)
     return quantized
 

@@ -20,6 +20,7 @@ from fxq.errors import FxqError, some
 from fxq.execution.figures import OutputError
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
+from fxq.modules.hollowing import HollowModel
 from fxq.modules.replacing import refuse_save_pretrained, with_replaced
 from fxq.numerics.quantizers import StaticQuantizer
 from fxq.planning.backend import Backend
@@ -40,6 +41,7 @@ class QuantizedModel(nn.Module):
 
     output_errors: Sequence[OutputError] = ()
     _skeleton: Skeleton | None = None
+    _hollow: HollowModel | None = None
 
     def __init__(self, graph: Graph, *, target: TargetLike | None = None) -> None:
         super().__init__()
@@ -49,6 +51,7 @@ class QuantizedModel(nn.Module):
         if graph.plan and target is not None and backend_for(target) != graph.plan.backend:
             graph = graph._fork()  # the caller's keeps its plan
         self.graph = graph
+        graph._compiled()  # `torch.compile` could not generate the code
         if target is not None or graph.plan is None:
             self.target = DEFAULT_TARGET if target is None else target
         self.sqnr: float | None = None
@@ -111,13 +114,13 @@ class QuantizedModel(nn.Module):
     def convert(self) -> nn.Module:
         """A model for inference in PyTorch, which holds integer weights and runs integer kernels.
 
-        A transformers model comes back as an instance of its class. The result has a `summary()` of its kernels, and a
-        `save(path)` for `fxq.load`.
+        It is an instance of the model's class, with its attributes and methods, as well as a `summary()` of its kernels
+        and a `save(path)` for `fxq.load`. Of a model that was loaded, only a class of transformers is known.
 
         Raises:
             FxqError: if the model is on the meta device, or its class cannot be found.
         """
-        return convert(*self._snapshot())
+        return convert(*self._snapshot(), self._hollow)
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
         """A program that `torch.export` makes has a `graph` of its own, so there this one goes by another name."""

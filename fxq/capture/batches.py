@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.internals import tree_map_only
+from fxq.capture.adapters import base_model, declared_forward
 from fxq.capture.images import is_image_list, works_image_by_image
-from fxq.capture.labels import LABEL_KEYS, UNREAD, find_labels, is_mask_name
+from fxq.capture.labels import LABEL_KEYS, UNREAD, decoder_inputs, find_labels, is_mask_name
 from fxq.capture.outcomes import outcome_of
 from fxq.capture.pixels import Pixels
 from fxq.capture.skeleton import is_transformers_model
@@ -83,10 +84,11 @@ class Binder:
 
     @staticmethod
     def for_model(model: nn.Module, select: Select | None) -> "Binder":
-        first = next(iter(inspect.signature(model.forward).parameters.values()), None)
+        forward = declared_forward(model)
+        first = next(iter(inspect.signature(forward).parameters.values()), None)
         takes_list = first is not None and re.match(r"(typing\.)?[Ll]ist\[", str(first.annotation)) is not None
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-        return Binder(parameters_of(model.forward), select, dtype, takes_list, model=model)
+        return Binder(parameters_of(forward), select, dtype, takes_list, model=model)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         batch = self.select(batch) if self.select else batch
@@ -95,6 +97,8 @@ class Binder:
             self._look_for_images(batch)
         arguments, are_named = self._bind(batch)
         self._check(arguments)
+        if not self.select and (decoded := decoder_inputs(self.model, arguments)) is not None:
+            arguments = self.parameters.bind((), arguments | {"decoder_input_ids": decoded})
         if not self.takes_sparse and any(type(tensor) is not Tensor for _, tensor in tensors_in(arguments)):
             arguments = tree_map_only(Tensor, as_plain, arguments)
         arguments = self.pixels.as_frames(arguments) if self.pixels else arguments
@@ -175,7 +179,7 @@ class Binder:
 
         def needs_no_trial(name: str) -> bool:
             if name in LABEL_KEYS:  # transformers always computes a loss from them
-                return is_transformers_model(self.model) or not tensors_within(arguments[name])
+                return is_transformers_model(base_model(self.model)) or not tensors_within(arguments[name])
             return not are_named and isinstance(parameters.defaults.get(name), bool)
 
         known = {*filter(needs_no_trial, optional)}

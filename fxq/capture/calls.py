@@ -4,6 +4,7 @@ A call is known by its function, the line that makes it, and how often that line
 """
 
 import functools
+import inspect
 import re
 import types
 from collections import defaultdict
@@ -58,16 +59,29 @@ def innermost(kind: type[Watcher]) -> Any:
 
 def with_forward(module: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]:
     """`run(module, ...)` as a method that has the signature of the module's `forward`, and follows it into copies."""
-    return types.MethodType(_like(type(module).forward, run), module)
+    method: Any = functools.partial(_call, run, module)  # a bound method would unpickle as the class's own
+    method.__signature__ = _signature_in(next(cls for cls in type(module).__mro__ if "forward" in vars(cls)))
+    return method
+
+
+def _call(run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return run(module, *args, **kwargs)
+
+
+class _Signature(inspect.Signature):
+    """Pickles by the class that declares it, since not every annotation or default does."""
+
+    owner: type[nn.Module]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _signature_in, (self.owner,)
 
 
 @functools.lru_cache(maxsize=1024)
-def _like(forward: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(forward, updated=())
-    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return run(module, *args, **kwargs)
-
-    return method
+def _signature_in(owner: type[nn.Module]) -> _Signature:
+    signature = _Signature(list(inspect.signature(types.MethodType(owner.forward, owner)).parameters.values()))
+    signature.owner = owner
+    return signature
 
 
 def tensors_of(values: Any) -> list[Tensor]:

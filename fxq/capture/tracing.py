@@ -17,6 +17,7 @@ from fxq._support import internals
 from fxq._support.internals import GuardOnDataDependentSymNode, tree_unflatten
 from fxq._support.threads import exclusively
 from fxq.capture import axes as dynamic
+from fxq.capture.adapters import base_model
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select
 from fxq.capture.branches import Branch, Place, watching_branches
@@ -148,7 +149,7 @@ def _capture_module(
     model: nn.Module, arguments: Mapping[str, Any], dynamic_shapes: DynamicShapes, varying: Axes, may_switch_paths: bool
 ) -> Graph:
     parameters = binder_for(model, None).parameters
-    if _takes_use_cache(model) and arguments.get("use_cache") is None:
+    if _takes_use_cache(base_model(model)) and arguments.get("use_cache") is None:
         arguments = {**arguments, "use_cache": False}  # a key-value cache is an object, not a tensor
     tree = Tree.of(dict(arguments), "The argument ")
     examples = dict(zip(input_names(tree), tree.flatten(arguments, "batch"), strict=True))
