@@ -28,6 +28,7 @@ from fxq.capture.images import is_single_image
 from fxq.capture.mutation import make_pure
 from fxq.capture.packed import unpacking_sequences
 from fxq.capture.pixels import EXTENSION, Pixels
+from fxq.capture.recurrences import whole_recurrences
 from fxq.capture.shallow import copy_in_mode
 from fxq.capture.shortcuts import holds_with_few_rows
 from fxq.capture.skeleton import is_transformers_model
@@ -139,7 +140,7 @@ class _FlatCall(nn.Module):
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         args, kwargs = self.call(tensors)
-        with self.redirecting(), unpacking_sequences(self.model):
+        with self.redirecting(), unpacking_sequences(self.model), whole_recurrences(self.model):
             result = self.model(*args, **kwargs)
         self.keep(tree := Tree.of(result, "The model's result"))
         return tree.flatten(result, "The model's result")

@@ -101,7 +101,7 @@ def described_kernels(target: Chip, names: Mapping[str, str] = {}, *, has_float8
 
 
 def _check_static(op: Operation) -> str | None:
-    return "it runs no control flow" if op.subgraphs else None
+    return "it runs no control flow" if op.subgraphs or op.type == "fxq.linear_attention" else None
 
 
 def _check_skip(conv: Operation, skip: Variable) -> str | None:

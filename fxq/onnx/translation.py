@@ -23,9 +23,11 @@ from fxq.capture.exporting import export, quiet_tracing
 from fxq.errors import FxqError, first_line
 from fxq.ir import operators
 from fxq.ir.attention import attention
+from fxq.ir.linear_attention import linear_attention
 from fxq.ir.queries import locate
 from fxq.ir.signature import Input
 from fxq.ir.views import Operation
+from fxq.onnx.linear_attention import linear_attention_scan
 from fxq.onnx.operators import CORRECTIONS, corrected
 from fxq.onnx.size_arithmetic import TRANSLATIONS, round_sizes_in_float64
 
@@ -63,6 +65,7 @@ def spell(op: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], spellin
 def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Model:
     examples = [torch.empty(described.shape, dtype=described.dtype) for described in inputs]
     translations = TRANSLATIONS | {target: custom.onnx for target, custom in operators.CUSTOM.items() if custom.onnx}
+    translations[linear_attention] = linear_attention_scan
     try:
         with quiet_tracing():
             program = export(module, examples, [described.axes for described in inputs])
