@@ -17,8 +17,9 @@ from fxq.ir.pruning import with_outputs
 from fxq.onnx.backend import OnnxBackend
 from fxq.planning.backend import Backend
 
-_SKELETON = "_skeleton"  # a `write` with this parameter is given the user's model, for a format that holds no graph
 _OUTPUTS = "outputs"  # the one option that no `write` sees: it is given a graph with only those
+# A `write` with such a parameter is given the user's model, or the path that its scratch is to replace.
+_SKELETON, _DESTINATION = _PRIVATE = "_skeleton", "_destination"
 
 
 @exclusively()
@@ -35,13 +36,14 @@ def export(
     options = {name: value for name, value in options.items() if value is not None}
     output_files(backend, path, options)
     writer = _writer_for(backend, path, options)
-    needs_skeleton = _SKELETON in inspect.signature(writer.write).parameters
-    whole, skeleton = snapshot(needs_skeleton)
+    wanted = inspect.signature(writer.write).parameters.keys() & _PRIVATE
+    whole, skeleton = snapshot(_SKELETON in wanted)
     graph = with_outputs(whole, options.pop(_OUTPUTS, None))
     if graph is not whole and skeleton and skeleton.generation is not None:
         raise FxqError(f"The runtime of a model that generates settles its outputs. Leave out {_OUTPUTS}=.")
-    with replacing_folder(path) if names_folder(path) else replacing(path, writer._side_files_of) as scratch:
-        writer.write(graph, scratch, **options, **{_SKELETON: skeleton} if needs_skeleton else {})
+    private, is_folder = {_SKELETON: skeleton, _DESTINATION: Path(path)}, writer._writes_folder or names_folder(path)
+    with replacing_folder(path) if is_folder else replacing(path, writer._side_files_of) as scratch:
+        writer.write(graph, scratch, **options, **{name: private[name] for name in wanted})
         if not (scratch.is_file() or any(scratch.glob("*"))):
             raise FxqError(
                 f"The back end {writer.name!r} wrote nothing. Make `write` create the path that it is given."
@@ -54,14 +56,14 @@ def export(
 def output_files(backend: Backend, path: PathLike, options: Mapping[str, Any]) -> list[Path]:
     """Those that `export` may write, as far as they are known. Refuses options that do not fit."""
     writer = _writer_for(backend, path, options)
-    if names_folder(path) and writer._file_format:
+    if names_folder(path) and writer._file_format and not writer._writes_folder:
         raise FxqError(f"Cannot write {path}: it is a folder, and the target {writer.name!r} writes a file. Name one.")
     options = {name: value for name, value in options.items() if name != _OUTPUTS}
     files, signature = writer._output_files(Path(path), options), inspect.signature(writer.write)
     try:
-        signature.bind(None, path, **options, **dict.fromkeys(signature.parameters.keys() & {_SKELETON}))
+        signature.bind(None, path, **options, **dict.fromkeys(signature.parameters.keys() & _PRIVATE))
     except TypeError as error:
-        valid = [name for name in list(signature.parameters)[2:] if name != _SKELETON] + [_OUTPUTS]
+        valid = [name for name in list(signature.parameters)[2:] if name not in _PRIVATE] + [_OUTPUTS]
         unknown = next((name for name in options if name not in valid), None)
         cause = f"takes no option {unknown!r}. {suggest(unknown, valid)}" if unknown else f"cannot export: {error}."
         raise FxqError(f"The target {writer.name!r} {cause}") from None
