@@ -20,10 +20,10 @@ class CheckpointBackend(Backend):
 
     _holds_graph = False
 
-    def _check_decoder(self, model: Any, tokenizer: Any) -> None:
+    def _check_decoder(self, model: Any) -> None:
         """As `_check_model`, for a decoder, which may be on the meta device."""
 
-    def _check_model(self, model: Any, tokenizer: Any = None) -> None:
+    def _check_model(self, model: Any) -> None:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # of peft
         is_decoder = is_transformers_model(model) and model.can_generate() and not model.config.is_encoder_decoder
         if not (is_decoder and model.main_input_name == "input_ids"):
@@ -31,7 +31,7 @@ class CheckpointBackend(Backend):
                 f"The target {self.name!r} takes a causal language model of transformers, and "
                 f"{type(model).__name__} is none. Load one with AutoModelForCausalLM, or choose another target."
             )
-        self._check_decoder(model, tokenizer)
+        self._check_decoder(model)
 
     def _checkpoint(self, graph: Graph, skeleton: Skeleton | None) -> Checkpoint:
         way_out = f"Quantize the transformers model itself, with target={self.name!r}"

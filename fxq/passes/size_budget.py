@@ -34,21 +34,29 @@ class MixedPrecision(Pass):
         self._credit = 0.0 if is_last else math.inf
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        tied = parted(graph)  # these will be stored once again
         if self._max_bytes is None:
             room = sum(weight.zero_point.numel() * weight.format.bits / 8 for weight in packed_weights(graph))
         else:
-            room = self._max_bytes - planned_bytes(graph) + sum(map(weight_bytes, tied))
+            room = self._max_bytes - _bytes_once_tied(graph)
         if room <= 0 or not any((noise := predicted_noise(graph, samples)).values()):
             return False
         replanner = Replanner(graph, self._request)
-        held = replanner.held | {layer.op.name for pair in tied.items() for layer in pair}
+        held = replanner.held | {layer.op.name for pair in parted(graph).items() for layer in pair}
         useful = (upgrade for upgrade in weight_upgrades(graph, noise, held) if upgrade.noise)
-        if not (taken := replanner.runnable(within(room, sorted(useful, key=lambda u: u.size / u.noise)))):
-            return False
-        graph._become(replanner.replanned(taken, samples._with_extremes))
-        graph._notes += replanner.notes(taken)
-        return True
+        taken = replanner.runnable(within(room, sorted(useful, key=lambda u: u.size / u.noise)))
+        while taken:  # a file may also take a few more bytes to describe another format
+            widened = replanner.replanned(taken, samples._with_extremes)
+            if self._max_bytes is None or _bytes_once_tied(widened) <= self._max_bytes:
+                graph._become(widened)
+                graph._notes += replanner.notes(taken)
+                return True
+            taken.pop()
+        return False
+
+
+def _bytes_once_tied(graph: Graph) -> float:
+    """A table that smoothing has parted from its layer will be stored once again."""
+    return planned_bytes(graph) - sum(map(weight_bytes, parted(graph)))
 
 
 def within_size(request: Request, max_bytes: float, placed: Callable[[Request], Graph]) -> Request:

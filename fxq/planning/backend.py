@@ -72,8 +72,8 @@ class Backend(ABC):
     _packs_weights = True  # whether even its integer kernels' 4-bit weights are stored two to a byte
     _side_files_of: Callable[[Path], Iterable[Path]] | None = None  # those that the file at a path lists
 
-    def _check_model(self, model: Any, tokenizer: Any = None) -> None:  # noqa: B027
-        """Before work is spent, refuse a model that it cannot write, or its tokenizer if that is known yet."""
+    def _check_model(self, model: Any) -> None:  # noqa: B027
+        """Before work is spent, refuse a model that it cannot write."""
 
     def _output_files(self, path: Path, options: Mapping[str, Any]) -> list[Path]:
         """All that `write` may create. It may refuse options, before work is spent."""
@@ -93,8 +93,8 @@ class Backend(ABC):
         """Equal for layers that the runtime fuses whatever their formats are, and that must so have one scheme."""
         return layer
 
-    def _metadata_bytes(self, model: Any) -> float:
-        """What its file holds of the user's model beside the graph. It may refuse that, before work is spent."""
+    def _metadata_bytes(self, model: Any, graph: Graph) -> float:
+        """What its file holds of the user's model beside that graph of it, such as a configuration or a tokenizer."""
         return 0
 
     # The formats that it offers. By default, they are those that its kernels list.

@@ -27,6 +27,11 @@ class Sizes:
     parameter: int = 0
     float_weight: int = 4
 
+    def structure(self, graph: Graph) -> float:
+        """All but the values of its tensors."""
+        nodes = sum(self.quantizer if op.quantizer else self.operation for op in graph.operations.values())
+        return nodes + self.parameter * sum(variable.is_parameter for variable in graph.variables.values())
+
     def weight(self, layer: Layer, format: Format) -> float:
         """With its scales and zero points."""
         choice = layer.op._choice
@@ -41,14 +46,13 @@ class Sizes:
 
 def planned_bytes(graph: Graph) -> float:
     """A few too many. Weights that are tied count once."""
-    sizes, layers = _sizes(graph), all_layers(graph)
+    layers = all_layers(graph)
     stored = {layer.weight: float_weight_bytes(layer) for layer in layers}
     stored |= {layer.weight: weight_bytes(layer) for layer in layers if layer.weight_quantizer}
     parameters = (variable for variable in graph.variables.values() if variable.is_parameter)
-    tensors = sum(sizes.parameter + stored.get(one, size(one) * one.dtype.itemsize) for one in parameters)
-    nodes = sum(sizes.quantizer if op.quantizer else sizes.operation for op in graph.operations.values())
-    bias_scales = sum(8 * layer.channels for layer in layers if layer.op._choice.bias_bits)
-    return tensors + nodes + bias_scales + graph.extensions.get(_EXTENSION, {}).get("metadata", 0)
+    values = sum(stored.get(variable, size(variable) * variable.dtype.itemsize) for variable in parameters)
+    values += sum(8 * layer.channels for layer in layers if layer.op._choice.bias_bits)  # the bias's scales
+    return values + _sizes(graph).structure(graph) + graph.extensions.get(_EXTENSION, {}).get("metadata", 0)
 
 
 def float_bytes(graph: Graph) -> float:

@@ -1,5 +1,6 @@
 """llama.cpp's kernels, and the way to its files."""
 
+import contextlib
 import dataclasses
 import shutil
 from collections.abc import Mapping
@@ -10,7 +11,13 @@ from fxq._support.extras import require
 from fxq.backends.gguf.architectures import Decoder
 from fxq.backends.gguf.artifact import GgufArtifact
 from fxq.backends.gguf.blocks import BLOCK, BLOCK_TYPES, block_bytes
-from fxq.backends.gguf.metadata import TENSOR_ENTRY_BYTES, metadata_bytes, model_metadata, published_tokenizer
+from fxq.backends.gguf.metadata import (
+    TENSOR_ENTRY_BYTES,
+    NoTokenizerError,
+    metadata_bytes,
+    model_metadata,
+    published_tokenizer,
+)
 from fxq.backends.gguf.reference import ReferenceSession
 from fxq.backends.gguf.session import PROGRAM, LlamaCppSession
 from fxq.backends.gguf.writer import write_gguf
@@ -87,11 +94,14 @@ class LlamaCpp(CheckpointBackend):
     def _artifact(self, graph: Graph, path: Path, options: Mapping[str, Any] | None) -> GgufArtifact:
         return GgufArtifact(self, graph, path)
 
-    def _check_decoder(self, model: Any, tokenizer: Any) -> None:
+    def _check_decoder(self, model: Any) -> None:
         require("gguf", "gguf")
         Decoder(model)
+        if model.device.type != "meta":  # a hollow one is being exported, perhaps with another tokenizer
+            with contextlib.suppress(NoTokenizerError):
+                model_metadata(model, published_tokenizer(model, revision_of(model)))
 
-    def _metadata_bytes(self, model: Any) -> float:
+    def _metadata_bytes(self, model: Any, graph: Graph) -> float:
         return metadata_bytes(model, revision_of(model))
 
     def _named_scheme(self, name: str) -> Scheme:

@@ -46,10 +46,10 @@ def test_the_gguf_package_decodes_blocks_to_the_simulated_weights(name, format):
 
 def test_a_size_buys_wider_types_and_a_wrong_file_does_not_appear(tmp_path, monkeypatch):
     model, path = published(tmp_path, tie_word_embeddings=True), tmp_path / "model.gguf"
-    quantized = fxq.quantize(model, text_batches(), target="llama.cpp", scheme="w4", max_size=0.064)
+    quantized = fxq.quantize(model, text_batches(), target="llama.cpp", scheme="w4", max_size=0.068)
     quantized.export(path)
     types = types_in(path)
-    assert 0.062e6 < path.stat().st_size <= 0.064e6 and "output" not in types
+    assert 0.066e6 < path.stat().st_size <= 0.068e6 and "output" not in types
     assert {"IQ4_NL", "Q5_0", "Q8_0"} <= set(types.values()) and types["blk.0.ffn_down"] != "IQ4_NL"
     report = fxq.verify(quantized, path, text_batches(), samples=1)
     assert (report.runtime == "llama.cpp") == HAS_LLAMA_CPP and report.agreement > 30 and not report.first_divergence

@@ -62,7 +62,9 @@ TOKENIZERS = {
     "gpt-4o": lambda: byte_level(GPT4O),
     "Llama 2": sentencepiece,
     "Mistral": lambda: of_class(transformers.LlamaTokenizer, adds_space=True),
-    "Gemma": lambda: changed(of_class(transformers.GemmaTokenizer, adds_space=False), ["▁the", AddedToken("▁▁", normalized=False)]),
+    "Gemma": lambda: changed(
+        of_class(transformers.GemmaTokenizer, adds_space=False), ["▁the", AddedToken("▁▁", normalized=False)]
+    ),
     "Phi-3": phi3,
 }
 
