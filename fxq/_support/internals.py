@@ -160,8 +160,9 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 
 def remove_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
-    """Among those around its `forward`."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    """Among those around its `forward`, and before its state is read or loaded."""
+    of_state = module._state_dict_pre_hooks, module._load_state_dict_pre_hooks
+    for hooks in (module._forward_pre_hooks, module._forward_hooks, *of_state):
         for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
             del hooks[key]
 
@@ -174,8 +175,8 @@ def registries_of(module: nn.Module, *, with_hooks: bool) -> dict[str, dict[Any,
 
 def unshard(module: nn.Module) -> None:
     """Take from a copy of a module the class, the state and the hooks that FSDP2 gave it."""
+    remove_hooks(module, lambda hook: getattr(hook, "__module__", "").startswith("torch.distributed.fsdp."))
     if hasattr(type(module), "reshard"):
-        remove_hooks(module, lambda hook: getattr(hook, "__module__", "").startswith("torch.distributed."))
         for name in [name for name in vars(module) if name.startswith("__composable_api")]:
             del vars(module)[name]
         module.__class__ = type(module).__bases__[-1]

@@ -27,6 +27,7 @@ from fxq.modules.tying import named_tensors
 from fxq.passes.rotation import _rotation
 
 _FITTING_STEPS = 8
+_NEGLIGIBLE = 1e-12
 _TOLERANCE = 1e-3  # far below the rounding of 8 bits
 
 
@@ -180,17 +181,19 @@ def turned_back(weight: Tensor, rotation: Tensor, axis: int) -> Tensor:
 def _factors(held: Tensor, wanted: Tensor, groups: int) -> tuple[Tensor, Tensor] | None:
     """For the rows and the columns of `held`, by alternating least squares. None if no factors make it `wanted`."""
     held, wanted = (one.reshape(groups, len(one) // groups, one.shape[1], -1) for one in (held, wanted))
-    products, squares = (held * wanted).sum(3), wanted.square().sum(3)
-    columns = torch.ones_like(products[:, :1])
+    squares = wanted.square().sum(3)
+    is_known = (squares > _NEGLIGIBLE**2).float()
+    # All ratios count alike, so that one step fits a weight without zeros.
+    ratios, columns = _quotient((held * wanted).sum(3), squares) * is_known, torch.ones_like(squares[:, :1])
     for _ in range(_FITTING_STEPS):
-        rows = _quotient(products @ columns.mT, squares @ columns.mT.square())
-        columns = _quotient(rows.mT @ products, rows.mT.square() @ squares)
+        rows = _quotient(ratios @ columns.mT, is_known @ columns.mT.square())
+        rows = rows * (rows.abs() > _NEGLIGIBLE)
+        columns = _quotient(rows.mT @ ratios, rows.mT.square() @ is_known)
     rows, columns = (_quotient(torch.ones_like(scales), scales) for scales in (rows, columns))
-    # A channel that a norm's gain of zero has erased stays so, and that gain hides it.
     factors = (rows * columns)[..., None]
-    error = (held * factors).sub_(wanted).mul_(factors != 0).norm()
-    is_erased_alone = not held.masked_select(factors == 0).any()
-    fits = is_erased_alone and factors.any() and error <= _TOLERANCE * wanted.norm()
+    is_erased = (factors == 0) & (held.abs() <= _NEGLIGIBLE)  # by a norm's gain of zero, which also hides that
+    error = (held * factors).sub_(wanted).masked_fill_(is_erased, 0).norm()
+    fits = factors.any() and error <= _TOLERANCE * wanted.norm()
     return (rows.flatten().cpu(), columns.squeeze(1).cpu()) if fits else None
 
 
