@@ -6,7 +6,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from fxq._support.files import PathLike, writable
+from fxq._support.files import PathLike, names_folder, writable, writable_folder
+from fxq.api.exporting import output_files
 from fxq.api.pipeline import prepare_qat
 from fxq.api.trainable import TrainableModel
 from fxq.errors import FxqError, suggest
@@ -21,13 +22,15 @@ class QuantizationAwareTraining(Callback):  # type: ignore[misc]
     Args:
         module: the attribute that holds the network, such as "model".
         batches: calibration batches for that network.
-        export: where to write ONNX when fitting ends.
+        export: the file or folder to write when fitting ends.
         options: those of `prepare_qat`.
     """
 
     def __init__(self, module: str, batches: Iterable[Any], *, export: PathLike | None = None, **options: Any) -> None:
         self._module, self._batches, self._options = module, batches, options
-        self._export = export and writable(export)
+        self._export = export
+        if export:
+            (writable_folder if names_folder(export) else writable)(export)
         self._frozen_statistics: dict[nn.Module, dict[str, Tensor]] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -37,6 +40,8 @@ class QuantizationAwareTraining(Callback):  # type: ignore[misc]
         if not isinstance(network := pl_module.get_submodule(self._module), TrainableModel):
             options = {"device": trainer.strategy.root_device, **self._options}
             pl_module.set_submodule(self._module, prepare_qat(network, self._batches, **options))
+        if self._export:  # before the training is spent
+            output_files(pl_module.get_submodule(self._module)._backend, self._export, {})
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         norms = filter(is_frozen, norms_of(pl_module.get_submodule(self._module)).values())
