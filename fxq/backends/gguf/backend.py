@@ -101,7 +101,7 @@ class LlamaCpp(CheckpointBackend):
             with contextlib.suppress(NoTokenizerError):
                 model_metadata(model, published_tokenizer(model, revision_of(model)))
 
-    def _metadata_bytes(self, model: Any, graph: Graph) -> float:
+    def _metadata_bytes(self, model: Any, graph: Graph | None = None) -> float:
         return metadata_bytes(model, revision_of(model))
 
     def _named_scheme(self, name: str) -> Scheme:
