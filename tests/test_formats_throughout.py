@@ -10,7 +10,7 @@ from fxq.ir.layers import all_layers
 from fxq.numerics.formats import MXFP4, NVFP4
 from tests.support import sqnr
 
-pytestmark = pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::fxq.AccuracyWarning", "ignore:No integer kernel")
 
 IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 SIGNED = {"symmetric": True, "granularity": 32, "scale": "float16", "signed_scale": True}
@@ -88,3 +88,22 @@ def test_training_keeps_to_the_format(scheme, model, batches):
     frozen = fxq.QuantizedModel(trained.eval().graph)
     assert_on_grid(frozen.graph, scheme.weights)
     assert sqnr(trained(x), frozen(x)) > 60
+
+
+@pytest.mark.parametrize("name", ["iq4_nl", "nvfp4", "mxfp4"])
+def test_converting_analysis_and_budgets_know_the_format(name, model, batches):
+    options = {"target": Blocks(SCHEMES[name]), "scheme": SCHEMES[name], "effort": "fast"}
+    quantized, x = fxq.quantize(model, batches, **options), batches[0]
+    assert sqnr(quantized(x), quantized.convert()(x)) > 60
+    for layer in fxq.analyze(quantized, batches[:1]).layers:
+        assert layer.weight.clipped < 0.03 and not (layer.input and layer.input.clipped)
+    assert fxq.quantize(model, batches, min_sqnr=quantized.sqnr + 1, **options).sqnr >= quantized.sqnr + 1
+
+
+@pytest.mark.parametrize("name", ["q4_0", "iq4_nl", "by token", "nvfp4"])
+def test_onnx_targets_refuse_what_they_cannot_write(name, model, batches, tmp_path):
+    with pytest.raises(fxq.FxqError, match="ONNX"):
+        fxq.quantize(model, batches, scheme=SCHEMES[name])
+    quantized = fxq.quantize(model, batches, target=Blocks(SCHEMES[name]), scheme=SCHEMES[name], effort="fast")
+    with pytest.raises(fxq.FxqError, match="ONNX"):
+        fxq.QuantizedModel(quantized.graph, target="onnxruntime").export(tmp_path / "model.onnx")

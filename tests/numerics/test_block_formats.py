@@ -87,10 +87,18 @@ def test_activations_round_as_in_compressed_tensors(name):
     assert quantizer(values).equal(fake_quantize(values, scale, zero_point, args, global_scale=divisor))
 
 
-def test_each_token_is_quantized_as_if_it_were_alone():
-    values = torch.randn(2, 3, 20) * torch.tensor([[0.01], [1], [100]])
-    alone = torch.stack(list(map(DynamicQuantizer(Format()), values.flatten(0, 1))))
-    assert DynamicQuantizer(Format(granularity="token"))(values).equal(alone.view_as(values))
+@pytest.mark.parametrize(
+    ("granularity", "rows"),
+    [
+        ("token", lambda x: x.flatten(0, 2)),
+        ("pixel", lambda x: x.movedim(1, -1).flatten(0, 2)),
+        ("sample", lambda x: x),
+    ],
+)
+def test_each_token_pixel_or_sample_is_quantized_as_if_it_were_alone(granularity, rows):
+    values = torch.randn(2, 5, 3, 4)
+    alone = torch.stack(list(map(DynamicQuantizer(Format()), rows(values))))
+    assert rows(DynamicQuantizer(Format(granularity=granularity))(values)).equal(alone)
 
 
 def test_fused_layers_can_share_the_largest_tensor_scale():
