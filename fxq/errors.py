@@ -27,6 +27,10 @@ class NotRunWarning(UserWarning):
     """A file was written, but could not be compared with the simulation."""
 
 
+class ShapeWarning(UserWarning):
+    """A file was written, but takes only one size on an axis that is dynamic in the model."""
+
+
 class FolderWarning(UserWarning):
     """A folder was written, but lacks something that some libraries need."""
 

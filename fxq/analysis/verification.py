@@ -12,7 +12,7 @@ from fxq.execution.figures import OutputError, worst_of
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """What `verify` found. It is true unless the file is wrong, is slower than float, or falls back to the CPU.
+    """What `verify` found. It is true unless the file is wrong, is slower than float, or leaves an NPU.
 
     Attributes:
         runtime: where the file ran.
@@ -27,7 +27,7 @@ class Verification:
         output_errors: the file's against float, for each output and each group of its channels.
         float_regions: what the plan leaves in float, and which of that costs a round trip from integers.
         tokens_per_second: for a folder that generates, after the prompt.
-        fallbacks: the nodes that an NPU would leave to the CPU.
+        fallbacks: the nodes that an NPU would leave to the CPU, or the operators that run outside a delegate.
         right_in: for a file that only the runtime's default settings make wrong, the settings that cure it.
     """
 
@@ -57,6 +57,11 @@ class Verification:
         return self.latency_ms is not None and self.latency_ms > (self.float_latency_ms or math.inf)
 
     @property
+    def _leaves_npu(self) -> bool:
+        """Where there is a latency, that tells what the fallbacks cost."""
+        return bool(self.fallbacks) and self.latency_ms is None
+
+    @property
     def verdict(self) -> str:
         worst = worst_of(self.output_errors) if self.output_errors else None
         is_far = worst and worst.is_far and not self.is_wrong
@@ -73,7 +78,7 @@ class Verification:
         if self.tokens_per_second:
             rate = f"{self.tokens_per_second:.0f} tokens a second"
             return f"The folder computes what was simulated, at {rate} ({self.output_errors[0]})."
-        if self.fallbacks:
+        if self._leaves_npu:
             return f"The file computes what was simulated, but would leave the NPU for {some(self.fallbacks)}."
         if self.latency_ms is None and self.integer_kernels:
             return "The file computes what was simulated, all of it on the NPU. A simulator tells nothing of speed."
@@ -91,7 +96,7 @@ class Verification:
         return strict_json(dataclasses.asdict(self) | derived)
 
     def __bool__(self) -> bool:
-        return not (self.is_wrong or self.is_slower or self.fallbacks)
+        return not (self.is_wrong or self.is_slower or self._leaves_npu)
 
     def __repr__(self) -> str:
         def counted(kernels: dict[str, int]) -> str:
@@ -113,4 +118,6 @@ class Verification:
             )
         elif self.integer_kernels:
             lines.append(f"On the NPU: {counted(self.integer_kernels)}")
+        if self.fallbacks and not self._leaves_npu:
+            lines.append(f"Outside the delegate: {', '.join(self.fallbacks)}")
         return "\n".join([*lines, *self.float_regions])

@@ -10,9 +10,12 @@ from torch import nn
 import fxq
 from fxq.api.targets import BACKENDS
 from fxq.onnx.backend import OnnxBackend
+from fxq.planning.schemes import name_of
 from tests.backends import rules
 from tests.support import Lambda, mlp, noise, sqnr
 
+# The others take only language models, and have tests of their own.
+WITH_GRAPHS = {name: backend for name, backend in BACKENDS.items() if backend._holds_graph}
 UNRESTRICTED = ["w8a8", "w4a8", "w4a4", "w8a16", "w8a8-dynamic", "w8", "w4", "fp8", "fp8-e5m2"]
 
 
@@ -115,9 +118,12 @@ WITHOUT_WEIGHTS = {
     "fused attention": attention,
     "indices": lambda: lookup(indices=lambda x: x + 1),
     "int8 addition": OPERATORS["add"],
+    **{f"qs8 {name}": OPERATORS[name] for name in ("add", "cat", "mul", "sub")},
+    "qs8 mean": OPERATORS["adaptive_avg_pool2d"],
 }
 FOR_WEIGHTS_ALONE = {
     "MatMulNBits": linear,
+    "embedding_byte": lookup,
     "packed convolution": conv,
     "packed lookup": lookup,
     "packed product": linear,
@@ -134,6 +140,10 @@ CASES = {
     "integer lookup": lookup,
     "integer matmul layer": matrix,
     "lookup": lambda: lookup(then=F.softplus),
+    **dict.fromkeys(("qd8 convolution", "qd8 pointwise convolution", "qs8 convolution"), conv),
+    **dict.fromkeys(("qd8 linear", "qd8 linear in blocks", "qs8 linear"), linear),
+    "qs8 deconvolution": transposed,
+    "qs8 grouped deconvolution": layer(lambda: nn.ConvTranspose2d(16, 16, 3, groups=2)),
 }
 DYNAMIC = ("int8 convolution to floats", "int8 product", "integer MatMul", "integer linear layer")
 
@@ -145,6 +155,8 @@ def schemes_of(backend, kernel):
         return list(schemes)
     if kernel.name in FOR_WEIGHTS_ALONE:
         return [name for name, scheme in schemes.items() if not scheme.activations]
+    if kernel.schemes:
+        return list(map(name_of, kernel.schemes))
     taken = {
         name: scheme.activations
         for name, scheme in schemes.items()
@@ -163,7 +175,7 @@ KNOWN_SHORTFALLS = {
 SHORT = [pytest.mark.exhaustive, pytest.mark.xfail(reason="Qualcomm's simulator is 3 to 7 dB below the simulation")]
 MATRIX = [
     pytest.param(*(case := (name, kernel.name, scheme)), marks=SHORT if case in KNOWN_SHORTFALLS else ())
-    for name, backend in BACKENDS.items()
+    for name, backend in WITH_GRAPHS.items()
     for kernel in backend.kernels
     for scheme in schemes_of(backend, kernel)
     if scheme == "w8a8" or not name.startswith("onnxruntime-")  # which differ only in their limit on 8 bits
@@ -176,7 +188,7 @@ def floor(scheme):
 
 
 def test_every_kernel_has_a_case_and_a_scheme():
-    for backend in BACKENDS.values():
+    for backend in WITH_GRAPHS.values():
         assert not [k.name for k in backend.kernels if k.name not in CASES or not schemes_of(backend, k)], backend.name
 
 
@@ -204,6 +216,9 @@ def test_the_runtime_computes_what_was_planned(target, kernel, scheme, path):
     if target.startswith("onnxruntime"):  # a float kernel gives the same numbers, so only a count shows one
         planned = {choice.operations for choice in quantized.graph.plan.values() if choice.kernel}
         assert sum(run.kernels()[0].values()) >= len(planned), run.kernels()
+    if target == "executorch":
+        assert not {"convolution", "linear", "addmm", "mm"} & run.description.portable.keys()
+        assert kernel == "float" or not run.kernels()[1]
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w8a8-dynamic"])

@@ -1,5 +1,5 @@
 """ExecuTorch's .pte files, for XNNPACK."""
 
-from fxq.planning.backend import Backend
+from fxq.backends.executorch.backend import ExecuTorch
 
-BACKENDS: list[Backend] = []
+BACKENDS = [ExecuTorch()]

@@ -1,0 +1,68 @@
+"""Which formats each layer takes, and the way to its files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fxq.backends.executorch.artifact import PteArtifact
+from fxq.backends.executorch.costs import XnnpackCosts
+from fxq.backends.executorch.kernels import BLOCKS, KERNELS, STATIC, TOKENS, dynamic_format
+from fxq.backends.executorch.lowering import lowered
+from fxq.backends.executorch.session import PteSession, runtime
+from fxq.errors import FxqError
+from fxq.ir.graph import Graph
+from fxq.ir.layers import Layer, layer_of
+from fxq.ir.operators import CLAMPS
+from fxq.ir.views import Operation, passes_scale
+from fxq.planning.backend import Backend
+from fxq.planning.schemes import WEIGHTS, Scheme
+
+
+class ExecuTorch(Backend):
+    name, kernels = "executorch", KERNELS
+    _file_format, _suffix, _status = "pte", ".pte", "run on ExecuTorch with XNNPACK"
+    costs = XnnpackCosts.measured(__package__)
+    _merges_siblings = False
+
+    def write(  # type: ignore[override]
+        self, graph: Graph, path: Path, *, sizes: Mapping[str, int] = {}, bounds: Mapping[str, int] = {}
+    ) -> None:
+        if graph._has_integer_outputs:
+            raise FxqError("A .pte file gives float outputs. Quantize without integer_outputs.")
+        path.write_bytes(lowered(graph, self._plan_for(graph), sizes, bounds))
+
+    def open(self, path: Path) -> PteSession:
+        return PteSession(path)
+
+    def _output_files(self, path: Path, options: Mapping[str, Any]) -> list[Path]:
+        runtime()  # whose lack is better known before the work
+        return [path]
+
+    def _artifact(self, graph: Graph, path: Path, options: Mapping[str, Any] | None) -> PteArtifact:
+        return PteArtifact(self, graph, path)
+
+    def _offered(self) -> dict[str, Scheme]:
+        return super()._offered() | {"w4": Scheme(BLOCKS)}
+
+    def _accepts(self, scheme: Scheme) -> bool:
+        return scheme.weights in (WEIGHTS, BLOCKS) and scheme.activations in (None, STATIC.activations, TOKENS)
+
+    def _fit(self, layer: Layer, scheme: Scheme) -> Scheme | str:
+        """Weights alone have no kernel, so a layer rounds its input as it comes.
+
+        So does a linear layer whose output is wanted in float: with calibrated scales it would have to round that too.
+        """
+        is_static = scheme.activations and not scheme.dynamic and (layer.kind != "linear" or _feeds_layer(layer.op))
+        if not is_static and layer.kind != "embedding":
+            scheme = Scheme(scheme.weights, dynamic_format(layer), dynamic=True)
+        return super()._fit(layer, scheme)
+
+
+def _feeds_layer(op: Operation) -> bool:
+    """Whether its rows go on to other layers alone, as in a perceptron. Tokens differ too much for one scale."""
+
+    def passes_on(reader: Operation) -> bool:
+        return (reader.type in CLAMPS or passes_scale(reader)) and _feeds_layer(reader)
+
+    is_inner = not op.output.is_output and len(op.output.shape) != 3
+    return is_inner and all(layer_of(reader) or passes_on(reader) for reader in op.children)
