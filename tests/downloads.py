@@ -44,8 +44,10 @@ def _write_data():
 
 
 def _tokenizer():
-    characters = tokenizers.Tokenizer(tokenizers.models.BPE({token: index for index, token in enumerate(TOKENS)}, []))
-    characters.decoder = tokenizers.decoders.Fuse()
+    vocabulary = {token.replace(" ", "Ġ"): index for index, token in enumerate(TOKENS)}
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    characters.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    characters.decoder = tokenizers.decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=characters, bos_token="<s>", eos_token="</s>", pad_token="<pad>", chat_template=CHAT_TEMPLATE
     )

@@ -1,16 +1,17 @@
-"""llama.cpp's kernels, and the way to its files."""
+"""The way from a plan to llama.cpp."""
 
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 from fxq._support.extras import require
 from fxq.backends.gguf.architectures import Decoder
 from fxq.backends.gguf.artifact import GgufArtifact
-from fxq.backends.gguf.blocks import BLOCK, BLOCK_TYPES, block_bytes
+from fxq.backends.gguf.blocks import BLOCK_TYPES
+from fxq.backends.gguf.kernels import KERNELS, BlockSizes
 from fxq.backends.gguf.metadata import (
     TENSOR_ENTRY_BYTES,
     NoTokenizerError,
@@ -27,53 +28,16 @@ from fxq.checkpoints.backend import CheckpointBackend
 from fxq.errors import FxqError
 from fxq.execution.artifacts import Session
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, layers_of
-from fxq.ir.views import Operation
-from fxq.numerics.formats import Format
-from fxq.planning.kernels import Kernel, Operands
+from fxq.ir.layers import Layer
+from fxq.planning.kernels import Kernel
 from fxq.planning.schemes import Scheme
-from fxq.planning.sizes import Sizes, size_limit
-from fxq.planning.work import size
-from fxq.rewrite.pattern import Pattern
-
-_ROUNDED_INPUT = Format(8, symmetric=True, granularity=BLOCK)
-_SCHEMES = [Scheme(format) for format in BLOCK_TYPES.values()]
-
-
-class _BlockKernel(Kernel):
-    """A product rounds each block of its input to int8."""
-
-    def _rounded_input(self, layer: Layer, weights: Format) -> Format | None:
-        return _ROUNDED_INPUT if layer.kind == "linear" else None
-
-    def _declines(self, operands: Operands) -> str | None:
-        is_rounded = operands.activations == _ROUNDED_INPUT
-        return super()._declines(Operands(operands.weights, None) if is_rounded else operands)
-
-
-def _check_rows(op: Operation) -> str | None:
-    [layer] = layers_of(op)
-    return f"its rows are no multiple of {BLOCK} long" if layer.weight.shape[-1] % BLOCK else None
-
-
-class _BlockSizes(Sizes):
-    def weight(self, layer: Layer, format: Format) -> float:
-        return size(layer.weight) / BLOCK * block_bytes(format)
+from fxq.planning.sizes import size_limit
 
 
 class LlamaCpp(CheckpointBackend):
-    name = "llama.cpp"
-    kernels = (
-        *(
-            _BlockKernel(
-                name, Pattern(type, name="op", where=layers_of), schemes=_SCHEMES, check=_check_rows, output="float"
-            )
-            for name, type in (("mul_mat", "linear"), ("get_rows", "embedding"))
-        ),
-        Kernel.FLOAT,
-    )
+    name, kernels = "llama.cpp", (*KERNELS, Kernel.FLOAT)
     _file_format, _status, _suffix = "gguf", "run in llama.cpp", ".gguf"
-    _sizes = _BlockSizes(operation=0, quantizer=0, parameter=TENSOR_ENTRY_BYTES, float_weight=2)
+    _sizes = BlockSizes(operation=0, quantizer=0, parameter=TENSOR_ENTRY_BYTES, float_weight=2)
     _weight_widths, _merges_siblings = (5, 8), False
 
     def write(self, graph: Graph, path: Path, *, _skeleton: Skeleton | None, tokenizer: Any = None) -> None:  # type: ignore[override]
@@ -103,6 +67,10 @@ class LlamaCpp(CheckpointBackend):
 
     def _metadata_bytes(self, model: Any, graph: Graph | None = None) -> float:
         return metadata_bytes(model, revision_of(model))
+
+    def _fused_set(self, layer: Layer) -> Hashable:
+        """A file holds a tied head and its table once."""
+        return layer.weight
 
     def _named_scheme(self, name: str) -> Scheme:
         """Block types go by their own names too."""

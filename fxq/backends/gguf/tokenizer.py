@@ -44,7 +44,8 @@ def tokenizer_metadata(tokenizer: Any, rows: int, ends: Sequence[int]) -> dict[s
     if settings["model"] == "llama":
         settings |= _pieces(rules, tokens, types)
     else:
-        settings |= {"tokens": tokens, "token_type": types, "merges": list(map(" ".join, rules["model"]["merges"]))}
+        merges = list(map(" ".join, rules["model"]["merges"])) or [" "]  # the list may not be missing or empty
+        settings |= {"tokens": tokens, "token_type": types, "merges": merges}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
     return metadata | _stripping(rules["added_tokens"]) | _chat_templates(tokenizer.chat_template)
 
@@ -82,8 +83,8 @@ def _is_pair(token: str, known: Set[str]) -> bool:
 
 
 def _special_tokens(tokenizer: Any, tokens: Sequence[str], ends: Sequence[int]) -> dict[str, Any]:
-    encoding = tokenizer.backend_tokenizer.post_process(tokenizer("a", add_special_tokens=False).encodings[0])
-    marked = list(zip(encoding.ids, encoding.special_tokens_mask, strict=True))
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    marked = list(zip(encoded.input_ids, encoded.special_tokens_mask, strict=True))
     first = next((index for index, (_, is_added) in enumerate(marked) if not is_added), 0)
     before, after = ([token for token, is_added in part if is_added] for part in (marked[:first], marked[first:]))
     if len(before) > 1 or after not in ([], [tokenizer.eos_token_id]):

@@ -79,6 +79,14 @@ def test_the_command_line_writes_each_type_by_its_name(tmp_path, capsys):
 
 
 @SLOW
+def test_an_override_of_a_tied_head_holds_for_its_table_too(tmp_path):
+    model, options = published(tmp_path, tie_word_embeddings=True), {"target": "llama.cpp", "effort": "fast"}
+    for scheme, kind in (("float", "F16"), ("w5", "Q5_0")):
+        fxq.quantize(model, text_batches(), overrides={"lm_head": scheme}, **options).export(tmp_path / "m.gguf")
+        assert types_in(tmp_path / "m.gguf")["token_embd"] == kind
+
+
+@SLOW
 def test_a_trained_model_exports_what_it_learned_and_so_does_a_saved_one(tmp_path):
     model, batches, path = published(tmp_path, attention_bias=True), text_batches(), tmp_path / "model.gguf"
     trainable, ids = fxq.prepare_qat(model, batches, target="llama.cpp", scheme="w4"), batches[0][:1]
@@ -108,6 +116,9 @@ def test_weights_that_stay_in_their_files_give_the_same_model(tmp_path, monkeypa
             quantized.export(tmp_path / name)
         quantized.export(tmp_path / name, tokenizer=usual_tokenizer())
     assert sqnr(*(in_file(tmp_path / name, text_batches()[0][:1]) for name in ("held", "deferred"))) > 60
+    sized = fxq.quantize(deferred, text_batches(), target="llama.cpp", scheme="w4", max_size=0.105)
+    sized.export(tmp_path / "sized", tokenizer=usual_tokenizer())
+    assert types_in(tmp_path / "sized")["blk.0.attn_v"] != "IQ4_NL" == types_in(tmp_path / "held")["blk.0.attn_v"]
 
 
 @SLOW
