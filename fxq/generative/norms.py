@@ -9,7 +9,8 @@ _SQUARE = Pattern("pow", "x", where=lambda op: op.attrs.get("exponent") == 2)
 _MEAN = Pattern(
     "mean", _SQUARE, where=lambda op: op.attrs.get("keepdim") and op["dim"] in ([-1], [len(op.output.shape) - 1])
 )
-_ROOT = Pattern("rsqrt", Pattern("add", _MEAN, name="sum", where=lambda op: len(op.inputs) == 1 and op["alpha"] == 1))
+_SUM = Pattern("add", _MEAN, name="sum", where=lambda op: len(op.inputs) == 1 and op["alpha"] == 1)
+_ROOT = Pattern(("rsqrt", "pow"), _SUM, where=lambda op: op.type == "rsqrt" or op.attrs.get("exponent") == -0.5)
 
 
 def _fuse(op: Operation, x: Variable, sum: Operation) -> Variable:
