@@ -7,6 +7,7 @@ import torch
 
 from fxq.generative.caches import PAST, PRESENT
 from fxq.generative.rotary import rotation_of
+from fxq.generative.states import is_state
 from fxq.generative.trials import sources_of, value_for
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Owner, Variable
@@ -35,9 +36,9 @@ def with_fused_attention(graph: Graph, context: int) -> Graph:
     it, nothing is fused.
     """
     normalize(fused := graph._fork(), rules=[_rule(context)])
-    past = [variable for name, variable in fused.inputs.items() if name.startswith(PAST)]
-    present = [variable for name, variable in fused.outputs.items() if name.startswith(PRESENT)]
-    if not all(_ignores_layout(op, variable) for variable in (*past, *present) for op in variable.consumers):
+    ends = (*fused.inputs.items(), *fused.outputs.items())
+    cached = [variable for name, variable in ends if name.startswith((PAST, PRESENT)) and not is_state(name)]
+    if not all(_ignores_layout(op, variable) for variable in cached for op in variable.consumers):
         return graph
     order, mask, _ = _padding_last(fused).outputs
     fused.replace(fused.inputs["attention_mask"], mask)
@@ -118,7 +119,8 @@ def _fuse(found: _Attention, context: int) -> Variable:
     settings = {"scale": found.scale, "cap": found.cap, "window": found.window, "interleaved": interleaved}
     result, *present = graph.add_operation("fxq.cached_attention", operands, **settings).outputs
     for old, new in zip((found.keys, found.values), present, strict=True):
-        graph.replace(old.output, new)
+        if old.output.is_output:  # later layers may share these keys and values, and then join them once more
+            graph._replace_output(old.output, new)
     return result
 
 
@@ -164,7 +166,9 @@ def _joining(variable: Variable) -> Operation | None:
     is_grouped = [step.type for step in way] == ["reshape", "expand", "unsqueeze"] and way[-1]["dim"] == 2
     if not (op and op.type == "cat" and len(op.inputs) == 2 and op["dim"] % 4 == 2 and (is_grouped or not way)):
         return None
-    return op if op.inputs[0].producer is None and op.inputs[0].name.startswith(PAST) and op.output.is_output else None
+    past = op.inputs[0]
+    is_present = op.output.is_output or any(reader.type == "fxq.cached_attention" for reader in past.consumers)
+    return op if past.producer is None and past.name.startswith(PAST) and is_present else None
 
 
 def _unsliced(mask: Variable) -> Variable:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from fxq.capture.skeleton import REVISION, Skeleton
 from fxq.generative.caches import PAST, PRESENT, context_length
+from fxq.generative.states import is_state
 from fxq.generative.stepping import DECODER
 from fxq.generative.tokenizers import end_tokens
 
@@ -31,12 +32,16 @@ def write_configs(folder: Path, skeleton: Skeleton) -> None:
 
 
 def prepare_for_genai(model: ir.Model, config: Any, generation: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Returns what onnxruntime-genai reads. None where the caches differ in shape, which it cannot describe."""
+    """Returns what onnxruntime-genai reads. None where a layer's keys and values differ, which it cannot describe."""
     names, text = [str(value.name) for value in model.graph.inputs], config.get_text_config()
     past: list[Any] = [value for value in model.graph.inputs if str(value.name).startswith(PAST)]
-    if len(shapes := {(value.shape[1], value.shape[3]) for value in past}) > 1:
+    roles = dict.fromkeys(value.name.rpartition(".")[2] for value in past)
+    of_attention = [value for value in past if not is_state(value.name)]
+    shapes = [(value.shape[1], value.shape[3]) for value in of_attention]
+    if shapes[::2] != shapes[1::2]:
         return None
-    [(heads, width)], context = shapes, context_length(config)
+    # Where layers differ, it reads each one's shape from the file.
+    (heads, width), context = next(iter(shapes), (1, 1)), context_length(config)
     logits: Any = model.graph.outputs[0]
     ends = end_tokens(generation, logits.shape[2])
     tokens = {name: generation.get(name, getattr(text, name, None)) for name in ("bos_token_id", "pad_token_id")}
@@ -51,15 +56,14 @@ def prepare_for_genai(model: ir.Model, config: Any, generation: Mapping[str, Any
         "session_options": {"provider_options": []},
         "hidden_size": text.hidden_size,
         "head_size": width,
-        "num_attention_heads": text.num_attention_heads,
+        "num_attention_heads": getattr(text, "num_attention_heads", heads),
         "num_key_value_heads": heads,
-        "num_hidden_layers": len(past) // 2,
-        "inputs": inputs | {f"past_{role}_names": f"{PAST}.%d.{role}" for role in ("key", "value")},
-        "outputs": {"logits": logits.name}
-        | {f"present_{role}_names": f"{PRESENT}.%d.{role}" for role in ("key", "value")},
+        "num_hidden_layers": len(shapes) // 2,
+        "inputs": inputs | {f"past_{role}_names": f"{PAST}.%d.{role}" for role in roles},
+        "outputs": {"logits": logits.name} | {f"present_{role}_names": f"{PRESENT}.%d.{role}" for role in roles},
     }
-    # The fused kernel can write the present into the past's own memory.
-    is_in_place = all(_leaves_length_alone(use.node) for value in past for use in value.uses())
+    # The fused kernel can write the present into the past's own memory. A state is read whole before it is written.
+    is_in_place = all(map(_may_be_overwritten, of_attention))
     return {
         "model": {
             "type": "decoder",
@@ -86,7 +90,8 @@ def _add_impossible_token(graph: ir.Graph, logits: Any) -> ir.Value:
     return padded
 
 
-def _leaves_length_alone(reader: ir.Node) -> bool:
-    """A shared buffer is as long as it may ever get."""
-    reads_batch_size = reader.op_type == "Shape" and reader.attributes.get_int("end", 0) == 1
-    return reads_batch_size or reader.op_type == "GroupQueryAttention"
+def _may_be_overwritten(past: ir.Value) -> bool:
+    """A shared buffer is as long as it may ever get. A second kernel would copy all of it, for each token."""
+    nodes = (use.node for use in past.uses())
+    readers = [node.op_type for node in nodes if node.op_type != "Shape" or node.attributes.get_int("end", 0) != 1]
+    return readers == ["GroupQueryAttention"]

@@ -1,14 +1,16 @@
 """From a graph with stand-ins for its layers to an ONNX model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
 from fxq.execution.executor import Values
-from fxq.generative.caches import PAST
+from fxq.generative.caches import PAST, PRESENT
 from fxq.generative.operators import SPELLINGS, STANDARD_DOMAIN
+from fxq.generative.states import is_state
 from fxq.ir.graph import Graph
 from fxq.ir.plan import Plan
 from fxq.onnx.dialect import Dialect
@@ -39,29 +41,41 @@ def build(graph: Graph, markers: Sequence[Marker], plan: Plan[Dialect], opset: i
     for value in [value for value in model.graph.inputs if value.name == "position_ids" and not value.uses()]:
         model.graph.inputs.remove(value)
     for value in model.graph.outputs:  # the sizes that tracing gives are sums, which no reader understands
-        if value.shape is not None and str(value.name).startswith("present"):
+        if value.shape is not None and str(value.name).startswith(PRESENT) and not is_state(str(value.name)):
             length = "encoder_sequence_length" if ".encoder." in str(value.name) else "total_sequence_length"
             value.shape = ir.Shape(["batch_size", value.shape[1], length, value.shape[3]])
-    if any(".encoder." in str(value.name) for value in model.graph.inputs):
-        _ignore_past_at_first_step(model.graph)
     return model
 
 
-def _ignore_past_at_first_step(graph: ir.Graph) -> None:
-    """Optimum and transformers.js then pass a flag, and a past that may hold anything."""
+def ignore_past_at_first_step(graph: ir.Graph, config: Any) -> None:
+    """Optimum and transformers.js then pass a flag, and a past that may hold anything.
 
-    def constant(name: str, number: int) -> ir.Value:
+    Optimum also guesses its heads and their width from the model's `config`. An axis that it gets wrong is left open.
+    """
+
+    def constant(name: str, *numbers: int) -> ir.Value:
         graph.register_initializer(
-            value := ir.val(name, ir.DataType.INT64, [1], const_value=ir.tensor(np.array([number]), name=name))
+            value := ir.val(
+                name, ir.DataType.INT64, [len(numbers)], const_value=ir.tensor(np.array(numbers), name=name)
+            )
         )
         return value
 
+    config = getattr(config, "decoder", config)
+    heads = getattr(config, "num_attention_heads", 1)
+    guesses = {1: ("heads", heads), 3: ("head_size", getattr(config, "hidden_size", 0) // heads)}
     graph.inputs.append(flag := ir.val(_FIRST_STEP, ir.DataType.BOOL, [1]))
     start, axis = constant("past_start", 0), constant("past_axis", 2)
     nodes = [cast := ir.node("Cast", [flag], {"to": ir.DataType.INT64})]
     nodes.append(end := ir.node("Mul", [cast.outputs[0], constant("past_end", np.iinfo(np.int32).max)]))
-    for past in (value for value in graph.inputs if str(value.name).startswith(PAST)):
+    pasts: list[Any] = [value for value in graph.inputs if str(value.name).startswith(PAST)]
+    for past in pasts:
+        shape = list(past.shape)
         nodes.append(cut := ir.node("Slice", [None, start, end.outputs[0], axis]))
-        past.replace_all_uses_with(cut.outputs[0])
+        if wrong := {index: name for index, (name, guess) in guesses.items() if guess != shape[index]}:
+            past.shape = ir.Shape([wrong.get(index, size) for index, size in enumerate(shape)])
+            sizes = constant(f"{past.name}_shape", 0, shape[1], 0, shape[3])  # 0 keeps a size
+            nodes.append(ir.node("Reshape", [cut.outputs[0], sizes]))
+        past.replace_all_uses_with(nodes[-1].outputs[0])
         cut.replace_input_with(0, past)
     graph.insert_before(graph[0], nodes)

@@ -17,7 +17,7 @@ from fxq.generative.attention import with_fused_attention
 from fxq.generative.caches import context_length, decoder_graph, encoder_graph
 from fxq.generative.compacting import compact
 from fxq.generative.configs import prepare_for_genai, write_configs, write_json
-from fxq.generative.files import build
+from fxq.generative.files import build, ignore_past_at_first_step
 from fxq.generative.stand_ins import StandIns
 from fxq.generative.stepping import DECODER, ENCODER, SECOND_HALF, Stepper, generates
 from fxq.generative.tokenizers import write_tokenizer
@@ -114,11 +114,13 @@ def _write_with_cache(
             normalize(part, rules=norms.RULES)
             part = with_fused_attention(part, context_length(model.config)) if is_alone else part
         compact(built := build(part, stand_ins.markers, plan, opset))
+        if name == SECOND_HALF:
+            ignore_past_at_first_step(built.graph, model.config)
         if is_alone and (config := prepare_for_genai(built, model.config, skeleton.generation or {})):
             write_json(folder / "genai_config.json", config)
         elif is_alone:
             warn(
-                "The layers' caches differ in heads, so onnxruntime-genai cannot run this folder. ONNX Runtime can.",
+                "Its keys and values differ in shape, so onnxruntime-genai cannot run this folder. ONNX Runtime can.",
                 FolderWarning,
             )
         save_model(built, folder / name, _MOST_EMBEDDED_BYTES)

@@ -53,7 +53,8 @@ class Stepper(Session):
             [states] = self._encoder([source[name] for name in self._encoder.inputs])
             given = {"encoder_hidden_states": states, "encoder_attention_mask": source["attention_mask"]}
         for name, shape in self._decoder.inputs.items():
-            given |= {name: torch.zeros(1, shape[1], 0, shape[3])} if name.startswith(PAST) else {}
+            if name.startswith(PAST):
+                given[name] = torch.zeros(1, *(size if isinstance(size, int) else 0 for size in shape[1:]))
         for start, stop in zip([0, *range(prompt, ids.shape[1])], range(prompt, ids.shape[1] + 1), strict=True):
             given |= {"input_ids": ids[:, start:stop], "position_ids": torch.arange(start, stop)[None]}
             given |= {

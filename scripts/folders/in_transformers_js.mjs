@@ -14,7 +14,9 @@ async function check(task, folder, input, options, wanted) {
 }
 
 await check("text-generation", "decoder", "The capital of France is", {}, /Paris/);
-await check("text2text-generation", "t5", "translate English to German: The house is wonderful.", {}, /Haus/);
+for (const folder of ["t5", "flan"]) {
+  await check("text2text-generation", folder, "translate English to German: The house is wonderful.", {}, /Haus/);
+}
 
 const sound = new wavefile.WaveFile(readFileSync(`${out}/question.wav`));
 sound.toBitDepth("32f");

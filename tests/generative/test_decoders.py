@@ -8,7 +8,6 @@ import onnxruntime
 import onnxruntime_genai as genai
 import pytest
 import torch
-import transformers
 
 import fxq
 from fxq._support.files import replacing_folder
@@ -16,7 +15,6 @@ from fxq._support.manifest import CHECKSUMS, LIST
 from fxq.execution.batches import Batch
 from fxq.execution.comparing import compare
 from fxq.generative import attention
-from fxq.generative.caches import cache_shapes
 from fxq.passes.weight_tying import WeightTying
 from tests.support import Lambda, node_types, sqnr, tiny_decoder
 
@@ -69,7 +67,7 @@ def in_runtime(folder, ids, mask, stops):
     """A batch, in steps that end at these columns, as transformers feeds it. Gives the last logits of each step."""
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     past = {
-        value.name: np.zeros((len(ids), value.shape[1], 0, value.shape[3]), np.float32)
+        value.name: np.zeros((len(ids), *(0 if isinstance(size, str) else size for size in value.shape[1:])), "float32")
         for value in session.get_inputs()
         if value.name.startswith("past")
     }
@@ -173,12 +171,6 @@ def test_centred_blocks_are_written_without_zero_points_and_give_the_same_logits
     assert named <= {own.name for own in centred.initializer} | {node.output[0] for node in centred.node}
     ids = batches[0]["input_ids"][0]
     assert sqnr(in_genai(tmp_path / "plain", ids, 9), in_genai(tmp_path / "centred", ids, 9)) > 45
-
-
-def test_a_model_without_a_cache_is_refused_by_name():
-    config = transformers.MambaConfig(vocab_size=100, hidden_size=16, num_hidden_layers=1, state_size=4)
-    with pytest.raises(fxq.FxqError, match="MambaForCausalLM has no plain key-value cache"):
-        cache_shapes(transformers.MambaForCausalLM(config))
 
 
 def test_a_few_tokens_may_be_4_db_worse_by_chance_but_many_may_not():

@@ -5,15 +5,16 @@ import torch
 import transformers
 
 import fxq
-from fxq.generative.stepping import Stepper
+from fxq.generative.stepping import SECOND_HALF, Stepper
 from tests.support import run, small_bert, sqnr, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:The folder has no tokenizer")
 
 
 def t5():
+    """As in flan-t5-small, the heads together are not as wide as the model."""
     config = transformers.T5Config(
-        vocab_size=100, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, decoder_start_token_id=0
+        vocab_size=100, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=3, decoder_start_token_id=0
     )
     return transformers.T5ForConditionalGeneration(config), lambda: tokens(9)
 
@@ -46,6 +47,20 @@ def test_the_encoder_runs_once_and_both_caches_are_kept(build, scheme, tmp_path)
 
     sample = {name: own[:1] for name, own in batches[0].items()}
     assert sqnr(model(**sample).logits[0, 1:], torch.stack(list(Stepper(tmp_path).logits(sample, 2)))) > 25
+
+
+@pytest.mark.exhaustive
+def test_the_first_step_takes_the_empty_past_that_optimum_guesses(tmp_path):
+    model, source = t5()
+    batch = source() | {"decoder_input_ids": torch.randint(100, (4, 7))}
+    fxq.quantize(model.eval(), [batch], scheme="w8", effort="fast").export(tmp_path, format="standard")
+
+    states = model.get_encoder()(batch["input_ids"], batch["attention_mask"])[0]
+    given = {"input_ids": batch["decoder_input_ids"], "encoder_hidden_states": states.detach()}
+    given["encoder_attention_mask"] = batch["attention_mask"]
+    given |= {f"past_{index}": torch.zeros(4, 3, 0, 32 // 3) for index in range(4)}
+    logits, keys, *_ = run(tmp_path / SECOND_HALF, given | {"use_cache_branch": torch.tensor([False])})
+    assert sqnr(model(**batch).logits, logits) > 25 and keys.shape == (4, 3, 7, 8)
 
 
 def test_an_encoder_goes_with_its_tokenizer_and_pooling(tmp_path):
