@@ -81,20 +81,13 @@ def weight_range(rows: Tensor, format: Format, *, clip: bool, importance: Tensor
     low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
     if not clip or format.bits >= 8:  # from 8 bits on, clipping a few thousand values gains nothing
         return low, high
-    return shrunk_range(rows, format, low, high, importance)[:2]
-
-
-def shrunk_range(
-    rows: Tensor, format: Format, low: Tensor, high: Tensor, importance: Tensor | float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row, the share of `low` and `high` with the least weighted squared error, and that error."""
     shares = torch.linspace(
         1, 0.3 if format.block is None else 0.7, 15 if format.block is None else 7, device=rows.device
     )
     grids = (scale_and_zero_point(format, low * share, high * share) for share in shares)
     errors = [fake_quantize(rows, *grid, format).sub_(rows).square_().mul_(importance).sum(1) for grid in grids]
-    error, best = torch.stack(errors).min(0)
-    return low * shares[best, None], high * shares[best, None], error
+    best = torch.stack(errors).argmin(0)
+    return low * shares[best, None], high * shares[best, None]
 
 
 def _cumulative(amounts: Tensor) -> Tensor:
