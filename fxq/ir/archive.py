@@ -27,6 +27,9 @@ def write(path: PathLike, document: Mapping[str, Any], tensors: Mapping[str, Ten
     if any(tensor.is_meta for tensor in tensors.values()):
         raise FxqError(f"Cannot save {path}: the model is on the meta device. Save it while it has values.")
     packed = {name: loaded(tensor).detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # safetensors refuses tensors that share memory, as the scales of a layer that is called several times may.
+    firsts = {tensor.untyped_storage().data_ptr(): name for name, tensor in packed.items()}
+    packed |= {name: packed[name].clone() for name in packed.keys() - firsts.values()}
     metadata = {"fxq.version": str(FORMAT_VERSION), "fxq.document": text, "fxq.sha256": _checksum(text, packed)}
     with replacing(path) as scratch:
         scratch.touch()
