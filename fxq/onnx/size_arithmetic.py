@@ -5,6 +5,7 @@ The exporter would compute `int(height * (800 / height))` in float32, and for ma
 
 import math
 import operator
+import sys
 from typing import Any
 
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from onnxscript import opset18
 from torch import Tensor, fx
 
 _aten = torch.ops.aten
+_DIGITS = sys.float_info.mant_dig
 _ROUNDING = {
     math.ceil: _aten.ceil.default, math.floor: _aten.floor.default, math.trunc: _aten.trunc.default,
     torch.sym_int: _aten.trunc.default,
@@ -43,13 +45,19 @@ def round_sizes_in_float64(graph: fx.Graph) -> None:
         node.meta["val"] = torch.empty((), dtype=torch.float64)
         return node
 
+    def scalar(number: Any) -> fx.Node:
+        return call(_aten.scalar_tensor.default, number, dtype=torch.float64)
+
     def widened(number: Any) -> fx.Node:
         if isinstance(number, fx.Node) and isinstance(number.meta["val"], torch.SymFloat):
             if number.target is torch.sym_float:
                 return widened(number.args[0])
             if number.target in _ON_TENSORS:
                 return call(_ON_TENSORS[number.target], *map(widened, number.args))
-        return call(_aten.scalar_tensor.default, number, dtype=torch.float64)
+        if isinstance(number, float):  # as one constant, it would pass through float32
+            fraction, exponent = math.frexp(number)
+            return call(_aten.mul.Tensor, scalar(int(fraction * 2**_DIGITS)), scalar(2.0 ** (exponent - _DIGITS)))
+        return scalar(number)
 
     for node in [node for node in graph.nodes if node.target in _ROUNDING]:
         with graph.inserting_before(node):
