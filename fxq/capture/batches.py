@@ -119,13 +119,14 @@ class Binder:
         if self.model is None or self.pixels or not self.parameters.positional:
             return
         name, batch = self.parameters.positional[0], self._as_tensors(batch)
-        first = (
-            batch.get(name) if isinstance(batch, dict) else next(iter(batch), None) if _is_sequence(batch) else batch
-        )
+        entries = batch if isinstance(batch, list | tuple) else [batch.get(name) if isinstance(batch, dict) else batch]
+        first = next(iter(entries), None)
         is_stacked = (self.takes_list or name == "images") and isinstance(first, Tensor) and first.dim() == 4
         images = batch if is_image_list(batch) else first if is_stacked or is_image_list(first) else ()
         if len(images) and not images[0].is_meta and works_image_by_image(self.model, as_plain(images[0])):
-            self.parameters = replace(self.parameters, image_by_image=True)
+            # In eval mode, a detector resizes and checks its targets, and then drops them.
+            unread = (*self.parameters.unread, *self.parameters.defaults.keys() & {"targets"})
+            self.parameters = replace(self.parameters, image_by_image=True, unread=unread)
 
     def _bind(self, batch: Any) -> tuple[dict[str, Any], bool]:
         """And whether the batch itself names its entries."""
@@ -209,10 +210,6 @@ class Binder:
         if type(value) in (tuple, list):
             return type(value)(map(self._as_tensors, value))
         return value
-
-
-def _is_sequence(batch: Any) -> bool:
-    return isinstance(batch, list | tuple)
 
 
 def _is_images(batch: Any) -> bool:

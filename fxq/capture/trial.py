@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -88,10 +88,9 @@ def results_of(model: nn.Module, signature: Signature, inputs: Sequence[Tensor])
             result = Trial(model)(*args, **kwargs)
     except Exception:  # the user's code may raise anything
         return None
-    try:
-        return signature.result.flatten(result, "")
-    except FxqError:  # it is nested otherwise
-        return []
+    with suppress(FxqError):
+        return [leaf for leaf in signature.result.flatten(result, "") if leaf is not None]
+    return []  # it is nested otherwise
 
 
 def are_same_results(model: nn.Module, expected: Sequence[Any], actual: Sequence[Any]) -> bool:

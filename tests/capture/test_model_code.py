@@ -103,3 +103,34 @@ def test_a_scripted_part_is_named_and_may_stay_outside():
         fxq.quantize(model, batches)
     partly = fxq.quantize(model, batches, submodules=["1"], effort="fast")
     assert model[0].training and sqnr(model(batches[0]), partly(batches[0])) > 30
+
+
+@pytest.mark.parametrize(
+    "fill", [lambda x: x.nan_to_num(0.0), lambda x: x.where(x == x, 0.0), lambda x: x.masked_fill(x.isnan(), 1)]
+)
+@pytest.mark.sampled(3)
+def test_a_model_may_fill_in_missing_values(fill, path):
+    model = Lambda(lambda m, x: m.body(fill(x)), body=mlp(8, 16, 4))
+    batches = [x.masked_fill(x > 1, torch.nan) for x in noise(16, 8)]
+    check_export(model, quantized := fxq.quantize(model, batches, scheme="w8a8", effort="fast"), path, batches[0])
+    assert quantized.sqnr > 25
+
+
+REGIONS, OFFSETS = torch.tensor([[0, 1.0, 1, 5, 5], [1, 0, 2, 4, 5]]), torch.linspace(-1, 1, 8)[:, None, None]
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda m, x: torchvision.ops.roi_align(x, REGIONS, 2),
+        lambda m, x: m.deform(x, OFFSETS + x[:, :1, 1:, 1:]),
+    ],
+)
+@pytest.mark.sampled(2)
+def test_operators_of_torchvision_save_convert_and_export(operator, path):
+    layers = {"conv": nn.Conv2d(3, 4, 1), "deform": torchvision.ops.DeformConv2d(4, 4, 2)}
+    model, (x, *_) = Lambda(lambda m, x: operator(m, m.conv(x)), **layers), (batches := noise(2, 3, 6, 6))
+    quantized = fxq.quantize(model, batches, effort="fast", dynamic_shapes={"x": []})
+    quantized.save(saved := path.with_suffix(".fxq"))
+    assert min(sqnr(model(x), other(x)) for other in (fxq.load(saved), quantized.convert())) > 25
+    check_export(model, quantized, path, x)
