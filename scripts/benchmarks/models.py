@@ -1,4 +1,4 @@
-"""Hybrids, speech, detection and segmentation. These show that a kind of model works; no task score is measured."""
+"""Hybrids, speech and segmentation. These show that a kind of model works; no task score is measured."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -55,14 +55,6 @@ def _wav2vec2(_: Path) -> Iterator[Part]:
     yield "synthetic tones", model, fxq.quantize(model, [tones(1 + index / 8) for index in range(8)]), tones(2.5)
 
 
-def _detr(data: Path) -> Iterator[Part]:
-    model, (seen, unseen) = (
-        transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50"),
-        _images(data),
-    )
-    yield "pretrained", model, fxq.quantize(model, seen), unseen
-
-
 def _lraspp(data: Path) -> Iterator[Part]:
     seen, unseen = _images(data)
     model = _with_fitted_norms(torchvision.models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None), seen)
@@ -70,20 +62,8 @@ def _lraspp(data: Path) -> Iterator[Part]:
     yield "random weights, at 256 by 320", model, quantized, F.interpolate(unseen, (256, 320), mode="bilinear")
 
 
-def _ssdlite(data: Path) -> Iterator[Part]:
-    seen, unseen = _images(data)
-    model = torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None).eval()
-    resized = [model.transform(list(batch))[0].tensors for batch in (unseen, *seen)]
-    _with_fitted_norms(model.backbone, resized[1:])
-    _with_fitted_norms(model.head, [[list(model.backbone(batch).values())] for batch in resized[1:]])
-    quantized = fxq.quantize(model, map(list, seen), submodules=["backbone", "head"])
-    assert len(quantized(list(unseen))) == len(unseen)
-    for path, x in (("backbone", resized[0]), ("head", list(model.backbone(resized[0]).values()))):
-        yield f"random weights, {path}", model.get_submodule(path), quantized.parts[path], x
-
-
 MODELS: dict[str, Callable[[Path], Iterator[Part]]] = {
-    build.__name__[1:]: build for build in (_convnext, _wav2vec2, _detr, _lraspp, _ssdlite)
+    build.__name__[1:]: build for build in (_convnext, _wav2vec2, _lraspp)
 }
 
 
