@@ -7,6 +7,7 @@ from benchmarks import (
     comparison,
     cost_check,
     costs,
+    detection,
     devices,
     distillation,
     generation,
@@ -39,6 +40,9 @@ def parser() -> argparse.ArgumentParser:
     add("record", type=Path, help="what compare wrote with --record")
     add("picture", type=Path, help="the file to write, such as plot.svg")
     command(models.other_models, needs_data=True)("names", nargs="*", metavar="MODEL", help=", ".join(models.MODELS))
+    add = command(detection.detection, needs_data=True)
+    add("--calibration", type=int, default=128)
+    add("--pictures", type=int, default=872)
     command(distillation.fine_tuning, needs_data=True)("--steps", type=int, default=240)
     add = command(pytorch.in_pytorch, needs_data=True)
     add("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
