@@ -7,6 +7,7 @@ from fxq.errors import FxqError, check_choice
 from fxq.passes.adaround import AdaRound
 from fxq.passes.balancing import Together
 from fxq.passes.bias_correction import BiasCorrection
+from fxq.passes.channel_scaling import ChannelScaling
 from fxq.passes.equalization import Equalization
 from fxq.passes.gptq import Gptq, SequentialGptq
 from fxq.passes.mse import Mse, NarrowMse
@@ -21,7 +22,8 @@ EFFORTS = ("fast", "balanced", "best")
 
 Named = Mapping[str, Callable[[], Pass]]
 _FOR_BOTH: Named = {kind.name: kind for kind in (Mse, Gptq, SequentialGptq, BiasCorrection, AdaRound)}
-PASSES: Named = {**{kind.name: kind for kind in (Equalization, SmoothQuant, Rotation, WeightTying)}, **_FOR_BOTH}
+_TRANSFORMING = Equalization, SmoothQuant, Rotation, ChannelScaling, WeightTying
+PASSES: Named = {**{kind.name: kind for kind in _TRANSFORMING}, **_FOR_BOTH}
 # Training runs the user's layers, so no pass may rescale one for another's sake, or change the quantizers.
 TRAINABLE_PASSES: Named = {SmoothQuant.name: functools.partial(SmoothQuant, fold=False), **_FOR_BOTH}
 
@@ -35,9 +37,12 @@ def passes_of_effort(
     weights, is_best = request.planner.scheme.weights, effort == "best"
     has_narrow_blocks = weights.bits < 8 and weights.block is not None and not request.planner.scheme.activations
     symmetric_blocks = has_narrow_blocks and not is_best
+    # Without a graph, these are all that can be done for activations whose ranges are not calibrated.
+    folds = not request.planner.backend._holds_graph and (has_narrow_blocks or request.planner.scheme.dynamic)
     return [
         Together([Equalization(clips=ranges != "minmax"), SmoothQuant()], ranges, weights.bits),
-        *([Rotation()] if has_narrow_blocks else []),
+        *([Rotation()] if has_narrow_blocks or folds else []),
+        *([ChannelScaling()] if folds else []),
         *([MixedPrecision(request, max_bytes, is_last=False)] if symmetric_blocks or max_bytes else []),
         *_rounding(effort, ranges, symmetric_blocks=symmetric_blocks),
         BiasCorrection(),

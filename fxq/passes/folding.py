@@ -9,8 +9,12 @@ from fxq.passes.channels import is_private
 
 def scaling_writers(variable: Variable) -> list[Operation]:
     """The one that can take up a positive factor on each of the last axis' channels, or none."""
-    op = variable.producer
-    if op is None or not variable.sole_consumer:
+    return writers_for_all_readers(variable) if variable.sole_consumer else []
+
+
+def writers_for_all_readers(variable: Variable) -> list[Operation]:
+    """Likewise, where the caller has made sure that every reader will undo the factors."""
+    if (op := variable.producer) is None:
         return []
     if op.type in ("layer_norm", "rms_norm"):
         vectors = [op["weight"], *op.inputs[2:]]

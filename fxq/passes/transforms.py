@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fxq._support.deferred import transformed
+from fxq._support.deferred import Deferred, transformed
 from fxq.calibration.calibrator import fit_weight
 from fxq.ir.layers import Layer, layer_of, layers_of, unquantized
 from fxq.ir.plan import TransformKind
@@ -95,7 +95,7 @@ def _scale(transform: ChannelTransform) -> None:
             untie(layer)
         weight, divisors = layer.weight.value, transform.divisors_of(layer.input)
         by_output = divisors.view(layer.groups, 1, -1).expand(-1, len(weight) // layer.groups, -1).flatten(0, 1)
-        layer.weight.value = weight * by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2))
+        layer.weight.value = _times(weight, by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2)))
         layer.op._record("scale")
     for op in transform.writers:
         _divide_output(op, transform.divisors_of(op.output))._record("scale")
@@ -109,7 +109,7 @@ def _scale(transform: ChannelTransform) -> None:
 def _divide_output(op: Operation, divisors: Tensor) -> Operation:
     """Of a layer, a norm, a product with a vector, or a ReLU6. Returns the operation that then stands in its place."""
     if layer := layer_of(op):
-        layer.weight.value = layer.weight.value * _along(-len(layer.weight.shape), 1 / divisors)
+        layer.weight.value = _times(layer.weight.value, _along(-len(layer.weight.shape), 1 / divisors))
         if layer.bias:
             layer.bias.value = layer.bias.value * (1 / divisors)
         if quantizer := layer.bias_quantizer:
@@ -125,6 +125,14 @@ def _divide_output(op: Operation, divisors: Tensor) -> Operation:
         for vector in (variable for variable in op.inputs if variable.is_parameter):
             vector.value = vector.value * (1 / divisors).view(vector.shape)
     return op
+
+
+def _times(weight: Tensor, factors: Tensor) -> Tensor:
+    """A matrix that stays in its file does so still. Its factors are alike for all rows, or for all columns."""
+    if not isinstance(weight, Deferred) or weight.dim() != 2:
+        return weight * factors
+    axis = int(factors.shape[1] == 1)
+    return transformed(weight, factors.narrow(axis, 0, 1).mul, axis)
 
 
 def untie(layer: Layer) -> None:
