@@ -167,6 +167,7 @@ def _quantize_arguments(add: Add) -> None:
     add("--format", help="qdq, encodings or ncnn (default: what the target reads); for a folder, standard")
     add("--opset", type=int, choices=range(13, 22), metavar="N", help="13 to 21 (default: 21)")
     add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="fix an axis in the file, as batch=1")
+    add("--bound", type=_size, action="append", default=[], metavar="AXIS=N", help="the most that a .pte file takes")
     add("--float-type", choices=["float32", "float16", "bfloat16", "float64"], help="of the file's inputs and outputs")
     add("--no-check", dest="check", action="store_false", help="keep the file without running it")
     add("--device", help="cpu or cuda (default: where the model is)")

@@ -27,6 +27,7 @@ from fxq.errors import (
     FolderWarning,
     FxqError,
     NotRunWarning,
+    ShapeWarning,
     SpeedWarning,
     first_line,
     suggest,
@@ -88,7 +89,7 @@ def run_quantize(arguments: argparse.Namespace) -> None:
             batch = next(batches_from(quantized.graph, [first], options["inputs"]))
             print(_measured(quantized, arguments.output, batch, exporting))
     for warning in caught:
-        if warning.category in (AccuracyWarning, NotRunWarning, SpeedWarning, FolderWarning):
+        if warning.category in (AccuracyWarning, NotRunWarning, ShapeWarning, SpeedWarning, FolderWarning):
             print(f"fxq: warning: {warning.message}", file=sys.stderr)
 
 
@@ -161,6 +162,7 @@ def _opens(backend: Backend, file: Path) -> bool:
 def _export_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Only those that were given, since a back end need not take them."""
     options = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
+    options["bounds"] = dict(arguments.bound)
     options["float_type"] = arguments.float_type and getattr(torch, arguments.float_type)
     return {name: value for name, value in options.items() if value}
 
