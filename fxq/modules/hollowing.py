@@ -24,7 +24,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, is_weight
 from fxq.ir.views import Variable
 from fxq.modules.tying import named_tensors
-from fxq.passes.rotation import _rotation
+from fxq.passes.rotation import random_rotation
 
 _FITTING_STEPS = 8
 _NEGLIGIBLE = 1e-12
@@ -171,7 +171,7 @@ def _pieces(wanted: Tensor, variable: Variable, layer: Layer | None) -> Iterator
 
 
 def rotation_matrix(width: int, device: torch.device) -> Tensor:
-    return _rotation(width, device)(torch.eye(width, device=device))
+    return random_rotation(width, device)(torch.eye(width, device=device))
 
 
 def turned_back(weight: Tensor, rotation: Tensor, axis: int) -> Tensor:

@@ -24,7 +24,7 @@ Named = Mapping[str, Callable[[], Pass]]
 _FOR_BOTH: Named = {kind.name: kind for kind in (Mse, Gptq, SequentialGptq, BiasCorrection, AdaRound)}
 _TRANSFORMING = Equalization, SmoothQuant, Rotation, ChannelScaling, WeightTying
 PASSES: Named = {**{kind.name: kind for kind in _TRANSFORMING}, **_FOR_BOTH}
-# Training runs the user's layers, so no pass may rescale one for another's sake, or change the quantizers.
+# Training runs the user's layers, so no pass may rescale one for another's sake.
 TRAINABLE_PASSES: Named = {SmoothQuant.name: functools.partial(SmoothQuant, fold=False), **_FOR_BOTH}
 
 

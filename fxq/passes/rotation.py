@@ -39,13 +39,14 @@ class Rotation(Pass):
             return False
         if must_fold(graph) and any(reader.weight == table.weight for reader in stream.readers):
             return False  # a tied head would need a matrix before it
-        turn, norms = _rotation(table.weight.shape[1], graph.device), {k: v for k, v in stream.readers.items() if v}
+        turn = random_rotation(table.weight.shape[1], graph.device)
+        norms = {reader: norm for reader, norm in stream.readers.items() if norm}
         writers = [layer.op for layer in stream.writers]
         apply_transform(ChannelTransform(writers, list(stream.readers), rotation=turn, norms=norms), {})
         return True
 
 
-def _rotation(width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+def random_rotation(width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Of each row. The Kronecker product of two small random ones mixes all channels, at a fraction of the work."""
     first = max(size for size in range(1, math.isqrt(width) + 1) if not width % size)
     random = torch.Generator().manual_seed(0)
