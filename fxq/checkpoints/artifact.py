@@ -38,7 +38,7 @@ class DecoderArtifact(Artifact):
 
     def compare(self, batches: Sequence[Batch]) -> Comparison:
         graph, answered = self.graph._fork(), dict[int, int]()  # for each length, how many positions the runtime gives
-        graph._counted_outputs = ("logits",)
+        graph._counted_outputs, session = ("logits",), self.session
 
         def only(logits: Tensor) -> list[Tensor | None]:
             """Less the mean of each row, which softmax ignores, and which would pass for signal."""
@@ -48,7 +48,7 @@ class DecoderArtifact(Artifact):
 
         def run(inputs: Sequence[Tensor]) -> Any:
             tokens = inputs[list(graph.inputs).index("input_ids")][:1].cpu()
-            [logits] = self.session([tokens])
+            [logits] = session([tokens])
             answered[tokens.shape[1]] = logits.shape[1]
             return only(logits)
 
@@ -61,7 +61,8 @@ class DecoderArtifact(Artifact):
         return Comparison(graph, batches, expected, actual, view)
 
     def diagnose(self, comparison: Comparison) -> tuple[str | None, str | None]:
-        return "logits" if comparison.is_worse(self.session.exact_db) else None, None
+        exact_db = self.session.exact_db
+        return "logits" if comparison.is_worse(exact_db) else comparison.differing_output(exact_db), None
 
 
 def _unpadded(graph: Graph, batch: Batch, most_tokens: int) -> Batch:

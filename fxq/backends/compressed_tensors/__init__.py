@@ -1,5 +1,5 @@
 """compressed-tensors checkpoints, for vLLM and transformers."""
 
-from fxq.planning.backend import Backend
+from fxq.backends.compressed_tensors.backend import Vllm
 
-BACKENDS: list[Backend] = []
+BACKENDS = [Vllm()]
