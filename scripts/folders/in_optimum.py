@@ -25,13 +25,13 @@ inputs = tokenizer(["The capital of France is", "One, two, three, four, five,"],
 first, second = generated(optimum.ORTModelForCausalLM, "decoder", tokenizer, inputs)
 assert "Paris" in first and "six" in second
 
-for folder in ("t5", "flan"):  # Optimum guesses the width of flan's heads wrongly
+for folder, word in (("t5", "Hund"), ("flan", "Strand")):  # Optimum guesses the width of flan's heads wrongly
     tokenizer = transformers.AutoTokenizer.from_pretrained(OUT / folder)
     inputs = tokenizer(
         [f"translate English to German: {text}" for text in SENTENCES], padding=True, return_tensors="pt"
     )
     first, second = generated(optimum.ORTModelForSeq2SeqLM, folder, tokenizer, inputs)
-    assert "Haus" in first and "Hund" in second
+    assert "Haus" in first and word in second
 
 processor, (rate, sound) = (
     transformers.AutoProcessor.from_pretrained(OUT / "whisper"),
