@@ -152,7 +152,7 @@ def _quantize_arguments(add: Add) -> None:
         "--counted-output",
         action="append",
         metavar="NAME",
-        help="an output that counts; may be repeated (default: all)",
+        help="an output that counts; may be repeated (default: all that are written)",
     )
     add("--metric", metavar="FILE.py:FUNCTION", help="a function from a model to a score, where higher is better")
     add("--max-drop", type=_number, metavar="X", help="raise the cheapest layers until --metric drops by at most X")
@@ -163,6 +163,7 @@ def _quantize_arguments(add: Add) -> None:
         metavar=("MEAN", "STD"),
         help="take uint8 frames, channels last, in place of images normalized so; such as 0.5,0.5,0.5 0.25",
     )
+    add("--keep-output", action="append", metavar="NAME", help="write only this output; may be repeated")
     add("--integer-outputs", action="store_true", help="give codes, whose scales stand in the file's metadata")
     add("--format", help="qdq, encodings or ncnn (default: what the target reads); for a folder, standard")
     add("--opset", type=int, choices=range(13, 22), metavar="N", help="13 to 21 (default: 21)")

@@ -146,7 +146,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     options["passes"] = [load_pass(spec) if ":" in spec else spec for spec in arguments.passes]
     return options | {
         "submodules": list(map(_override_key, arguments.submodule)) or None,
-        "outputs": arguments.counted_output,
+        "outputs": arguments.counted_output or (None if arguments.submodule else arguments.keep_output),
         "pixels": arguments.pixels,
         "integer_outputs": arguments.integer_outputs,
     }
@@ -163,6 +163,7 @@ def _export_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Only those that were given, since a back end need not take them."""
     options = {"format": arguments.format, "opset": arguments.opset, "sizes": dict(arguments.size)}
     options["bounds"] = dict(arguments.bound)
+    options["outputs"] = arguments.keep_output
     options["float_type"] = arguments.float_type and getattr(torch, arguments.float_type)
     return {name: value for name, value in options.items() if value}
 
