@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
-import transformers
 
 import fxq
 from fxq.checkpoints.backend import CheckpointBackend
 from fxq.planning.schemes import named_scheme
+from tests.support import tiny_decoder
+
+pytestmark = pytest.mark.filterwarnings("ignore::fxq.errors.AccuracyWarning")
 
 
 class Plain(CheckpointBackend):
@@ -39,24 +41,23 @@ FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
     "granite": {"residual_multiplier": 0.3, "embedding_multiplier": 2.0, "logits_scaling": 4.0},
-    "gemma3_text": {"head_dim": 32},
-    "phi3": {"pad_token_id": 0},
+    "gemma3_text": {},
+    "phi3": {},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 64},
 }
 
 
 def decoder(family):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.AutoConfig.for_model(family, vocab_size=96, num_hidden_layers=1, **sizes, **FAMILIES[family])
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in model.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter) * torch.randn(parameter.shape[-1]).exp()
+    """With uneven columns, so that the passes have something to do."""
+    model = tiny_decoder(family, **FAMILIES[family])
+    for matrix in (parameter for parameter in model.parameters() if parameter.dim() == 2):
+        matrix.data *= (torch.randn(matrix.shape[1]) / 2).exp()
     return model
 
 
 def assert_holds_it(quantized, backend, path):
     quantized.export(path)
-    ids = torch.randint(96, (2, 12))
+    ids = torch.randint(100, (2, 12))
     torch.testing.assert_close(backend.open(path)([ids])[0], quantized(ids).logits, atol=2e-3, rtol=0)
 
 
@@ -64,13 +65,13 @@ def assert_holds_it(quantized, backend, path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_pass_folds(family, tmp_path):
     model = decoder(family)
-    quantized = fxq.quantize(model, list(torch.randint(96, (4, 4, 32))), target=(backend := Plain(model)), scheme="w4")
+    quantized = fxq.quantize(model, list(torch.randint(100, (4, 4, 32))), target=(backend := Plain(model)), scheme="w4")
     assert_holds_it(quantized, backend, tmp_path / "model.pt")
 
 
 @pytest.mark.exhaustive
 def test_a_trained_model_is_held(tmp_path):
-    model, batches = decoder("granite"), list(torch.randint(96, (2, 4, 16)))
+    model, batches = decoder("granite"), list(torch.randint(100, (2, 4, 16)))
     trainable = fxq.prepare_qat(model, batches, target=(backend := Plain(model)), scheme="w4")
     trainable(batches[0]).logits.square().mean().backward()
     torch.optim.SGD(trainable.parameters(), lr=0.1).step()
@@ -87,7 +88,7 @@ def test_another_model_is_refused_before_a_batch_is_read():
 @pytest.mark.exhaustive
 def test_what_was_folded_for_another_target_is_refused(tmp_path):
     model = decoder("granite")
-    quantized = fxq.quantize(model, [torch.randint(96, (2, 8))], scheme="w8", effort="fast")
+    quantized = fxq.quantize(model, [torch.randint(100, (2, 8))], scheme="w8", effort="fast")
     quantized.target = Plain(model)
     with pytest.raises(fxq.FxqError, match=r"a constant is folded into model\.layers\.0\.self_attn\.o_proj"):
         quantized.export(tmp_path / "model.pt")
