@@ -62,7 +62,6 @@ def run_quantize(arguments: argparse.Namespace) -> None:
 
     check_files(arguments.submodule)
     source = load_model(arguments.model, arguments.device)
-    backend._check_model(source.model)
     if folder and backend._holds_graph:
         _check_fits_folder(source.model, arguments.output)
     data = read_data(arguments.data, source, DataOptions.of(arguments), takes_frames=bool(arguments.pixels))

@@ -32,6 +32,7 @@ EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 FAMILIES = {
     "mixtral": EXPERTS,
     "qwen2_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "deepseek_v3": {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "num_key_value_heads": 4},
     "gpt_neox": {},
     "gemma3_text": {},
     "phi3": {},
@@ -175,6 +176,17 @@ def test_a_wrong_folder_does_not_appear(tmp_path, monkeypatch):
 def test_a_model_is_refused_before_a_batch_is_read(make, cause):
     with pytest.raises(fxq.FxqError, match=cause):
         fxq.quantize(make(), (pytest.fail() for _ in range(1)), target="vllm")
+
+
+def test_a_mixture_is_refused_before_it_trains():
+    with pytest.raises(fxq.FxqError, match=r"in training, model\.layers\.0\.mlp\.experts"):
+        fxq.prepare_qat(tiny_decoder("mixtral", **EXPERTS), tokens(), target="vllm")
+
+
+@SLOW
+def test_a_budget_mixes_formats(tmp_path):
+    quantized(tiny_decoder("llama", num_hidden_layers=2), "w8a8", min_sqnr=31).export(tmp_path)
+    assert {group["format"] for group in groups(tmp_path)} == {"int-quantized", "pack-quantized"}
 
 
 def test_a_plain_module_simulates_and_does_not_export(tmp_path):

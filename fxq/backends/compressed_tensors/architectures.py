@@ -39,9 +39,13 @@ def check_architecture(model: Any) -> None:
     with torch.device("meta"):
         hollow, without_weights = (cls._from_config(copy.deepcopy(model.config)) for _ in range(2))
         separate_experts(hollow)
-    if not (layers := [module for module in without_weights.base_model.modules() if isinstance(module, nn.Linear)]):
+    if not (layers := [module for module in without_weights.get_decoder().modules() if isinstance(module, nn.Linear)]):
         raise MisfitError("its layers are no nn.Linear, and compressed-tensors holds only those")
     stored_parts(hollow)
+    for path, tensor in model.named_parameters():
+        if tensor.dim() == 3 and ".experts." in path:
+            is_for_training = path not in hollow.state_dict()  # `quantize` would have parted them
+            raise MisfitError(f"{'in training, ' * is_for_training}{path} holds all experts as one tensor")
     for layer in layers:
         del layer.weight
     try:

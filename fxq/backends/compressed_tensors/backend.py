@@ -18,6 +18,7 @@ from fxq.generative.tokenizers import write_tokenizer
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, unquantized
 from fxq.modules.replacing import MisfitError
+from fxq.planning.kernels import Operands
 from fxq.planning.matching import Quantizers
 from fxq.planning.schemes import Scheme, name_of
 
@@ -55,10 +56,12 @@ class Vllm(CheckpointBackend):
 
     def _check_formats(self, graph: Graph) -> None:
         """The graph may have been placed for another target, or have had layers switched off in training."""
-        plan, first_of_set = self._plan_for(graph), dict[Hashable, Layer]()
+        first_of_set: dict[Hashable, Layer] = {}
         for layer in all_layers(graph):
             first, operands = first_of_set.setdefault(self._fused_set(layer), layer), Quantizers().operands(layer)
-            if operands and (reason := why_float(layer) or plan[layer.op].reason):
+            fitted = operands and self._fit(layer, Scheme(*operands[:2], dynamic=operands.dynamic))
+            if fitted and (isinstance(fitted, str) or Operands.of(fitted) != operands):
+                reason = fitted if isinstance(fitted, str) else "the target does not have its formats"
                 raise FxqError(f"Cannot write {layer.name}: {reason}. Quantize the model with target={self.name!r}.")
             if operands != Quantizers().operands(first):
                 raise FxqError(f"vLLM fuses {layer.name} with {first.name}. Quantize both alike, or neither.")

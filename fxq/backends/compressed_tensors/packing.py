@@ -84,7 +84,8 @@ def _in_words(codes: Tensor, format: Format) -> Tensor:
     """Each row in int32s, counted from the lowest code, with the first in the lowest bits."""
     patterns = format.element.bit_patterns(codes).byte()
     patterns = F.pad(patterns, (0, -patterns.shape[1] % (32 // format.bits)))
-    return (two_to_a_byte(patterns) if format.bits == 4 else patterns).contiguous().view(torch.int32)
+    in_bytes = two_to_a_byte(patterns) if format.bits == 4 else patterns
+    return in_bytes.flatten().view(torch.int32).view(len(codes), -1)
 
 
 def in_16_bits(matrix: Tensor) -> Tensor:
