@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from fxq.backends.gguf.metadata import (
     published_tokenizer,
 )
 from fxq.backends.gguf.reference import ReferenceSession
-from fxq.backends.gguf.session import PROGRAM, LlamaCppSession
+from fxq.backends.gguf.session import LlamaCppSession, is_installed
 from fxq.backends.gguf.writer import write_gguf
 from fxq.capture.revisions import revision_of
 from fxq.capture.skeleton import REVISION, Skeleton
@@ -53,7 +52,7 @@ class LlamaCpp(CheckpointBackend):
             )
 
     def open(self, path: Path) -> Session:
-        return LlamaCppSession(path) if shutil.which(PROGRAM) else ReferenceSession(path)
+        return LlamaCppSession(path) if is_installed() else ReferenceSession(path)
 
     def _artifact(self, graph: Graph, path: Path, options: Mapping[str, Any] | None) -> GgufArtifact:
         return GgufArtifact(self, graph, path)

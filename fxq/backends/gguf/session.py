@@ -1,8 +1,10 @@
 """Running a file in llama.cpp, whose programs take text and not tokens."""
 
+import functools
+import json
+import shutil
 import subprocess
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from fxq.backends.gguf.tokenizer import TokenType
 from fxq.errors import FxqError
 from fxq.execution.artifacts import Session
 
-PROGRAM = "llama-results"  # it saves the tokens of a text, and the logits of each
+_TIMED_TOKENS = 16
 _SPELLED = (TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE)
 
 
@@ -33,7 +35,6 @@ class LlamaCppSession(Session):
         )
         pieces = [decoders.Replace(SPACE, " "), decoders.ByteFallback()]
         self._decoder = decoders.Sequence(pieces) if model == "llama" else decoders.ByteLevel()
-        self._matrices = Counter(tensor.tensor_type.name for tensor in reader.tensors if len(tensor.shape) == 2)
         self._logits: dict[tuple[int, ...], Tensor] = {}
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -51,20 +52,31 @@ class LlamaCppSession(Session):
         self._logits[tuple(found := found[: len(tokens)])] = logits[: len(tokens)]
         return found
 
-    def kernels(self) -> tuple[Counter[str], Counter[str]]:
-        floats = Counter(F16=self._matrices["F16"])
-        return self._matrices - floats, +floats
+    @functools.cached_property
+    def tokens_per_second(self) -> float:  # type: ignore[override]
+        timed = self._program("llama-bench", "-p", "0", "-n", str(_TIMED_TOKENS), "-r", "1", "-o", "json")
+        return json.loads(timed)[0]["avg_ts"]
 
     def _run(self, text: str) -> tuple[list[int], Tensor]:
+        """Its tokens, and the logits of each."""
         with tempfile.TemporaryDirectory() as folder:
             prompt, results = Path(folder, "prompt.txt"), Path(folder, "results.gguf")
             most_tokens = str(prompt.write_bytes(text.encode()) + 2)
-            sizes = ["-c", most_tokens, "-b", most_tokens, "-t", str(torch.get_num_threads())]
-            # The text has its leading space already.
-            settings = ["--override-kv", "tokenizer.ggml.add_space_prefix=bool:false"]
-            command = [PROGRAM, "-m", self._path, "-bf", prompt, "-o", results, *sizes, *settings]
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-            if done.returncode:
-                raise FxqError(f"llama.cpp cannot run {self._path.name}. It ends with: {done.stderr[-400:].strip()}")
+            settings = "--override-kv", "tokenizer.ggml.add_space_prefix=bool:false"  # the text has its space already
+            self._program(
+                "llama-results", "-bf", prompt, "-o", results, "-c", most_tokens, "-b", most_tokens, *settings
+            )
             saved = {tensor.name: torch.tensor(tensor.data) for tensor in self._gguf.GGUFReader(results).tensors}
         return saved["tokens"].tolist(), saved["logits"].view(len(saved["tokens"]), -1)
+
+    def _program(self, name: str, *arguments: str | Path) -> str:
+        """What it prints."""
+        command = [name, "-m", self._path, "-t", str(torch.get_num_threads()), *arguments]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise FxqError(f"{name} cannot run {self._path.name}. It ends with: {done.stderr[-400:].strip()}")
+        return done.stdout
+
+
+def is_installed() -> bool:
+    return all(map(shutil.which, ("llama-results", "llama-bench")))

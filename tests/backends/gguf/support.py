@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -10,9 +9,10 @@ import tokenizers
 import transformers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from fxq.backends.gguf.session import is_installed
 from tests.support import tiny_decoder
 
-HAS_LLAMA_CPP = bool(shutil.which("llama-results"))
+HAS_LLAMA_CPP = is_installed()
 needs_llama_cpp = pytest.mark.skipif(not HAS_LLAMA_CPP, reason="llama.cpp is not installed")
 
 ROWS = 448
