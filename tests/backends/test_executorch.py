@@ -103,7 +103,7 @@ ON_IMAGES = {
     "arithmetic": [lambda x: x.tanh() * GAINS + 2, F.hardsigmoid, lambda x: x.clamp(GAINS, GAINS + 1)],
     "along an axis": [lambda x: x.softmax(3), lambda x: x.max(1)[0], lambda x: x.mean((2, 3)), lambda x: x @ x.mT],
     "resizing": [resized(scale_factor=2), *(resized(scale_factor=n, mode="bilinear") for n in (1.4, 2))],
-    "borders": list(map(padded, ("reflect", "replicate", "circular"))),
+    "borders": [*map(padded, ("reflect", "replicate", "circular")), lambda x: F.avg_pool2d(x, 3, 2, (1, 0))],
     "moving": [lambda x: x.permute(0, 2, 3, 1), lambda x: x.chunk(2, 1)[1], lambda x: F.max_pool1d(x.flatten(2), 3)],
     "on integers": [lambda x: x * x, lambda x: (x - x.mT).clamp(0.1, 0.5), lambda x: torch.cat([x, x.relu()], 1)],
 }

@@ -63,7 +63,7 @@ class _Builder:
 
     def constant(self, value: Tensor) -> fx.Node:
         """A contiguous copy, since the delegate stores a tensor's storage as it lies. The file merges equal ones."""
-        return self._attribute(value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+        return self._attribute(value.detach().clone(memory_format=torch.contiguous_format))
 
     def read(self, variable: Variable) -> fx.Node:
         if unquantized(variable).is_parameter:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq._support.extras import require
 from fxq._support.threads import silenced
 from fxq.backends.executorch.description import METHOD, Description
 from fxq.errors import FxqError, first_line
@@ -25,10 +24,10 @@ def library(name: str) -> Any:
             installed = torch.torch_version.TorchVersion(importlib.metadata.version("executorch"))
             if installed < _OLDEST:
                 raise ImportError(f"version {installed} is older than {_OLDEST}")
-            return require(f"executorch.{name}", "executorch")
+            return importlib.import_module(f"executorch.{name}")
     except (ImportError, OSError) as error:
         raise FxqError(
-            f"Cannot use ExecuTorch with PyTorch {torch.__version__} ({first_line(error)}). Install fxq with its "
+            f"This needs ExecuTorch, for PyTorch {torch.__version__} ({first_line(error)}). Install fxq with its "
             "'executorch' extra: pip install '.[executorch]'."
         ) from error
 

@@ -64,11 +64,24 @@ def _hard_sigmoid(builder: Builder, op: Operation) -> fx.Node:
     return builder.call(F.hardtanh, builder.call(torch.add, scaled, _operand(builder, op, 0.5)), 0.0, 1.0)
 
 
-def _pool(builder: Builder, op: Operation) -> fx.Node | None:
+def _global_pool(builder: Builder, op: Operation) -> fx.Node | None:
     if not is_global_pool(op):
         return None
     pooled = builder.call(torch.mean, builder.read(op["self"]), [2, 3], True)
     return pooled if len(op.output.shape) == 4 else builder.call(_reshaped, pooled, _aten.flatten.using_ints, [1], {})
+
+
+def is_plain_pool(op: Operation) -> bool:
+    return len(op.inputs) == 1 and not op["ceil_mode"] and op["divisor_override"] is None
+
+
+def _average_pool(builder: Builder, op: Operation) -> fx.Node | None:
+    """The delegate never counts the border, so that becomes part of the image."""
+    if not (is_plain_pool(op) and op["count_include_pad"] and any(op["padding"])):
+        return None
+    rows, columns = op["padding"][0], op["padding"][-1]
+    padded = builder.call(F.pad, builder.read(op["self"]), [columns, columns, rows, rows])
+    return builder.call(F.avg_pool2d, padded, op["kernel_size"], op["stride"] or op["kernel_size"])
 
 
 def _max_pool1d(builder: Builder, op: Operation) -> fx.Node:
@@ -143,8 +156,9 @@ def _softmax_of_rows(x: Tensor) -> Tensor:
 _SPELLINGS: dict[str, Callable[[Builder, Operation], fx.Node | None]] = {
     **dict.fromkeys(("add", "div", "maximum", "minimum", "mul", "sub"), _arithmetic),
     **dict.fromkeys(("flatten", "reshape", "squeeze", "unflatten", "unsqueeze"), _reshape),
-    **dict.fromkeys(("adaptive_avg_pool2d", "mean"), _pool),
+    **dict.fromkeys(("adaptive_avg_pool2d", "mean"), _global_pool),
     **dict.fromkeys(("permute", "transpose"), _permute),
+    "avg_pool2d": _average_pool,
     "clamp": _clamp,
     "hardsigmoid": _hard_sigmoid,
     "max_pool1d": _max_pool1d,
