@@ -60,8 +60,9 @@ def latencies(sessions: Sequence[Run], inputs: Sequence[Tensor]) -> list[float]:
 
 
 def megabytes(path: Path) -> float:
-    """Of a file with its tensors, or of a folder; of one for ONNX, without its tokenizer."""
-    files = [*path.glob("*.onnx*")] or [*path.rglob("*")] or [path, path.with_name(f"{path.name}.data")]
+    """Of a file with its tensors, or of a folder; of a transformers model's, without its tokenizer."""
+    weights = [*path.glob("*.onnx*")] or [*path.glob("model*.safetensors")]
+    files = weights or [*path.rglob("*")] or [path, path.with_name(f"{path.name}.data")]
     return sum(file.stat().st_size for file in files if file.is_file()) / 1e6
 
 

@@ -83,7 +83,9 @@ class Verification:
         if self.latency_ms is None and self.integer_kernels:
             return "The file computes what was simulated, all of it on the NPU. A simulator tells nothing of speed."
         if self.latency_ms is None:
-            return "The file computes what was simulated, by ONNX's rules. It has not run on the target's own runtime."
+            return (
+                f"The file computes what was simulated, in {self.runtime}. It has not run on the target's own runtime."
+            )
         if self.float_latency_ms is None:
             return "The file computes what was simulated. There is no float file to time beside it."
         if self.is_slower:

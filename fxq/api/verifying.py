@@ -17,6 +17,7 @@ from fxq.capture.batches import Select
 from fxq.execution.batches import Batch
 from fxq.execution.sample import batches_from, pieces
 from fxq.ir.graph import Graph
+from fxq.ir.pruning import with_outputs
 
 _MOST_SIZES, _SAMPLES_FOR_A_SIZE = 32, 4
 
@@ -30,6 +31,7 @@ def verify(
     *,
     samples: int = 32,
     inputs: Select | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> Verification:
     """Run a file or a folder that `quantized` exported, beside the simulation and the float model.
 
@@ -38,6 +40,7 @@ def verify(
         samples: how many to compare on. The loudest and the quietest join them, and a few for each other size of
             input, up to 32 sizes.
         inputs: a function from a batch to the model's arguments.
+        outputs: those that `export` was told to keep. An ONNX file names them itself.
 
     Returns:
         What was found. A wrong or slow file is a finding, not an error.
@@ -45,7 +48,7 @@ def verify(
     Raises:
         FxqError: if the file cannot be read or run, or belongs to another model.
     """
-    graph, backend = graph_of(quantized), quantized._backend
+    graph, backend = with_outputs(graph_of(quantized), outputs), quantized._backend
     artifact = artifact_of(backend, graph, path)
     if most := artifact.most_samples:
         bound_batches = surveyed(
