@@ -88,7 +88,7 @@ def writable_folder(path: PathLike) -> Path:
 def replacing_folder(path: PathLike) -> Iterator[Path]:
     """Yield a scratch folder. On success its files replace those that fxq wrote in `path`, and nothing else changes.
 
-    All old files leave before a new one arrives, and the graphs leave first and arrive last. So at any moment the
+    All old files leave before a new one arrives, and the model leaves first and arrives last. So at any moment the
     folder holds the old model, the new one, or none that loads, and its manifest lists what there is.
     """
     folder = writable_folder(path)
@@ -99,11 +99,11 @@ def replacing_folder(path: PathLike) -> Iterator[Path]:
         old = Manifest.read(folder)
         (new := _without_users_files(Manifest.of_all(scratch), old)).write()
         bookkeeping = [name for name in (CHECKSUMS, LIST) if (folder / name).exists()]
-        leaving = [*sorted(filter(old.is_intact, old.checksums), key=_is_graph, reverse=True), *bookkeeping]
-        arriving = [LIST, CHECKSUMS, *sorted((name for name in new.checksums if not old.is_users(name)), key=_is_graph)]
+        leaving = [*sorted(filter(old.is_intact, old.checksums), key=_is_model, reverse=True), *bookkeeping]
+        arriving = [LIST, CHECKSUMS, *sorted((name for name in new.checksums if not old.is_users(name)), key=_is_model)]
         for name in arriving:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if leaving:  # a new file is as private as the old graph
+            if leaving:  # a new file is as private as the old model
                 _copy_access(folder / (name if name in leaving else leaving[0]), scratch / name)
         moves = {folder / name: Path(spare, str(index)) for index, name in enumerate(leaving)}
         _move_all(moves | {scratch / name: folder / name for name in arriving})
@@ -130,7 +130,7 @@ def _in_the_way(destination: Path, name: str) -> FxqError:
     )
 
 
-def _is_graph(name: str) -> bool:
+def _is_model(name: str) -> bool:
     return name.endswith((".onnx", ".safetensors"))
 
 

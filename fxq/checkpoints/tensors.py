@@ -68,10 +68,10 @@ class Checkpoint:
                 raise MisfitError(f"{name} is no longer tied to {first}")
         self.tensors: dict[str, ModelTensor] = {}
         for name in (name for name in state if name not in self.tied):
-            if name not in of_layers and (value := skeleton.tensor(graph, name)) is not None:
-                self.tensors[name] = ModelTensor(value)
-            elif name in of_layers:
+            if name in of_layers:
                 self.tensors[name] = of_layers[name]
+            elif (value := skeleton.tensor(graph, name)) is not None:
+                self.tensors[name] = ModelTensor(value)
             if name not in self.tensors or self.tensors[name].shape != state[name].shape:
                 raise MisfitError(f"the graph does not hold {name} in its own shape")
 

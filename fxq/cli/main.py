@@ -111,7 +111,7 @@ def _quantize_arguments(add: Add) -> None:
     add("-o", "--output", required=True, metavar="OUT", help="the file to write or, for hf: models, a FOLDER/")
     add("--save", type=Path, metavar="OUT.fxq", help="also save the quantized model, for fxq.load")
     add("--target", default="onnxruntime", help="a name from `fxq targets`, or FILE.py:TARGET (default: %(default)s)")
-    add("--scheme", help="w<bits>a<bits>, w<bits>, w8a8-dynamic or fp8 (default: w8a8, where it pays)")
+    add("--scheme", help="w<bits>a<bits>, w<bits>, w8a8-dynamic, fp8, nvfp4 or mxfp4 (default: the target's)")
     add("--effort", default="balanced", help="fast, balanced or best (default: %(default)s)")
     add(
         "--pass",

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fxq._support.extras import require
 from fxq.backends.compressed_tensors.architectures import check_architecture, is_expert
 from fxq.backends.compressed_tensors.kernels import KERNELS, why_float
 from fxq.backends.compressed_tensors.packing import SIZES
@@ -43,10 +44,11 @@ class Vllm(CheckpointBackend):
 
     def _check_model(self, model: Any) -> None:
         """A plain module may simulate and train in these formats, which no other target has all of."""
-        if is_transformers_model(model):
+        if is_transformers_model(model) or hasattr(model, "peft_config"):
             super()._check_model(model)
 
     def _check_decoder(self, model: Any) -> None:
+        require("compressed_tensors", "vllm")  # for the check on export
         try:
             check_architecture(model)
         except MisfitError as misfit:

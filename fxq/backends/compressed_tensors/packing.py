@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxq._support.deferred import slices_at_once
 from fxq.checkpoints.tensors import ModelTensor
 from fxq.ir.layers import Layer
 from fxq.numerics.elements import two_to_a_byte
@@ -90,9 +91,6 @@ def _in_words(codes: Tensor, format: Format) -> Tensor:
 
 def in_16_bits(matrix: Tensor) -> Tensor:
     """In bfloat16 if that is exact, or if float16 lacks the range. A loader casts to the type that it runs in."""
-    coarse = matrix.bfloat16()
-    if all(
-        part.equal(rounded.to(part.dtype)) for part, rounded in zip(matrix.split(1024), coarse.split(1024), strict=True)
-    ):
-        return coarse
-    return fine if (fine := matrix.half()).isfinite().all() else coarse
+    if all(part.equal(part.bfloat16().to(part.dtype)) for part in matrix.split(slices_at_once(matrix))):
+        return matrix.bfloat16()
+    return fine if (fine := matrix.half()).isfinite().all() else matrix.bfloat16()

@@ -107,24 +107,27 @@ def _stored_tensors(
 
 def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Only one is in memory at a time."""
-    shards, shard, total = list[list[str]](), dict[str, Tensor](), 0
+    shards, shard, sizes = list[list[str]](), dict[str, Tensor](), [0]
 
     def flush() -> None:
         safetensors.torch.save_file(shard, folder / str(len(shards)), metadata={"format": "pt"})
         shards.append(list(shard))
         shard.clear()
+        sizes.append(0)
 
     for name, tensor in tensors:
-        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > _SHARD_BYTES:
+        if shard and sizes[-1] + tensor.nbytes > _SHARD_BYTES:
             flush()
-        shard[name], total = tensor.contiguous(), total + tensor.nbytes
+        shard[name] = tensor.contiguous()
+        sizes[-1] += tensor.nbytes
     flush()
     files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     for index, file in enumerate(files):
         (folder / str(index)).rename(folder / (file if len(files) > 1 else "model.safetensors"))
     if len(files) > 1:
         homes = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": homes})
+        contents = {"metadata": {"total_size": sum(sizes)}, "weight_map": homes}
+        _write_json(folder / "model.safetensors.index.json", contents)
 
 
 def _write_json(path: Path, data: object) -> None:
