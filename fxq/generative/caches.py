@@ -70,7 +70,7 @@ def _cache_shapes(model: Any, ids: Tensor) -> dict[str, tuple[int, ...]]:
         raise UnknownStateError("some of its layers keep theirs outside the cache")
     kinds = {type(layer).__name__ for layer in layers}
     if others := kinds - _PLAIN_LAYERS - (_LAYERS_WITH_STATES if len(parts) == 1 else set()):
-        raise UnknownStateError(f"onnxruntime-genai has no place for a {min(others)}")
+        raise UnknownStateError(f"its cache has a {min(others)}, which is of no kind that fxq can write")
     shapes: dict[str, tuple[int, ...]] = {
         f"{index}.{prefix}{role}": (tensor.shape[1], tensor.shape[3])
         for index, alike in enumerate(zip(*(part.layers for part in parts.values()), strict=True))

@@ -54,11 +54,8 @@ def ignore_past_at_first_step(graph: ir.Graph, config: Any) -> None:
     """
 
     def constant(name: str, *numbers: int) -> ir.Value:
-        graph.register_initializer(
-            value := ir.val(
-                name, ir.DataType.INT64, [len(numbers)], const_value=ir.tensor(np.array(numbers), name=name)
-            )
-        )
+        tensor = ir.tensor(np.array(numbers), name=name)
+        graph.register_initializer(value := ir.val(name, tensor.dtype, [len(numbers)], const_value=tensor))
         return value
 
     config = getattr(config, "decoder", config)

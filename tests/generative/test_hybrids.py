@@ -39,9 +39,8 @@ FAMILIES = {
 def test_each_generates_in_pytorch_and_from_its_folder(family, tmp_path):
     settings, fused = FAMILIES[family]
     model, batches = tiny_decoder(family, **settings, initializer_range=0.05), prompts()
-    for weight in (weight.data for weight in model.parameters() if weight.dim() == 2):
-        step = weight.abs().amax(1, keepdim=True).clamp(min=1e-9) / 127
-        weight.copy_((weight / step).round() * step)  # a random Gemma 4 magnifies rounding, which would hide a fault
+    for vector in (vector for vector in model.parameters() if vector.dim() == 1 and family == "gemma4_text"):
+        vector.data /= 2  # it does not scale its scores, so with norms near 1 it magnifies all rounding
     quantized, ids = fxq.quantize(model, batches, scheme="w8", effort="fast"), batches[1]["input_ids"][:1]
 
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
