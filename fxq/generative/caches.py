@@ -125,7 +125,7 @@ def decoder_graph(model: Any, *, for_genai: bool) -> Graph:
         inputs["attention_mask"] = tokens(_PAST + _LENGTH, "total_sequence_length")
         inputs |= {"position_ids": tokens(_LENGTH, "sequence_length")} if "position_ids" in takes else {}
     inputs |= {f"{PAST}.{name}": _past(name, shape) for name, shape in shapes.items()}
-    step = _Step(model, list(inputs), widths, only_last_logits=for_genai)
+    step = _Step(model, widths, only_last_logits=for_genai)
     graph = _captured(step, inputs, ["logits", *(f"{PRESENT}.{name}" for name in shapes)])
     if model.config.is_encoder_decoder:
         _spell_out_heads(graph)
@@ -157,16 +157,16 @@ def encoder_graph(model: Any, example: Mapping[str, Tensor]) -> Graph:
         inputs = {name: tokens, "attention_mask": tokens}
     else:
         inputs = {name: _Input(torch.zeros(_BATCH, *example[name].shape[1:]), {0: "batch_size"})}
-    return _captured(_Encoding(model.get_encoder(), list(inputs)), inputs, ["last_hidden_state"])
+    return _captured(_Encoding(model.get_encoder()), inputs, ["last_hidden_state"])
 
 
 class _Encoding(nn.Module):
-    def __init__(self, encoder: nn.Module, names: Sequence[str]) -> None:
+    def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
-        self.encoder, self._names = encoder, names
+        self.encoder = encoder
 
-    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        return [self.encoder(**dict(zip(self._names, tensors, strict=True)))[0]]
+    def forward(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        return [self.encoder(**tensors)[0]]
 
 
 class _Step(nn.Module):
@@ -177,16 +177,14 @@ class _Step(nn.Module):
     given wider are padded.
     """
 
-    def __init__(
-        self, model: nn.Module, names: Sequence[str], widths: Mapping[str, int], *, only_last_logits: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, widths: Mapping[str, int], *, only_last_logits: bool) -> None:
         super().__init__()
         self.model: Any = model
-        self._names, self._widths, self._only_last_logits = names, widths, only_last_logits
+        self._widths, self._only_last_logits = widths, only_last_logits
 
-    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        given = dict(zip(self._names, tensors, strict=True))
-        past = {name.removeprefix(f"{PAST}."): given.pop(name) for name in self._names if name.startswith(PAST)}
+    def forward(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        given = {name: tensor for name, tensor in tensors.items() if not name.startswith(PAST)}
+        past = {name.removeprefix(f"{PAST}."): tensor for name, tensor in tensors.items() if name not in given}
         narrowed = {name: _with_width(past[name], width) for name, width in self._widths.items()}
         present = {name: tensor for name, tensor in past.items() if is_state(name)}
         if self.model.config.is_encoder_decoder:
@@ -274,8 +272,8 @@ def _at_last_token(states: Tensor, mask: Tensor) -> Tensor:
 
 
 def _captured(module: nn.Module, inputs: Mapping[str, _Input], outputs: Sequence[str]) -> Graph:
-    axes = {f"tensors_{index}": spec.axes for index, spec in enumerate(inputs.values())}
-    graph = capture(module, {"tensors": [spec.example for spec in inputs.values()]}, axes, {})
+    axes = {f"tensors_{name}": spec.axes for name, spec in inputs.items()}
+    graph = capture(module, {"tensors": {name: spec.example for name, spec in inputs.items()}}, axes, {})
     described = []
     for (name, spec), found in zip(inputs.items(), graph._signature.inputs, strict=True):
         if fixed := spec.axes.keys() - found.axes.keys():
