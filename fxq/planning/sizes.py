@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
+from fxq.ir.views import Owner
 from fxq.numerics.formats import Format
 from fxq.planning.work import size
 
@@ -80,5 +81,5 @@ def size_limit(graph: Graph) -> float:
     return graph.extensions.get(_EXTENSION, {}).get("limit") or math.inf
 
 
-def _sizes(graph: Graph) -> Sizes:
+def _sizes(graph: Owner) -> Sizes:
     return graph.plan.backend._sizes if graph.plan and graph.plan.backend else Sizes()

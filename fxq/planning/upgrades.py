@@ -197,8 +197,8 @@ def _weight_groups(graph: Graph, held: Collection[str]) -> list[Sequence[Layer]]
     leaders: dict[object, object] = {}
     for op, layers in quantized_layers(graph).items():
         is_merged = layers[0].kind == "linear" and _backend(graph)._merges_siblings
-        keys: list[object] = [layer.weight for layer in layers] + [layers[0].input] * is_merged
-        keys.append(_backend(graph)._fused_set(layers[0]))
+        fused = _backend(graph)._fused_set(layers[0])
+        keys = [*(layer.weight for layer in layers), *[layers[0].input] * is_merged, fused]
         leader = next((leaders[key] for key in keys if key in leaders), op)
         leaders |= {key: leader for key in keys if key not in leaders}
         groups.setdefault(leader, []).extend(layers)

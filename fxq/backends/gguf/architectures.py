@@ -46,14 +46,14 @@ _GEMMA_FIXED = {
     "use_bidirectional_attention": (False, None),
 }
 _LLAMA = Architecture("llama", _SILU, ("default", "linear", "yarn", "llama3", "longrope"), turns_neighbours=True)
-_GEMMA = Architecture("gemma3", _GEMMA_FIXED | _NO_BIAS, ("default", "linear"), is_gemma=True)
+_GEMMA = Architecture("gemma3", {**_GEMMA_FIXED, **_NO_BIAS}, ("default", "linear"), is_gemma=True)
 
 # By the `model_type` of transformers.
 ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": Architecture("qwen2", _SILU, ("default", "linear", "yarn"), has_free_head_width=False),
-    "qwen3": Architecture("qwen3", _SILU | _NO_BIAS, ("default", "linear", "yarn")),
+    "qwen3": Architecture("qwen3", {**_SILU, **_NO_BIAS}, ("default", "linear", "yarn")),
     "gemma3": _GEMMA,
     "gemma3_text": _GEMMA,
     "phi3": Architecture("phi3", _SILU, ("default", "longrope"), has_free_head_width=False, has_partial_rope=True),

@@ -10,6 +10,7 @@ from fxq.backends.gguf.architectures import Decoder
 from fxq.backends.gguf.tokenizer import WAY_OUT, tokenizer_metadata
 from fxq.capture.revisions import download
 from fxq.errors import FxqError, first_line
+from fxq.generative.tokenizers import end_tokens
 
 _FILES = (
     "config.json", "tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json",
@@ -26,9 +27,8 @@ class NoTokenizerError(FxqError):
 
 
 def model_metadata(model: Any, tokenizer: Any) -> dict[str, Any]:
-    ends = model.generation_config.eos_token_id
     rows = model.config.get_text_config().vocab_size
-    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None and 0 <= end < rows]
+    ends = end_tokens(model.generation_config.to_dict(), rows)
     name = {"general.basename": Path(model.name_or_path).name} if model.name_or_path else {}
     return name | Decoder(model).settings | tokenizer_metadata(tokenizer, rows, ends)
 
