@@ -160,8 +160,8 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 
 def remove_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
-    """Among those around its `forward`, and before its state is read or loaded."""
-    of_state = module._state_dict_pre_hooks, module._load_state_dict_pre_hooks
+    """Among those around its `forward`, and around reading and loading its state."""
+    of_state = module._state_dict_pre_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
     for hooks in (module._forward_pre_hooks, module._forward_hooks, *of_state):
         for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
             del hooks[key]

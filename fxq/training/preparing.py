@@ -13,6 +13,7 @@ from fxq.capture.adapters import run_merged, tensor_at
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.calls import Recording, tensors_of
 from fxq.capture.copying import copy_of
+from fxq.capture.skeleton import is_transformers_model
 from fxq.capture.tracing import Model, capture, unwrapped
 from fxq.capture.trial import Trial
 from fxq.errors import FxqError, some
@@ -47,6 +48,7 @@ class Preparation:
         self._is_python = isinstance(model, nn.Module) and not isinstance(model, Graph)
         self.model: Any = copy_of(unwrapped(model)) if self._is_python else model  # type: ignore[arg-type]
         if self._is_python:
+            _without_hub_kernels(self.model)
             run_merged(self.model)  # type: ignore[arg-type]
 
     def capture(self, arguments: Mapping[str, Any], shapes: DynamicShapes, varying: Axes, planner: Planner) -> Graph:
@@ -120,6 +122,13 @@ class Preparation:
         """They may have been swapped, as for a SyncBatchNorm."""
         paths = (path for path, module in self._modules.items() if path and isinstance(module, NormWithStatistics))
         return {path: getattr(self._modules[path.rpartition(".")[0]], path.rpartition(".")[2]) for path in paths}
+
+
+def _without_hub_kernels(model: Any) -> None:
+    """With those, transformers replaces the `forward` of some modules at each change of mode, and so their hooks."""
+    for module in filter(is_transformers_model, model.modules()):
+        if getattr(module, "use_kernels", False):
+            module.use_kernels = False
 
 
 def _paths(model: Model) -> dict[str, str]:
