@@ -10,10 +10,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fxq._support.deferred import has_deferred
@@ -21,9 +22,10 @@ from fxq.capture.shallow import shallow_copy
 from fxq.capture.skeleton import is_transformers_model
 from fxq.ir import storage
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, is_weight
+from fxq.ir.layers import Layer, all_layers, inserted_before, is_weight, unquantized
 from fxq.ir.views import Variable
 from fxq.modules.tying import named_tensors
+from fxq.passes.folding import shifting_writers
 from fxq.passes.rotation import random_rotation
 
 _FITTING_STEPS = 8
@@ -36,16 +38,20 @@ class Piece:
     """Some rows of a user's weight, as a variable of the graph holds them.
 
     Attributes:
-        shape: to which the variable is cut, since the copies of channels come last.
+        shape: that of the piece. The variable may have more rows and columns, which are copies.
         turned_axis: the one that a rotation has mixed, if any.
-        row_factors, column_factors: these then give the user's values. Each group of rows has a row of the latter.
+        sources: for each of the variable's columns, the one that it has a share of.
+        row_factors, column_factors: these give the user's values. Each group of rows has a row of the latter.
+        centre: what the graph takes from the layer's input, and the model's code leaves in it.
     """
 
     variable: str
     shape: tuple[int, ...]
     turned_axis: int | None = None
+    sources: Tensor | None = None
     row_factors: Tensor | None = None
     column_factors: Tensor | None = None
+    centre: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -72,15 +78,15 @@ class HollowModel:
         if has_deferred(model) or (is_transformers_model(model) and model.can_generate()):  # type: ignore[operator]
             return None
         tensors, variables = named_tensors(model), _variables_by_name(graph)
-        paths = defaultdict[Tensor, list[str]](list)
+        names = {path: storage.free_path(nn.Module(), path) for path in tensors}
+        originals, paths = {names[path]: tensors[path] for path in tensors}, defaultdict[Tensor, list[str]](list)
         for path, tensor in tensors.items():
             paths[tensor].append(path)
         weights, copies = dict[str, Whereabouts](), dict[int, Tensor]()
         for tensor, its_paths in paths.items():
-            candidates = {
-                k: v for path in its_paths for k, v in variables[storage.free_path(nn.Module(), path)].items()
-            }
-            found = _whereabouts(tensor, candidates) if tensor.dim() > 1 and tensor.is_floating_point() else None
+            candidates = dict(item for path in its_paths for item in variables[names[path]].items())
+            is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
+            found = _whereabouts(tensor, candidates, originals) if is_matrix else None
             weights |= dict.fromkeys(its_paths, found) if found else {}
             value = tensor.detach().to("meta" if found else "cpu", copy=True)
             copies[id(tensor)] = nn.Parameter(value, requires_grad=False) if isinstance(tensor, nn.Parameter) else value
@@ -141,7 +147,9 @@ def _variables_by_name(graph: Graph) -> dict[str, dict[Variable, Layer | None]]:
     return found
 
 
-def _whereabouts(weight: Tensor, candidates: Mapping[Variable, Layer | None]) -> Whereabouts | None:
+def _whereabouts(
+    weight: Tensor, candidates: Mapping[Variable, Layer | None], originals: Mapping[str, Tensor]
+) -> Whereabouts | None:
     """One variable may hold all of it, or several a part each, as for attention's three projections."""
     together = [list(candidates)] if len(candidates) > 1 else []
     for variables in [*([variable] for variable in candidates), *together]:
@@ -149,32 +157,56 @@ def _whereabouts(weight: Tensor, candidates: Mapping[Variable, Layer | None]) ->
             rows, sizes = weight.T if is_transposed else weight, [variable.shape[0] for variable in variables]
             if len(variables) == 1 or sum(sizes) == len(rows):
                 parts = zip(rows.split(sizes) if len(variables) > 1 else [rows], variables, strict=True)
-                pieces = [next(_pieces(part, variable, candidates[variable]), None) for part, variable in parts]
+                pieces = [
+                    next(_pieces(part, variable, candidates[variable], originals), None) for part, variable in parts
+                ]
                 if all(pieces):
                     return Whereabouts(pieces, is_transposed)  # type: ignore[arg-type]
     return None
 
 
-def _pieces(wanted: Tensor, variable: Variable, layer: Layer | None) -> Iterator[Piece]:
+def _pieces(
+    wanted: Tensor, variable: Variable, layer: Layer | None, originals: Mapping[str, Tensor]
+) -> Iterator[Piece]:
     held = variable.value.detach()
     wanted = wanted.detach().to(held.device, torch.float32)
     wanted = wanted.reshape(held.shape) if wanted.numel() == held.numel() and len(wanted) == len(held) else wanted
     if wanted.dim() != held.dim() or any(size > room for size, room in zip(wanted.shape, held.shape, strict=True)):
         return
-    shape, transform = tuple(wanted.shape), layer and layer.op._choice.transform
+    piece, transform = Piece(variable.name, tuple(wanted.shape)), layer and layer.op._choice.transform
+    if layer and wanted.dim() == 2:
+        piece = replace(piece, centre=_centre(layer, originals))
+    if wanted.dim() == 2 and held.shape[1] > (width := wanted.shape[1]):
+        directions = F.normalize(held, dim=0)
+        copied = (directions[:, width:].T @ directions[:, :width]).argmax(1)
+        sources = torch.cat([torch.arange(width, device=held.device), copied])
+        wanted, piece = (wanted / sources.bincount())[:, sources], replace(piece, sources=sources.cpu())
     for axis in (1, 0) if transform and "rotation" in transform.kinds else (None,):
         unturned = held if axis is None else turned_back(held, rotation_matrix(held.shape[axis], held.device), axis)
-        if (cut := unturned[tuple(map(slice, shape))]).equal(wanted):
-            yield Piece(variable.name, shape, axis)
-        elif factors := _factors(cut, wanted, layer.groups if layer else 1):
-            yield Piece(variable.name, shape, axis, *factors)
+        if (cut := unturned[: len(wanted)]).equal(wanted):
+            yield replace(piece, turned_axis=axis)
+        elif cut.shape == wanted.shape and (factors := _factors(cut, wanted, layer.groups if layer else 1)):
+            yield replace(piece, turned_axis=axis, row_factors=factors[0], column_factors=factors[1])
+
+
+def _centre(layer: Layer, originals: Mapping[str, Tensor]) -> Tensor | None:
+    """In the units of the layer's input. It is an operation of its own, or has gone into the bias of a norm."""
+    transform, steps = layer.op._choice.transform, inserted_before(layer.input.producer)
+    if "sub" in steps:
+        return (steps["sub"]["other"].value * (steps["mul"]["other"].value if "mul" in steps else 1)).cpu()
+    writers = shifting_writers(unquantized(layer.input)) if transform and "shift" in transform.kinds else []
+    vectors = [unquantized(op[name]) for op in writers if op.type == "layer_norm" for name in ("weight", "bias")]
+    if len(vectors) != 2 or any(vector.name not in originals for vector in vectors):
+        return None
+    (gain, first_gain), (bias, first_bias) = ((one.value, originals[one.name].to(one.value)) for one in vectors)
+    return (first_bias * _quotient(gain, first_gain) - bias).cpu()
 
 
 def rotation_matrix(width: int, device: torch.device) -> Tensor:
     return random_rotation(width, device)(torch.eye(width, device=device))
 
 
-def turned_back(weight: Tensor, rotation: Tensor, axis: int) -> Tensor:
+def turned_back(weight: Tensor, rotation: Tensor, axis: int | None) -> Tensor:
     return weight @ rotation.T if axis else rotation @ weight
 
 

@@ -28,7 +28,7 @@ def with_own_code(hollow: HollowModel, graph: Graph, layers: IntegerLayers, conv
             if (width := str(variable.shape[piece.turned_axis])) not in rotations:
                 rotations[width] = Rotation(rotation_matrix(int(width), graph.device))
             rotation = rotations[width]
-        return RestoredPiece(piece, layers.source_of(variable), rotation).to(graph.device)  # type: ignore[arg-type]
+        return RestoredPiece(piece, layers.source_of(variable), variable.value.detach(), rotation)  # type: ignore[arg-type]
 
     by_module = defaultdict[nn.Module, dict[str, Stored]](dict)
     for path, empty in named_tensors(model).items():
@@ -55,12 +55,12 @@ def with_own_code(hollow: HollowModel, graph: Graph, layers: IntegerLayers, conv
 def _has_kernel(module: Any) -> bool:
     if type(module).forward is not nn.Linear.forward or "forward" in vars(module):
         return False
-    weight = module.packed_weight.source if hasattr(module, "packed_weight") else None
-    return weight is not None and weight.is_plain and weight.pieces[0].is_packed
+    matrix = module.packed_weight.source.matrix if hasattr(module, "packed_weight") else None
+    return matrix is not None and matrix.is_packed
 
 
 def _linear(layer: Any, input: Tensor) -> Tensor:
-    result = layer.packed_weight.source.pieces[0].product(input)
+    result = layer.packed_weight.source.matrix.product(input)
     return (result if layer.bias is None else result + layer.bias).to(input.dtype)
 
 

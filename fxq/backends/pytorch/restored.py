@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,68 +24,85 @@ class Rotation(FixedTypes):
 
 
 class RestoredPiece(FixedTypes):
-    """`source` and `rotation` are no submodules, since others hold them."""
+    """`source` and `rotation` are no submodules, since others hold them. `floats` are what `source` has rounded.
 
+    Attributes:
+        centre, lost: the weight was rounded for inputs without a centre, which may dwarf them. So the rounding error
+            along that direction is added back.
+    """
+
+    sources: Tensor | None
     row_factors: Tensor | None
     column_factors: Tensor | None
+    centre: Tensor | None
+    lost: Tensor | None
 
-    def __init__(self, piece: Piece, source: Source, rotation: Rotation | None) -> None:
+    def __init__(self, piece: Piece, source: Source, floats: Tensor, rotation: Rotation | None) -> None:
         super().__init__()
-        self.shape, self.turned_axis = piece.shape, piece.turned_axis
-        self._shared = source, rotation
-        for name in ("row_factors", "column_factors"):
-            self.register_buffer(name, None if (factors := getattr(piece, name)) is None else factors.clone())
+        self.shape, self.turned_axis, self._shared = piece.shape, piece.turned_axis, (source, rotation)
+        centre = None if piece.centre is None else F.normalize(piece.centre.to(floats.device), dim=0)
+        self.register_buffer("centre", centre)
+        self.register_buffer("lost", None if centre is None else (floats - source.read()[source.rows]) @ centre)
+        for name in ("sources", "row_factors", "column_factors"):
+            vector = getattr(piece, name)
+            self.register_buffer(name, None if vector is None else vector.to(floats.device, copy=True))
 
     @property
     def is_packed(self) -> bool:
         return isinstance(self._shared[0].read, PackedWeight)
 
-    def forward(self, indices: Tensor | None = None) -> Tensor:
-        """With `indices`, only those rows of a table."""
+    def forward(self) -> Tensor:
         (read, rows), rotation = self._shared
-        if indices is None:
-            values = read()[rows]
-        else:
-            values = read.rows(indices) if isinstance(read, PackedWeight) else read()[indices]
-        if rotation:
-            values = turned_back(values, rotation.matrix, self.turned_axis)
-        if indices is None:
-            values = values[tuple(slice(size) for size in self.shape)]
+        values = read()[rows]
+        values = values if self.lost is None or self.centre is None else values.addr(self.lost, self.centre)
+        values = (turned_back(values, rotation.matrix, self.turned_axis) if rotation else values)[: self.shape[0]]
+        if self.row_factors is not None and self.column_factors is not None:
+            factors = self.row_factors.view(len(self.column_factors), -1, 1) * self.column_factors[:, None]
+            values = values * factors.view(*values.shape[:2], *[1] * (values.dim() - 2))
+        return values if self.sources is None else values.new_zeros(self.shape).index_add_(1, self.sources, values)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Those of a table, without unpacking the others."""
+        (read, _), rotation = self._shared
+        values = read.rows(indices) if isinstance(read, PackedWeight) else read()[indices]
+        values = turned_back(values, rotation.matrix, 1) if rotation else values
         if self.row_factors is None or self.column_factors is None:
             return values
-        if indices is not None:
-            return values * self.row_factors[indices, None] * self.column_factors[0]
-        groups = len(self.column_factors)
-        factors = self.row_factors.view(groups, -1, 1) * self.column_factors[:, None]
-        return values * factors.view(*self.shape[:2], *[1] * (len(self.shape) - 2))
+        return values * self.row_factors[indices, None] * self.column_factors[0]
 
     def product(self, values: Tensor) -> Tensor:
         """With a packed matrix, on its kernel."""
         (weight, rows), rotation = self._shared
         assert isinstance(weight, PackedWeight)
         values = values.detach().float()
+        values = values if self.sources is None else values[..., self.sources]
         values = values if self.column_factors is None else values * self.column_factors[0]
         values = values @ rotation.matrix if rotation and self.turned_axis == 1 else values
-        values = F.pad(values, (0, weight.shape[1] - self.shape[1]))
         stored = weight.codes, weight.scale, weight.zero_point, weight.format.block or 0
         result = operators.packed_linear(values, *stored)[..., rows]
+        if self.lost is not None and self.centre is not None:
+            result = result + (values @ self.centre)[..., None] * self.lost
         result = result @ rotation.matrix.T if rotation and self.turned_axis == 0 else result[..., : self.shape[0]]
         return result if self.row_factors is None else result * self.row_factors
 
 
 class RestoredWeight(nn.Module):
+    """Calling it gives the weight or, with indices, those rows of it."""
+
     def __init__(self, pieces: Sequence[RestoredPiece], *, is_transposed: bool) -> None:
         super().__init__()
-        self.pieces, self.is_transposed = nn.ModuleList(pieces), is_transposed
+        self.pieces: Any = nn.ModuleList(pieces)
+        self.is_transposed = is_transposed
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it is one matrix, the right way round."""
-        return len(self.pieces) == 1 and not self.is_transposed and len(self.pieces[0].shape) == 2  # type: ignore[arg-type]
+    def matrix(self) -> RestoredPiece | None:
+        """Its one piece, if that is a matrix and the right way round."""
+        is_plain = len(self.pieces) == 1 and not self.is_transposed and len(self.pieces[0].shape) == 2
+        return self.pieces[0] if is_plain else None
 
     def forward(self, indices: Tensor | None = None) -> Tensor:
-        if indices is not None and self.is_plain and self.pieces[0].turned_axis != 0:
-            return self.pieces[0](indices)
+        if indices is not None and (table := self.matrix):
+            return table.rows(indices)
         weight = functools.reduce(lambda *pair: torch.cat(pair), [piece() for piece in self.pieces])
         weight = weight.T if self.is_transposed else weight
         return weight if indices is None else weight[indices]
