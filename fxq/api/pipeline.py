@@ -249,11 +249,9 @@ def _calibrated(
     *,
     keeps_unreached: bool,
 ) -> tuple[Graph, Sample]:
-    metadata_bytes = recipe.planner.backend._metadata_bytes(model)
-
     def placed(arguments: Mapping[str, Any], varying: Axes) -> Graph:
         source = _normalized(captured(arguments, recipe.dynamic_shapes, varying), bind, recipe)
-        reserve(source, metadata_bytes, recipe.goal.max_bytes)
+        reserve(source, recipe.planner.backend._metadata_bytes(model, source), recipe.goal.max_bytes)
         return job.placed(source)
 
     first = FirstPass(
