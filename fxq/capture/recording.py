@@ -1,7 +1,7 @@
 """Observing the calls that the user's own code makes."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.internals import tree_map_only
+from fxq.capture.adapters import declared_forward
 from fxq.capture.batches import Call, parameters_of
 from fxq.capture.tensors import check_dense, is_empty, tensors_in
 from fxq.capture.tracing import unwrapped
@@ -34,7 +35,7 @@ def record(model: nn.Module) -> Iterator[list[Call]]:
         raise FxqError(f"Cannot record a {type(model).__name__}. Pass the nn.Module that your loop calls.")
     calls: list[Call] = []
     draws: list[tuple[float, int]] = []  # for each call, a random key and its size
-    chance, parameters = random.Random(0), parameters_of(unwrapped(model).forward)
+    chance, parameters = random.Random(0), parameters_of(declared_forward(unwrapped(model)))
 
     @torch.compiler.disable
     def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -44,7 +45,7 @@ def record(model: nn.Module) -> Iterator[list[Call]]:
         if is_empty(arguments):  # as for an expert that no token chose
             return
         with torch.inference_mode(False):
-            arguments = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), arguments)
+            arguments = _copied(arguments)
         calls.append(Call(arguments))
         draws.append((chance.random(), sum(tensor.nbytes for _, tensor in tensors_in(arguments))))
         while len(calls) > _MOST_CALLS or (len(calls) > 4 and sum(size for _, size in draws) > _MOST_BYTES):
@@ -56,3 +57,12 @@ def record(model: nn.Module) -> Iterator[list[Call]]:
         yield calls
     finally:
         hook.remove()
+
+
+def _copied(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The model may go on to write to them, or add its results to a mapping among them, such as a tokenizer's."""
+    return tree_map_only(
+        (Tensor, Mapping),
+        lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else _copied(leaf),
+        {**arguments},
+    )
