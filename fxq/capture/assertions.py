@@ -5,7 +5,7 @@ import functools
 import itertools
 from types import CodeType, FrameType
 
-_FILLERS = ("TO_BOOL", "EXTENDED_ARG", "COPY", "COMPARE_OP", "CONTAINS_OP")
+_FILLERS = ("TO_BOOL", "EXTENDED_ARG", "COPY", "COMPARE_OP", "CONTAINS_OP", "PRECALL", "CALL")  # as of `all`
 _LEAVING = ("RETURN_", "YIELD_", "RERAISE")
 
 

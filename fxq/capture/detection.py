@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxq._support.internals import example_of
-from fxq.capture.symbolic_builtins import least, length, shadowing
+from fxq.capture.symbolic import least, length, shadowing
 
 _BOXES, _POOLERS = "torchvision.ops.boxes", "torchvision.ops.poolers"
 _DETECTION = "torchvision.models.detection"

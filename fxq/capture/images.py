@@ -13,8 +13,9 @@ def is_image_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and {item.dim() if torch.is_tensor(item) else 0 for item in value} == {3}
 
 
-def is_single_image(value: Any) -> bool:
-    return is_image_list(value) and len(value) == 1
+def is_single_image(model: nn.Module, value: Any) -> bool:
+    """Whether it is a list of one, which stands for any list."""
+    return is_image_list(value) and len(value) == 1 and works_image_by_image(model, value[0])
 
 
 def works_image_by_image(model: nn.Module, image: Tensor) -> bool:

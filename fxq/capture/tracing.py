@@ -32,7 +32,7 @@ from fxq.capture.recurrences import whole_recurrences
 from fxq.capture.shallow import copy_in_mode
 from fxq.capture.shortcuts import holds_with_few_rows
 from fxq.capture.skeleton import is_transformers_model
-from fxq.capture.symbolic_builtins import length, namespace_that_needs_length, shadowing
+from fxq.capture.symbolic import Remedy, remedy_for
 from fxq.capture.tensors import check_is_loaded
 from fxq.capture.trial import Trial, device_of, devices_of, keeping_random_state
 from fxq.capture.widening import Path, widest_graph
@@ -155,7 +155,7 @@ def _capture_module(
     tree = Tree.of(dict(arguments), "The argument ")
     examples = dict(zip(input_names(tree), tree.flatten(arguments, "batch"), strict=True))
     usual = dynamic.default_axes(model, examples)
-    if len(examples) == 1 and is_single_image(arguments[first := tree.leaf_paths()[0][0]]):
+    if len(examples) == 1 and is_single_image(model, arguments[first := tree.leaf_paths()[0][0]]):
         examples, usual = {first: arguments[first][0]}, {first: {1: "height", 2: "width"}}
     if not examples:
         raise FxqError("The batch holds no tensor. Convert it, with return_tensors='pt' for a tokenizer.")
@@ -163,23 +163,22 @@ def _capture_module(
     devices = _check_that_it_runs(model, parameters, tree, examples) if len(choices) > 1 else choices * len(examples)
     examples = {name: tensor.to(device) for (name, tensor), device in zip(examples.items(), devices, strict=True)}
     requested = dynamic.requested_axes(dynamic_shapes, examples)
-
-    namespaces: list[dict[str, Any]] = []  # those in which `len` is asked of selected rows
+    remedies: dict[object, Remedy] = {}
 
     @quiet_tracing()
     def traced(axes: Axes, forced: Mapping[Place, bool]) -> Path:
         flat = _FlatCall(model, parameters, tree)
         try:
             with ExitStack() as stack, watching_branches(forced) as (branches, shortcuts):
-                for namespace in namespaces:
-                    stack.enter_context(shadowing(namespace, "len", length))
+                for remedy in remedies.values():
+                    stack.enter_context(remedy())
                 program = export(flat, list(examples.values()), list(axes.values()))
         except (FxqError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            if (found := namespace_that_needs_length(error)) is None or id(found) in map(id, namespaces):
+            if (found := remedy_for(error)).keys() <= remedies.keys():
                 raise _ExportError(_explained(error, model)) from error
-            namespaces.append(found)
+            remedies.update(found)
             return traced(axes, forced)
         path = _to_path(program, parameters, tree, flat.result(), axes, model, branches)
         if shortcuts and not holds_with_few_rows(model, path.graph, list(examples.values())):

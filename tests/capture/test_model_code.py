@@ -13,6 +13,10 @@ from tests.support import Lambda, check_export, mlp, noise, sqnr
 def asserting(m, x):
     assert x.isfinite().all(), f"bad input to {m}"
     assert x.abs().max().item() < 100
+    assert torch.allclose(x.softmax(-1).sum(-1), torch.ones(()))
+    assert x.equal(x.relu() - (-x).relu())
+    if any(column.max() > 100 for column in x.unbind(-1)):
+        raise ValueError
     return x * 2
 
 
