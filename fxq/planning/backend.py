@@ -93,7 +93,7 @@ class Backend(ABC):
         """Equal for layers that the runtime fuses whatever their formats are, and that must so have one scheme."""
         return layer
 
-    def _metadata_bytes(self, model: Any, graph: Graph | None = None) -> float:
+    def _metadata_bytes(self, model: Any, graph: Graph) -> float:
         """What its file holds of the user's model beside that graph of it, such as a configuration or a tokenizer."""
         return 0
 

@@ -64,7 +64,7 @@ class LlamaCpp(CheckpointBackend):
             with contextlib.suppress(NoTokenizerError):
                 model_metadata(model, published_tokenizer(model, revision_of(model)))
 
-    def _metadata_bytes(self, model: Any, graph: Graph | None = None) -> float:
+    def _metadata_bytes(self, model: Any, graph: Graph) -> float:
         return metadata_bytes(model, revision_of(model))
 
     def _fused_set(self, layer: Layer) -> Hashable:
