@@ -36,7 +36,8 @@ def passes_of_effort(
         return [] if max_bytes is None else [MixedPrecision(request, max_bytes, is_last=True)]
     weights, is_best = request.planner.scheme.weights, effort == "best"
     has_narrow_blocks = weights.bits < 8 and weights.block is not None and not request.planner.scheme.activations
-    symmetric_blocks = has_narrow_blocks and not is_best
+    # A checkpoint stores the zero points of its format, whatever they are.
+    symmetric_blocks = has_narrow_blocks and not is_best and request.planner.backend._holds_graph
     # Without a graph, these are all that can be done for activations whose ranges are not calibrated.
     folds = not request.planner.backend._holds_graph and (has_narrow_blocks or request.planner.scheme.dynamic)
     return [
