@@ -68,10 +68,10 @@ class Vllm(CheckpointBackend):
             if operands != Quantizers().operands(first):
                 raise FxqError(f"vLLM fuses {layer.name} with {first.name}. Quantize both alike, or neither.")
 
-    def _metadata_bytes(self, model: Any, graph: Graph | None = None) -> float:
+    def _metadata_bytes(self, model: Any, graph: Graph) -> float:
         """The parts that calibration never ran, such as a tower for images, are written as they are."""
-        ran = {op.module for op in graph.operations.values()} if graph else set()
-        named = model.named_parameters() if graph and is_transformers_model(model) else ()
+        ran = {op.module for op in graph.operations.values()}
+        named = model.named_parameters() if is_transformers_model(model) else ()
         unused = (tensor for path, tensor in named if path.rpartition(".")[0] not in ran)
         return sum(SIZES.parameter + one.numel() * (SIZES.float_weight if one.dim() == 2 else 4) for one in unused)
 

@@ -11,6 +11,7 @@ from fxq.checkpoints.tensors import ModelTensor
 from fxq.ir.layers import Layer
 from fxq.numerics.elements import two_to_a_byte
 from fxq.numerics.formats import MXFP4, NVFP4, Format, allowed_scale
+from fxq.numerics.quantizers import ActivationQuantizer
 from fxq.planning.kernels import Operands
 from fxq.planning.sizes import Sizes
 from fxq.planning.work import size
@@ -75,8 +76,8 @@ def packed(weight: ModelTensor, rows: slice, operands: Operands, tensor_scale: T
         tensors |= {"weight_scale": scale.to(format.scale_type.dtype), "weight_shape": torch.tensor(codes.shape)}
         if not format.symmetric:
             tensors["weight_zero_point"] = _in_words(weight.quantizer.zero_point[rows].cpu().T, format).T
-    if operands.activations and not operands.dynamic:
-        of_input = weight.layer.input.quantizer.scale.to("cpu", copy=True).view(1)  # type: ignore[union-attr,operator]
+    if isinstance(source := weight.layer.input.quantizer, ActivationQuantizer):
+        of_input = source.scale.to("cpu", copy=True).view(1)
         tensors |= {"input_global_scale": 1 / of_input} if format.tensor_scale else {"input_scale": of_input}
     return tensors
 
