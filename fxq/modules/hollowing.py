@@ -1,65 +1,21 @@
-"""A copy of the user's model without the weights that its graph holds, and the way to get those back from there.
-
-Folding and the passes rescale, turn and repeat a weight's channels, and count on the neighbouring layers to undo that.
-The model's own methods may stop between any two layers. So each weight is given back as the user had it.
-"""
+"""A copy of the user's model without the weights that its graph holds."""
 
 import copy
 import pickle
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fxq._support.deferred import has_deferred
 from fxq.capture.shallow import shallow_copy
 from fxq.capture.skeleton import is_transformers_model
-from fxq.ir import storage
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Layer, all_layers, inserted_before, is_weight, unquantized
-from fxq.ir.views import Variable
 from fxq.modules.tying import named_tensors
-from fxq.passes.folding import shifting_writers
-from fxq.passes.rotation import random_rotation
-
-_FITTING_STEPS = 8
-_NEGLIGIBLE = 1e-12
-_TOLERANCE = 1e-3  # far below the rounding of 8 bits
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some rows of a user's weight, as a variable of the graph holds them.
-
-    Attributes:
-        shape: that of the piece. The variable may have more rows and columns, which are copies.
-        turned_axis: the one that a rotation has mixed, if any.
-        sources: for each of the variable's columns, the one that it has a share of.
-        row_factors, column_factors: these give the user's values. Each group of rows has a row of the latter.
-        centre: what the graph takes from the layer's input, and the model's code leaves in it.
-    """
-
-    variable: str
-    shape: tuple[int, ...]
-    turned_axis: int | None = None
-    sources: Tensor | None = None
-    row_factors: Tensor | None = None
-    column_factors: Tensor | None = None
-    centre: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Whereabouts:
-    """`pieces` are the rows of a weight, in order or, if it `is_transposed`, its columns."""
-
-    pieces: Sequence[Piece]
-    is_transposed: bool
+from fxq.modules.whereabouts import Whereabouts, find_weights
 
 
 @dataclass(frozen=True)
@@ -77,20 +33,15 @@ class HollowModel:
             return None
         if has_deferred(model) or (is_transformers_model(model) and model.can_generate()):  # type: ignore[operator]
             return None
-        tensors, variables = named_tensors(model), _variables_by_name(graph)
-        names = {path: storage.free_path(nn.Module(), path) for path in tensors}
-        originals, paths = {names[path]: tensors[path] for path in tensors}, defaultdict[Tensor, list[str]](list)
-        for path, tensor in tensors.items():
-            paths[tensor].append(path)
-        weights, copies = dict[str, Whereabouts](), dict[int, Tensor]()
-        for tensor, its_paths in paths.items():
-            candidates = dict(item for path in its_paths for item in variables[names[path]].items())
-            is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
-            found = _whereabouts(tensor, candidates, originals) if is_matrix else None
-            weights |= dict.fromkeys(its_paths, found) if found else {}
-            value = tensor.detach().to("meta" if found else "cpu", copy=True)
+        weights, copies = find_weights(model, graph), dict[int, Tensor]()
+        for path, tensor in named_tensors(model).items():
+            value = tensor.detach().to("meta" if path in weights else "cpu", copy=True)
             copies[id(tensor)] = nn.Parameter(value, requires_grad=False) if isinstance(tensor, nn.Parameter) else value
         return cls(_copy(model, copies), weights)
+
+    def fits(self, graph: Graph) -> bool:
+        """Whether that still holds the weights. The user may have edited it."""
+        return all(piece.is_in(graph) for found in self.weights.values() for piece in found.pieces)
 
     def copy_of_model(self, device: torch.device) -> nn.Module:
         tensors = named_tensors(self.model).values()
@@ -129,105 +80,3 @@ def _copy(model: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
                     vars(new)[name] = copy.deepcopy(value, trial := dict(memo))
                     memo = trial
     return copied
-
-
-def _variables_by_name(graph: Graph) -> dict[str, dict[Variable, Layer | None]]:
-    """Under each name that a weight may have had in the model. Folding numbers what it rearranges."""
-    layers = {layer.weight: layer for layer in reversed(all_layers(graph))}
-    found = defaultdict[str, dict[Variable, Layer | None]](dict)
-    read = (variable for op in graph.operations.values() for variable in op.inputs)
-    for variable in dict.fromkeys(read):
-        is_stored = variable.is_parameter and is_weight(variable)
-        if not (is_stored and (variable in layers or isinstance(variable.value, nn.Parameter))):
-            continue  # the model's code may write to a buffer
-        layer, name = layers.get(variable), variable.name
-        names = {name, name.rpartition("_")[0], re.sub(r"(_\d+)+$", "", name)}
-        for name in names | ({storage.free_path(nn.Module(), f"{layer.name}.weight")} if layer else set()):
-            found[name][variable] = layer
-    return found
-
-
-def _whereabouts(
-    weight: Tensor, candidates: Mapping[Variable, Layer | None], originals: Mapping[str, Tensor]
-) -> Whereabouts | None:
-    """One variable may hold all of it, or several a part each, as for attention's three projections."""
-    together = [list(candidates)] if len(candidates) > 1 else []
-    for variables in [*([variable] for variable in candidates), *together]:
-        for is_transposed in (False, True)[: 1 + (weight.dim() == 2)]:
-            rows, sizes = weight.T if is_transposed else weight, [variable.shape[0] for variable in variables]
-            if len(variables) == 1 or sum(sizes) == len(rows):
-                parts = zip(rows.split(sizes) if len(variables) > 1 else [rows], variables, strict=True)
-                pieces = [
-                    next(_pieces(part, variable, candidates[variable], originals), None) for part, variable in parts
-                ]
-                if all(pieces):
-                    return Whereabouts(pieces, is_transposed)  # type: ignore[arg-type]
-    return None
-
-
-def _pieces(
-    wanted: Tensor, variable: Variable, layer: Layer | None, originals: Mapping[str, Tensor]
-) -> Iterator[Piece]:
-    held = variable.value.detach()
-    wanted = wanted.detach().to(held.device, torch.float32)
-    wanted = wanted.reshape(held.shape) if wanted.numel() == held.numel() and len(wanted) == len(held) else wanted
-    if wanted.dim() != held.dim() or any(size > room for size, room in zip(wanted.shape, held.shape, strict=True)):
-        return
-    piece, transform = Piece(variable.name, tuple(wanted.shape)), layer and layer.op._choice.transform
-    if layer and wanted.dim() == 2:
-        piece = replace(piece, centre=_centre(layer, originals))
-    if wanted.dim() == 2 and held.shape[1] > (width := wanted.shape[1]):
-        directions = F.normalize(held, dim=0)
-        copied = (directions[:, width:].T @ directions[:, :width]).argmax(1)
-        sources = torch.cat([torch.arange(width, device=held.device), copied])
-        wanted, piece = (wanted / sources.bincount())[:, sources], replace(piece, sources=sources.cpu())
-    for axis in (1, 0) if transform and "rotation" in transform.kinds else (None,):
-        unturned = held if axis is None else turned_back(held, rotation_matrix(held.shape[axis], held.device), axis)
-        if (cut := unturned[: len(wanted)]).equal(wanted):
-            yield replace(piece, turned_axis=axis)
-        elif cut.shape == wanted.shape and (factors := _factors(cut, wanted, layer.groups if layer else 1)):
-            yield replace(piece, turned_axis=axis, row_factors=factors[0], column_factors=factors[1])
-
-
-def _centre(layer: Layer, originals: Mapping[str, Tensor]) -> Tensor | None:
-    """In the units of the layer's input. It is an operation of its own, or has gone into the bias of a norm."""
-    transform, steps = layer.op._choice.transform, inserted_before(layer.input.producer)
-    if "sub" in steps:
-        return (steps["sub"]["other"].value * (steps["mul"]["other"].value if "mul" in steps else 1)).cpu()
-    writers = shifting_writers(unquantized(layer.input)) if transform and "shift" in transform.kinds else []
-    vectors = [unquantized(op[name]) for op in writers if op.type == "layer_norm" for name in ("weight", "bias")]
-    if len(vectors) != 2 or any(vector.name not in originals for vector in vectors):
-        return None
-    (gain, first_gain), (bias, first_bias) = ((one.value, originals[one.name].to(one.value)) for one in vectors)
-    return (first_bias * _quotient(gain, first_gain) - bias).cpu()
-
-
-def rotation_matrix(width: int, device: torch.device) -> Tensor:
-    return random_rotation(width, device)(torch.eye(width, device=device))
-
-
-def turned_back(weight: Tensor, rotation: Tensor, axis: int | None) -> Tensor:
-    return weight @ rotation.T if axis else rotation @ weight
-
-
-def _factors(held: Tensor, wanted: Tensor, groups: int) -> tuple[Tensor, Tensor] | None:
-    """For the rows and the columns of `held`, by alternating least squares. None if no factors make it `wanted`."""
-    held, wanted = (one.reshape(groups, len(one) // groups, one.shape[1], -1) for one in (held, wanted))
-    squares = wanted.square().sum(3)
-    is_known = (squares > _NEGLIGIBLE**2).float()
-    # All ratios count alike, so that one step fits a weight without zeros.
-    ratios, columns = _quotient((held * wanted).sum(3), squares) * is_known, torch.ones_like(squares[:, :1])
-    for _ in range(_FITTING_STEPS):
-        rows = _quotient(ratios @ columns.mT, is_known @ columns.mT.square())
-        rows = rows * (rows.abs() > _NEGLIGIBLE)
-        columns = _quotient(rows.mT @ ratios, rows.mT.square() @ is_known)
-    rows, columns = (_quotient(torch.ones_like(scales), scales) for scales in (rows, columns))
-    factors = (rows * columns)[..., None]
-    is_erased = (factors == 0) & (held.abs() <= _NEGLIGIBLE)  # by a norm's gain of zero, which also hides that
-    error = (held * factors).sub_(wanted).masked_fill_(is_erased, 0).norm()
-    fits = factors.any() and error <= _TOLERANCE * wanted.norm()
-    return (rows.flatten().cpu(), columns.squeeze(1).cpu()) if fits else None
-
-
-def _quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
-    return (dividend / divisor).nan_to_num(0.0, 0.0, 0.0)

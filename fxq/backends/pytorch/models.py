@@ -32,6 +32,7 @@ def convert(graph: Graph, skeleton: Skeleton | None, hollow: HollowModel | None 
     """A skeleton's code runs on the graph's layers. Where it does not, the graph runs, inside `hollow` if given."""
     graph._check_has_values()
     model: Any = None
+    hollow = hollow if hollow and hollow.fits(graph) else None
     has_requantizers = any(choice.requantizes for choice in (graph.plan or {}).values())
     if skeleton and (skeleton.generation is not None or not has_requantizers):  # else the graph is the faster
         try:
@@ -43,8 +44,8 @@ def convert(graph: Graph, skeleton: Skeleton | None, hollow: HollowModel | None 
                     f"cache: {misfit}. With scheme='w8' or effort='fast' it may keep its own code.",
                     UserWarning,
                 )
-    layers = None if model else IntegerLayers(graph)
-    model = _built(graph, skeleton, layers) if layers else model
+    if runs_graph := model is None:
+        model = _built(graph, skeleton, layers := IntegerLayers(graph))
     if skeleton:
         model.config.dtype = dtype = getattr(torch, skeleton.dtype)
         for parameter in model.parameters():  # buffers, such as rotary rates, need their precision
@@ -55,7 +56,7 @@ def convert(graph: Graph, skeleton: Skeleton | None, hollow: HollowModel | None 
             "which saves memory but no time.",
             SpeedWarning,
         )
-    if layers and hollow:
+    if runs_graph and hollow:
         return _with_methods(with_own_code(hollow, graph, layers, model), model)
     return model
 

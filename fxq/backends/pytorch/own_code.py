@@ -1,5 +1,6 @@
 """The user's model around a converted graph. The graph serves the calls that it can, and their code the others."""
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -13,9 +14,10 @@ from fxq.capture.calls import with_forward
 from fxq.errors import FxqError, SpeedWarning, warn
 from fxq.ir.graph import Graph
 from fxq.ir.trees import CONSTANT_TYPES
-from fxq.modules.hollowing import HollowModel, Piece, rotation_matrix
+from fxq.modules.hollowing import HollowModel
 from fxq.modules.replacing import Stored, replace_tensors
 from fxq.modules.tying import named_tensors
+from fxq.modules.whereabouts import Piece, rotation_matrix
 
 
 def with_own_code(hollow: HollowModel, graph: Graph, layers: IntegerLayers, converted: nn.Module) -> nn.Module:
@@ -41,10 +43,8 @@ def with_own_code(hollow: HollowModel, graph: Graph, layers: IntegerLayers, conv
         if _has_kernel(module):
             module.forward = with_forward(module, _linear)
     # Not in the model itself, whose code may run all its children in turn.
-    holders = [
-        one for one in model.modules() if [*one.parameters(recurse=False)] and not isinstance(one, nn.Sequential)
-    ]
-    host = next((one for one in holders if isinstance(one, Stored)), [*holders, model][0])
+    childless = (one for one in model.modules() if [*one.parameters()] and not [*one.children()])
+    host = next(itertools.chain((one for stored in by_module.values() for one in stored.values()), childless), model)
     host.converted, host.rotations = converted, rotations
     if not internals.hooks_of(model):  # which the graph would apply once more
         own_forward, model.forward = vars(model).get("forward"), with_forward(model, _forward)
@@ -95,6 +95,6 @@ def _forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             reason = str(misfit)
     if not torch.compiler.is_compiling():
         warn(f"The converted model runs its own code, which is slower than its captured graph. {reason}", SpeedWarning)
-    return (
-        shortcut.own_forward(*args, **kwargs) if shortcut.own_forward else type(model).forward(model, *args, **kwargs)
-    )
+    if shortcut.own_forward is None:
+        return type(model).forward(model, *args, **kwargs)
+    return shortcut.own_forward(*args, **kwargs)

@@ -12,7 +12,7 @@ from fxq.backends.pytorch import operators
 from fxq.backends.pytorch.layers import Source
 from fxq.backends.pytorch.packing import PackedWeight
 from fxq.modules.fixed_types import FixedTypes
-from fxq.modules.hollowing import Piece, turned_back
+from fxq.modules.whereabouts import Piece, turned_back
 
 
 class Rotation(FixedTypes):

@@ -93,6 +93,12 @@ def test_the_graph_serves_only_the_model_and_the_arguments_that_were_captured(au
     assert sqnr(edited(x), converted(x)) > 25 > sqnr(edited(x), model(x))
 
 
+def test_a_graph_whose_weights_were_edited_converts_without_the_models_code():
+    quantized, x = fxq.quantize(mlp(8, 8), noise(16, 8), effort="fast"), torch.randn(4, 8)
+    quantized.graph.variables["0.weight"].value = 0.5 * quantized.graph.variables["0.weight"].value
+    assert not isinstance(converted := quantized.convert(), nn.Sequential) and sqnr(quantized(x), converted(x)) > 45
+
+
 def test_a_hook_on_the_model_itself_applies_once():
     model, batches = mlp(8, 8), noise(16, 8)
     model.register_forward_hook(lambda _, __, output: output + 1)
