@@ -11,6 +11,7 @@ from benchmarks import (
     devices,
     distillation,
     generation,
+    llama_cpp,
     models,
     plot,
     pytorch,
@@ -59,6 +60,7 @@ def parser() -> argparse.ArgumentParser:
     command(cost_check.cost_check, needs_data=False)("target", choices=["onnxruntime", "openvino"])
     command(pytorch.tokens_in_pytorch, needs_data=False)
     command(generation.language_model, needs_data=True)("--effort", default="balanced")
+    command(llama_cpp.in_llama_cpp, needs_data=True)
     for task in (generation.translation, generation.transcription):
         command(task, needs_data=True)("schemes", nargs="+", metavar="SCHEME")
     for run in (training.digits, training.training_step, scaling.normalization, scaling.more_data, scaling.simulation):
