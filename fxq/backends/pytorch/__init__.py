@@ -5,11 +5,13 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from fxq.backends.pytorch import models
 from fxq.backends.pytorch.kernels import KERNELS
+from fxq.backends.pytorch.sizes import ConvertedSizes, skeleton_bytes
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError
 from fxq.ir import archive, codec
@@ -23,6 +25,7 @@ from fxq.planning.schemes import Scheme, named_scheme
 class PyTorch(Backend):
     name, kernels = "pytorch", (*KERNELS, Kernel.FLOAT)
     _file_format, _status = "fxq", "run in PyTorch"
+    _sizes = ConvertedSizes()
 
     def write(self, graph: Graph, path: Path, _skeleton: Skeleton | None = None) -> None:  # type: ignore[override]
         models.save(models.convert(graph, _skeleton), path)
@@ -33,6 +36,9 @@ class PyTorch(Backend):
             raise FxqError(f"{path} holds no converted model. Write one with `convert().save(path)`.")
         decode = functools.partial(codec.decode, cls=Graph, backend=self)
         return functools.partial(models.run, *models.restored(document["converted"], tensors, decode))
+
+    def _metadata_bytes(self, model: Any, graph: Graph) -> float:
+        return skeleton_bytes(model, graph)
 
     def _offered(self) -> dict[str, Scheme]:
         return {name: named_scheme(name) for name in ("w8a8", "w8a8-dynamic", "w4a8", "w8", "w4")}
