@@ -10,6 +10,7 @@ from benchmarks import (
     detection,
     devices,
     distillation,
+    executorch,
     generation,
     llama_cpp,
     models,
@@ -54,9 +55,11 @@ def parser() -> argparse.ArgumentParser:
     add("--scheme", default="w8a8")
     add("--samples", type=int, default=16)
     command(devices.in_ncnn, needs_data=True)("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
+    command(executorch.in_executorch, needs_data=True)("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
     add = command(costs.costs, needs_data=False)
-    add("target", choices=["onnxruntime", "openvino"])
+    add("target", choices=["onnxruntime", "openvino", "executorch"])
     add("cpu", help="its name, for the record")
+    add("--few", action="store_true", help="one shape of each network, and one sample, where export is slow")
     command(cost_check.cost_check, needs_data=False)("target", choices=["onnxruntime", "openvino"])
     command(pytorch.tokens_in_pytorch, needs_data=False)
     command(generation.language_model, needs_data=True)("--effort", default="balanced")

@@ -5,9 +5,10 @@ import json
 import random
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -101,6 +102,7 @@ OF_VALUES: list[Callable[[int], nn.Module]] = [
     lambda c: nn.Sequential(conv(c, c, 3, c), nn.GELU()),
     lambda c: nn.Sequential(conv(c, c, 3, c // 8), nn.ReLU()),
     lambda c: nn.Sequential(conv(c, 6 * c), nn.ReLU6(), conv(6 * c, 6 * c, 3, 6 * c, 2), conv(6 * c, c)),
+    lambda c: Block(lambda x: F.softplus(F.interpolate(x[..., ::2, ::2], scale_factor=2))),  # few runtimes tune these
 ]
 OF_SEQUENCES: list[Callable[[int], nn.Module]] = [
     lambda c: residual(*feed_forward(c)),
@@ -109,27 +111,33 @@ OF_SEQUENCES: list[Callable[[int], nn.Module]] = [
 ]
 
 
-def networks(chance: random.Random) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
+def networks(chance: random.Random, few: bool = False) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
     """With the shape of a sample. As in real networks, images have fewer pixels where they have more channels."""
+    turns = itertools.count()
+
+    def taken(*shapes: Any) -> Sequence[Any]:
+        return [shapes[next(turns) % len(shapes)]] if few else shapes
+
     for block in OF_IMAGES:
-        for side, widths in ((56, (16, 24, 64)), (28, (24, 40, 128)), (14, (48, 96, 192)), (7, (96, 192, 384))):
+        for side, widths in taken((56, (16, 24, 64)), (28, (24, 40, 128)), (14, (48, 96, 192)), (7, (96, 192, 384))):
             c = chance.choice(widths)
             yield nn.Sequential(conv(c, c), block(c), block(c), conv(c, 16)), (c, side, side)
-    for taps, width in itertools.product((3, 5, 7), (16, 32, 64)):
+    for taps, width in ((taps, width) for taps in (3, 5, 7) for width in taken(16, 32, 64)):
         pool = nn.MaxPool2d(3, 2, 1) if taps > 3 else nn.Identity()
         yield nn.Sequential(conv(3, width, taps, stride=2), nn.ReLU(), pool, conv(width, 16, stride=4)), (3, 224, 224)
     for block in OF_SEQUENCES:
-        for c, length in ((96, 256), (256, 8), (384, 128), (768, 32), (1024, 1)):
+        for c, length in taken((96, 256), (256, 8), (384, 128), (768, 32), (1024, 1)):
             yield nn.Sequential(block(c), block(c)), (length, c)
     for block in OF_VALUES:
-        for side, c in ((112, 16), (28, 96), (14, 240)):
+        for side, c in taken((112, 16), (28, 96), (14, 240)):
             yield nn.Sequential(conv(c, c), block(c), block(c), conv(c, 16)), (c, side, side)
 
 
-def exported(target: str, folder: Path) -> Iterator[Sample]:
+def exported(target: str, folder: Path, few: bool) -> Iterator[Sample]:
     """Each network in float, on integers, and with some layers off the integers."""
-    chance = random.Random(0)
-    for index, (model, shape) in enumerate(networks(chance)):
+    chance, suffix = random.Random(0), BACKENDS[target]._suffix or ".onnx"
+    batches, options = ([1], {"sizes": {"batch": 1}}) if few else (_BATCHES, {})
+    for index, (model, shape) in enumerate(networks(chance, few)):
         example = torch.randn(_EXAMPLE, *shape)
         fxq.normalize(traced := fxq.trace(model.eval(), example))
         layers = [path for path, module in model.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
@@ -142,8 +150,9 @@ def exported(target: str, folder: Path) -> Iterator[Sample]:
                 fxq.stages.calibrate(graph, [example])
                 if shape[0] == 3:  # as by default. Without GPTQ, a filter on pixels takes a slower kernel
                     fxq.stages.round_with_feedback(graph, [example])
-            fxq.QuantizedModel(graph, target=target).export(path := folder / f"{index}-{name}.onnx", check=False)
-            yield from ((planned_work(graph, n / _EXAMPLE), path, torch.randn(n, *shape)) for n in _BATCHES)
+            path = folder / f"{index}-{name}{suffix}"
+            fxq.QuantizedModel(graph, target=target).export(path, check=False, **options)
+            yield from ((planned_work(graph, n / _EXAMPLE), path, torch.randn(n, *shape)) for n in batches)
 
 
 def opened(target: str, path: Path) -> Session:
@@ -173,10 +182,10 @@ def fitted(works: list[Work], times: list[float]) -> dict[str, float]:
     return {term: float(f"{rate:.3g}") for term, rate in zip(terms, rates, strict=False)}
 
 
-def costs(target: str, cpu: str) -> None:
+def costs(target: str, cpu: str, few: bool) -> None:
     """Fit a runtime's costs.json to this machine's timings."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        samples = list(exported(target, Path(folder)))
+        samples = list(exported(target, Path(folder), few))
         rates = fitted([work for work, *_ in samples], timed(target, samples))
     measured = {"runtime": f"{target} {version(target)}", "cpu": cpu, "threads": torch.get_num_threads()}
     path = Path(fxq.__file__).parent / "backends" / target / "costs.json"

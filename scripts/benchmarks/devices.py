@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS, Batch, Workload
 from fxq.api.targets import BACKENDS
 
 
-def _singly(batches: list[Batch]) -> list[Batch]:
+def singly(batches: list[Batch]) -> list[Batch]:
     return [row for batch in batches for row in zip(*(tensor.split(1) for tensor in batch), strict=True)]
 
 
@@ -26,7 +26,7 @@ def _by_onnxruntime(work: Workload, path: Path, target: str, scheme: str) -> Non
     from onnxruntime.quantization import QuantType, quantize
     from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config, qnn_preprocess_model
 
-    samples, plain, prepared = _singly(work.calibration), path.with_name("float.onnx"), path.with_name("prepared.onnx")
+    samples, plain, prepared = singly(work.calibration), path.with_name("float.onnx"), path.with_name("prepared.onnx")
     names = [f"input{index}" for index in range(len(samples[0]))]
     torch.onnx.export(work.model, samples[0], plain, input_names=names, external_data=False, verbose=False)
     source = prepared if qnn_preprocess_model(plain, prepared) else plain
@@ -46,7 +46,7 @@ def on_npu(data: Path, names: list[str], target: str, scheme: str, samples: int)
     """fxq beside ONNX Runtime's recipe, on the simulator of Qualcomm's NPU."""
     for name in names:
         work = WORKLOADS[name](data)
-        rows = _singly(work.evaluation)[:samples]
+        rows = singly(work.evaluation)[:samples]
         reference = [work.model(*row) for row in rows]
         for tool, write in (("fxq", _by_fxq), ("onnxruntime", _by_onnxruntime)):
             with tempfile.TemporaryDirectory() as folder:

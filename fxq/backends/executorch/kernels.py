@@ -89,14 +89,14 @@ def _operator(name: str, types: Any, check: Callable[..., str | None], **attribu
 
 
 KERNELS = (
+    _layer("qd8 convolution", _CONVOLUTIONS + _DECONVOLUTIONS, Scheme(WEIGHTS, _SAMPLES, dynamic=True), _check_dynamic),
+    _layer("qd8 pointwise convolution", _CONVOLUTIONS, Scheme(WEIGHTS, _PIXELS, dynamic=True), _check_dynamic),
+    _layer("qd8 linear", "linear", Scheme(WEIGHTS, TOKENS, dynamic=True)),
+    _layer("qd8 linear in blocks", "linear", Scheme(BLOCKS, TOKENS, dynamic=True), _check_blocks),
     _layer("qs8 convolution", _CONVOLUTIONS, STATIC),
     _layer("qs8 deconvolution", _DECONVOLUTIONS, STATIC, _check_deconvolution),
     _layer("qs8 grouped deconvolution", _DECONVOLUTIONS, Scheme(Format(symmetric=True), ACTIVATIONS)),
     _layer("qs8 linear", "linear", STATIC),
-    _layer("qd8 linear", "linear", Scheme(WEIGHTS, TOKENS, dynamic=True)),
-    _layer("qd8 linear in blocks", "linear", Scheme(BLOCKS, TOKENS, dynamic=True), _check_blocks),
-    _layer("qd8 pointwise convolution", _CONVOLUTIONS, Scheme(WEIGHTS, _PIXELS, dynamic=True), _check_dynamic),
-    _layer("qd8 convolution", _CONVOLUTIONS + _DECONVOLUTIONS, Scheme(WEIGHTS, _SAMPLES, dynamic=True), _check_dynamic),
     Kernel("embedding_byte", Pattern("embedding", where=layers_of), schemes=[Scheme(WEIGHTS)], output="float"),
     *(_operator(f"qs8 {type}", type, _check_arithmetic, fuses=CLAMPS) for type in ("add", "sub", "mul")),
     _operator("qs8 cat", "cat", _check_operands, shares_scale=True),
