@@ -77,11 +77,18 @@ def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, 
             _replace(model, module, _layer_for(layers, skeleton, make))
         else:
             _pack_within(module, layers, make)
+    # A skeleton lacks the weight of a layer that became float later, and the graph holds GPT-2's transposed.
+    transposed = {
+        f"{layer.op.module}.weight": layer.weight.value.detach().T
+        for layer in all_layers(graph)
+        if not layer.weight_quantizer and type(modules.get(layer.op.module)).__name__ == "Conv1D"
+    }
     for path, empty in named_tensors(model).items():
         if empty.is_meta:
             first, (owner, _, name) = firsts.get(path, path), path.rpartition(".")
             if first not in filled:
-                if (value := skeleton.tensor(graph, first)) is None or value.shape != empty.shape:
+                value = transposed[first] if first in transposed else skeleton.tensor(graph, first)
+                if value is None or value.shape != empty.shape:
                     raise MisfitError(f"the graph does not hold {path}")
                 value = loaded(value).to(empty.dtype, copy=True, memory_format=torch.contiguous_format)
                 filled[first] = nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value
@@ -185,7 +192,7 @@ def _pack_within(module: Any, layers: list[Layer], make: LayerFactory) -> None:
     replace_tensors(module, stored)
 
 
-def replace_tensors(module: nn.Module, stored: Mapping[str, Stored]) -> None:
+def replace_tensors(module: Any, stored: Mapping[str, Stored]) -> None:
     """The module's code reads these tensors as it did, and gets them unpacked."""
     for name, source in stored.items():
         delattr(module, name)
@@ -196,13 +203,15 @@ def replace_tensors(module: nn.Module, stored: Mapping[str, Stored]) -> None:
 @functools.cache
 def _unpacking(cls: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]:
     bases = (_Lookup,) if cls is nn.Embedding else (cls, _Lookup) if issubclass(cls, nn.Embedding) else (cls,)
-    members: dict[str, Any] = {
-        name: property(lambda self, name=name: self.get_submodule(f"packed_{name}")()) for name in names
-    }  # type: ignore[misc]
+    members: dict[str, Any] = {name: _unpacked(name) for name in names}
     # The subclass has no name that pickle could import, so it is made again.
     members["__reduce_ex__"] = lambda self, _: (_blank, (cls, names), self.__getstate__())
     return type(cls.__name__, bases, members | {"__module__": cls.__module__})
 
 
-def _blank(cls: type[nn.Module], names: tuple[str, ...]) -> nn.Module:
+def _unpacked(name: str) -> property:
+    return property(lambda module: module.get_submodule(f"packed_{name}")())
+
+
+def _blank(cls: Any, names: tuple[str, ...]) -> nn.Module:
     return object.__new__(_unpacking(cls, names))

@@ -61,6 +61,14 @@ def test_a_saved_model_keeps_the_factors_that_smoothing_put_before_its_layers(pa
     assert fxq.load(path)(**batches[0])[0].equal(converted(**batches[0])[0])
 
 
+@pytest.mark.filterwarnings("error:The converted model runs its captured graph")
+def test_gpt2_keeps_its_code_when_a_budget_makes_layers_float():
+    model, batches = tiny_decoder("gpt2"), prompts()
+    quantized = fxq.quantize(model, batches, target="pytorch", scheme="w8", effort="fast", min_sqnr=46)
+    assert any(op.type == "linear" and not op["weight"].quantizer for op in quantized.graph.operations.values())
+    assert sqnr(model(**batches[0]).logits, quantized.convert()(**batches[0]).logits) > 40
+
+
 def test_a_bfloat16_model_stays_one():
     model, batches = tiny_decoder("llama").bfloat16(), prompts()
     converted = fxq.quantize(model, batches, scheme="w8", effort="fast").convert()
