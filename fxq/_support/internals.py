@@ -272,7 +272,8 @@ def as_condition(test: torch.SymBool, outcome: bool) -> Any:
 
 def outcome_with_rows(test: torch.SymBool, rows: int) -> bool | None:
     """That of a test of sizes that depend on data, if each is `rows`. None if it tests other numbers too."""
-    shapes, symbols = test.node.shape_env, test.node.expr.free_symbols
+    shapes: Any = test.node.shape_env
+    symbols = test.node.expr.free_symbols
     if all(shapes.is_unbacked_symint(symbol) and shapes.var_to_range[symbol].lower >= 0 for symbol in symbols):
         return bool(test.node.expr.xreplace(dict.fromkeys(symbols, sympy.Integer(rows))))
     return None

@@ -122,7 +122,7 @@ class Binder:
         entries = batch if isinstance(batch, list | tuple) else [batch.get(name) if isinstance(batch, dict) else batch]
         first = next(iter(entries), None)
         is_stacked = (self.takes_list or name == "images") and isinstance(first, Tensor) and first.dim() == 4
-        images = batch if is_image_list(batch) else first if is_stacked or is_image_list(first) else ()
+        images: Any = batch if is_image_list(batch) else first if is_stacked or is_image_list(first) else ()
         if len(images) and not images[0].is_meta and works_image_by_image(self.model, as_plain(images[0])):
             # In eval mode, a detector resizes and checks its targets, and then drops them.
             unread = (*self.parameters.unread, *self.parameters.defaults.keys() & {"targets"})

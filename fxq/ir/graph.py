@@ -196,7 +196,7 @@ class Graph(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is derived, and without the user's data."""
-        derived = {"_indexes": {}, "_exact_forward": None, "_stale": True, "_padding": None}
+        derived: dict[str, Any] = {"_indexes": {}, "_exact_forward": None, "_stale": True, "_padding": None}
         return vars(self) | derived | {"_sample": None, "_extremes": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

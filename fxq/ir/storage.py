@@ -29,7 +29,7 @@ class _Module(fx.GraphModule):
         stored = [*self.named_children(), *itertools.chain(*tensors)]
         return new_module, (), (nodes, stored)
 
-    def __setstate__(self, state: tuple[list[Any], list[Any]]) -> None:  # type: ignore[override]
+    def __setstate__(self, state: tuple[list[Any], list[Any]]) -> None:
         entries, stored = state
         for name, value in stored:
             put(self, name, value)

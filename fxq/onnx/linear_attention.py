@@ -3,7 +3,9 @@
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript import opset18 as op
+from onnxscript import opset18
+
+op: Any = opset18  # its annotations are for scripts, not for the values of a trace
 
 
 def linear_attention_scan(state: Any, query: Any, key: Any, value: Any, decay: Any, beta: Any = None) -> Any:

@@ -78,7 +78,8 @@ def picture(height, width):
 
 def matches(wanted, actual):
     """The indices of the detections on each side that have the same class and nearly the same box."""
-    overlaps = box_iou(wanted["boxes"], actual["boxes"]) * (wanted["labels"][:, None] == actual["labels"])
+    grown = (side["boxes"] + torch.tensor([-1, -1, 1, 1]) for side in (wanted, actual))  # some have no area
+    overlaps = box_iou(*grown) * (wanted["labels"][:, None] == actual["labels"])
     best, there = overlaps.max(1)
     return (best > 0.8).nonzero()[:, 0], there[best > 0.8]
 
