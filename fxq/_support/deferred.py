@@ -1,8 +1,6 @@
 """Tensors that are read only when an operator needs them, so that a model may be larger than memory."""
 
-import ctypes
 import os
-import platform
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,11 +14,11 @@ from torch import Tensor
 
 from fxq._support import internals
 from fxq._support.internals import tree_map_only
+from fxq._support.memory import return_free_memory, slices_at_once
 
 _aten = torch.ops.aten
 # Those read last are kept, for the next batch or the next step on the same weight: one large one, or several small.
 _MOST_BYTES_KEPT, _MOST_BYTES_TOGETHER = 256 << 20, 64 << 20
-_MOST_VALUES_AT_ONCE = 1 << 21
 _kept: dict["_Source", Tensor] = {}
 
 
@@ -49,15 +47,16 @@ class Deferred(Tensor):
         first, kwargs = args[0], kwargs or {}
         if operator in (_aten.detach.default, _aten.alias.default, _aten.clone.default, _aten._to_copy.default):
             dtype, device = kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device
-            if dtype == first.dtype:
+            if dtype == first.dtype or (dtype == torch.float32 and first.dtype in (torch.float16, torch.bfloat16)):
                 return Deferred.of(first._source, first.shape, dtype, device)
         if isinstance(first, Deferred) and internals.schema_of(operator).is_mutable:
-            raise RuntimeError("this weight stays in its file, and cannot be changed in place")
+            raise RuntimeError("the weights of so large a model are not held, and cannot be changed in place")
         args, kwargs = tree_map_only(Deferred, Deferred.load, (args, kwargs))
         return operator(*args, **kwargs)
 
     def load(self) -> Tensor:
-        if (tensor := _kept.pop(self._source, None)) is None or tensor.device != self.device:
+        tensor = _kept.pop(self._source, None)
+        if tensor is None or (tensor.device, tensor.dtype) != (self.device, self.dtype):
             tensor = self._read(copy=False)
         _kept.update({self._source: tensor} if self.nbytes <= _MOST_BYTES_KEPT else {})
         return tensor
@@ -70,13 +69,18 @@ class Deferred(Tensor):
         while _kept and sum(tensor.nbytes for tensor in _kept.values()) + self.nbytes > _MOST_BYTES_TOGETHER:
             del _kept[next(iter(_kept))]
         if self.nbytes > _MOST_BYTES_KEPT:
-            return_free_memory(beside=self)
+            return_free_memory()
         return self._source.read().to(self.device).to(self.dtype, copy=copy)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         copied = self.detach()
         vars(copied).update(vars(self))
         return copied.requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        values = self.load().detach()
+        held = torch.nn.Parameter(values, self.requires_grad) if isinstance(self, torch.nn.Parameter) else values
+        return held.__reduce_ex__(protocol)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"
@@ -88,14 +92,6 @@ def loaded(tensor: Tensor) -> Tensor:
 
 def has_deferred(module: torch.nn.Module) -> bool:
     return any(isinstance(parameter, Deferred) for parameter in module.parameters())
-
-
-def zeros_beside(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of its shape, and deferred if it is."""
-    if not isinstance(weight, Deferred):
-        return torch.zeros_like(weight, dtype=dtype)
-    shape = weight.shape
-    return Deferred.of(lambda: torch.zeros(shape, dtype=dtype), shape, dtype, weight.device)
 
 
 def spilled(tensor: Tensor) -> Tensor:
@@ -128,14 +124,3 @@ def transformed(tensor: Tensor, function: Callable[[Tensor], Tensor], axis: int 
         return of(tensor)
     source = tensor._source
     return Deferred.of(_Source(lambda: of(source.read()), is_computed=True), tensor.shape, dtype, device)
-
-
-def slices_at_once(tensor: Tensor, axis: int = 0) -> int:
-    """How many along `axis` to work on together, so that temporary results stay small."""
-    return max(1, _MOST_VALUES_AT_ONCE * tensor.shape[axis] // max(1, tensor.numel()))
-
-
-def return_free_memory(*, beside: Tensor) -> None:
-    """If that tensor is deferred. glibc keeps what is freed amid its heap: after a run, most of a gigabyte."""
-    if isinstance(beside, Deferred) and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -23,7 +23,7 @@ from fxq.calibration.reservoir import Reservoir
 from fxq.capture.batches import Select
 from fxq.errors import FxqError
 from fxq.execution.batches import Batch, samples_in
-from fxq.execution.executor import Executor
+from fxq.execution.executor import Executor, Observers
 from fxq.execution.figures import OutputError
 from fxq.execution.gains import predicted_noise
 from fxq.execution.meter import Error, ErrorMeter, compared, thinned
@@ -83,7 +83,7 @@ def analyze(
     advice = measured_advice(graph, bound_batches, noise := predicted_noise(graph, bound_batches))
     advice = advice if advice and advice.helps else None
     total, accumulated, values = _trace(graph, bound_batches, layers)
-    errors = [*Reference(graph, bound_batches).measure(graph).errors(), *of_capture(quantized)]
+    errors = [*Reference(graph, bound_batches).measure(graph).errors, *of_capture(quantized)]
     reports = [
         LayerReport(
             name=name,
@@ -185,13 +185,13 @@ def _trace(
     graph: Graph, batches: list[Batch], layers: Mapping[Operation, list[Layer]]
 ) -> tuple[Error, dict[Operation, Error], dict[Operation, list[Tensor]]]:
     """The error at the outputs and after each layer, and a sample of each layer's float input with its extremes."""
-    seen: dict[Operation, list[Tensor]] = defaultdict(list)
+    seen: dict[tuple[Operation, bool], list[Tensor]] = defaultdict(list)
     total, meters = ErrorMeter(), {op: ErrorMeter() for op in layers}
     values: dict[Operation, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     nodes = {op: node for op, group in layers.items() if (node := quantizer_node_of(group[0].input))}
 
-    def observe_output(op: Operation, result: Tensor, batch: Batch) -> None:
-        seen[op].append(thinned(result, batch, _MOST_KEPT * samples_in(batch)))
+    def observe_output(op: Operation, quantized: bool, result: Tensor, batch: Batch) -> None:
+        seen[op, quantized].append(thinned(result, batch, _MOST_KEPT * samples_in(batch)))
 
     def observe_input(node: Operation, tensor: Tensor, batch: Batch) -> None:
         if (rows := batch.rows(tensor)).numel():
@@ -199,17 +199,18 @@ def _trace(
                 (thinned(rows, Batch(()), _MOST_KEPT * samples_in(batch)).float(), torch.stack(rows.aminmax()))
             )
 
-    of_outputs = {op.output: functools.partial(observe_output, op) for op in layers}
+    def of_outputs(quantized: bool) -> Observers:
+        return {op.output: functools.partial(observe_output, op, quantized) for op in layers}
+
     of_inputs = {node.output: functools.partial(observe_input, node) for node in nodes.values()}
     runs = (
-        Executor(graph).run(batches, {**of_outputs, **of_inputs}),
-        Executor(graph, quantized=True).run(batches, of_outputs),
+        Executor(graph).run(batches, {**of_outputs(False), **of_inputs}),
+        Executor(graph, quantized=True).run(batches, of_outputs(True)),
     )
     for wanted, actual, batch in zip(*runs, batches, strict=True):
         total.add(compared(graph, wanted, batch), compared(graph, actual, batch), weight=batch.weight)
         for op, meter in meters.items():
-            in_float, quantized = seen.pop(op)
-            meter.add([in_float], [quantized], weight=batch.weight)
+            meter.add([seen[op, False].pop(0)], [seen[op, True].pop(0)], weight=batch.weight)
     inputs = {op: list(map(torch.cat, zip(*values[node], strict=True))) for op, node in nodes.items() if values[node]}
     return total.error(), {op: meter.error() for op, meter in meters.items()}, inputs
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fxq._support.files import PathLike, names_folder, replacing, replacing_folder
+from fxq._support.memory import collect_garbage, collecting_quickly
 from fxq._support.precision import without_autocast
 from fxq._support.threads import exclusively
 from fxq.backends.ncnn import Ncnn
@@ -42,12 +43,14 @@ def export(
     if graph is not whole and skeleton and skeleton.generation is not None:
         raise FxqError(f"The runtime of a model that generates settles its outputs. Leave out {_OUTPUTS}=.")
     private, is_folder = {_SKELETON: skeleton, _DESTINATION: Path(path)}, writer._writes_folder or names_folder(path)
-    with replacing_folder(path) if is_folder else replacing(path, writer._side_files_of) as scratch:
+    place = replacing_folder(path) if is_folder else replacing(path, writer._side_files_of)
+    with collecting_quickly(beside=graph), place as scratch:
         writer.write(graph, scratch, **options, **{name: private[name] for name in wanted})
         if not (scratch.is_file() or any(scratch.glob("*"))):
             raise FxqError(
                 f"The back end {writer.name!r} wrote nothing. Make `write` create the path that it is given."
             )
+        collect_garbage(beside=graph)
         not_run = artifact_of(backend, graph, scratch, options).check() if check else None
     if not_run:
         warn(f"{path} was written, but not compared with the simulation: {not_run}.", NotRunWarning)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fxq._support.distributed import across_ranks, failing_together, gathered
+from fxq._support.memory import collect_garbage, collecting_quickly
 from fxq._support.precision import without_autocast
 from fxq._support.progress import showing_progress, track
 from fxq._support.threads import exclusively
@@ -28,6 +29,7 @@ from fxq.calibration.reservoir import Sample
 from fxq.capture.adapters import merged
 from fxq.capture.axes import Axes, DynamicShapes
 from fxq.capture.batches import Binder, Select, each_batch
+from fxq.capture.deferring import deferred_if_large
 from fxq.capture.encoders import zero_padded_positions
 from fxq.capture.experts import with_separate_experts
 from fxq.capture.outcomes import read_only_in_training
@@ -121,9 +123,10 @@ def quantize(
     """
     options = {name: value for name, value in locals().items() if name not in ("model", "batches", "unknown")}
     recipe = Recipe.of(options | unknown)
-    with _working(recipe):
+    with _working(model, recipe):
         if isinstance(model := _source(model), nn.Module):
-            model = with_separate_experts(merged(unwrapped(model)))
+            model = merged(unwrapped(model))
+            model = with_separate_experts(model if submodules else deferred_if_large(model))
         return _run(_quantize, model, batches, recipe)
 
 
@@ -161,15 +164,16 @@ def prepare_qat(
     def pipeline(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe) -> TrainableModel:
         return _prepare(model, batches, bind, recipe)._start(scales=scales, batch_norm=batch_norm)
 
-    with _working(recipe):
+    with _working(model, recipe):
         return _run(pipeline, _source(model), batches, recipe).train()  # type: ignore[return-value]
 
 
 @contextlib.contextmanager
-def _working(recipe: Recipe) -> Iterator[None]:
+def _working(model: Model, recipe: Recipe) -> Iterator[None]:
+    collect_garbage(beside=model)  # such as the results of earlier calls
     with exclusively(), without_autocast(), showing_progress(recipe.progress), across_ranks(recipe.distributed):
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with collecting_quickly(beside=model), torch.inference_mode(False), torch.no_grad():
                 yield
         except torch.OutOfMemoryError as error:
             way_out = "Use smaller batches, effort='fast', or device='cpu'."
@@ -203,6 +207,9 @@ def _quantize(model: Model, batches: Iterator[Any], bind: Binder, recipe: Recipe
     graph, errors = job.finished(graph, sample)
     warn_if_inaccurate(graph, sample, errors, job.recipe.effort)
     warn_if_slower(graph)
+    del job  # with the graph that it started from
+    collect_garbage(beside=graph)
+    graph._own_weights()
     quantized = QuantizedModel(graph)
     quantized.output_errors, quantized._skeleton = [*errors, *of_capture], skeleton
     quantized._hollow = None if bind.pixels else HollowModel.of(model, graph)
@@ -266,4 +273,5 @@ def _checked(model: Model, graph: Graph, sample: Sample) -> list[OutputError]:
     with failing_together():
         of_capture = check_capture(model, graph, sample.typical)
         warn_if_constant(graph, sample.batches)
+    collect_garbage(beside=graph)
     return of_capture

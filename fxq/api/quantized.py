@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxq._support.deferred import has_deferred
 from fxq._support.files import PathLike
 from fxq._support.internals import is_called_by_export
 from fxq.analysis.summary import summarize
@@ -22,7 +23,7 @@ from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
 from fxq.modules.hollowing import HollowModel
 from fxq.modules.replacing import refuse_save_pretrained, with_replaced
-from fxq.numerics.quantizers import StaticQuantizer
+from fxq.numerics.quantizers import StaticQuantizer, WeightQuantizer
 from fxq.planning.backend import Backend
 
 
@@ -51,6 +52,9 @@ class QuantizedModel(nn.Module):
         if graph.plan and target is not None and backend_for(target) != graph.plan.backend:
             graph = graph._fork()  # the caller's keeps its plan
         self.graph = graph
+        for module in () if has_deferred(graph) else graph.modules():
+            if isinstance(module, WeightQuantizer):
+                module.hold_offsets()
         graph._compiled()  # `torch.compile` could not generate the code
         if target is not None or graph.plan is None:
             self.target = DEFAULT_TARGET if target is None else target

@@ -21,7 +21,7 @@ from fxq.calibration.statistics import Recorder, Statistics
 from fxq.errors import FxqError, check_choice, some
 from fxq.execution.batches import Batch, samples_in
 from fxq.execution.executor import Executor, Observer, Observers, together
-from fxq.execution.sample import batches_from
+from fxq.execution.sample import batches_from, pieces, samples_at_once
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers
 from fxq.ir.queries import locate
@@ -81,15 +81,22 @@ class Calibrator:
         is_idle = not (others or self._sets_ranges or any(tensor.is_floating_point() for tensor in batch.inputs))
         if is_idle and next(self._idle_runs) >= _MOST_IDLE_RUNS:
             return None
-        self._executor(batch, together(self.observers, others or {}))
-        if not (ends := [end.expand(samples_in(batch)) for one in self._recorders.values() for end in one.latest]):
+        size, observers = samples_at_once(self._graph, batch), together(self.observers, others or {})
+        found = [self._peaks_in(piece, observers) for piece in pieces(self._graph, batch, size)]
+        if not self._recorders:
             return None
-        peaks = torch.linalg.vector_norm(torch.stack(ends, 1).float().unflatten(1, (-1, 2)), math.inf, dim=2)
+        peaks = torch.cat(found) if len(found) > 1 else found[0]
         self._unchecked.append(peaks)
         self._batch_starts.append(self._batch_starts[-1] + len(peaks))
         if len(self._unchecked) >= _MOST_UNCHECKED:
             self._count_finite()
         return None if is_idle else peaks
+
+    def _peaks_in(self, batch: Batch, observers: Observers) -> Tensor:
+        self._executor(batch, observers)
+        if not (ends := [end.expand(samples_in(batch)) for one in self._recorders.values() for end in one.latest]):
+            return self._peaks
+        return torch.linalg.vector_norm(torch.stack(ends, 1).float().unflatten(1, (-1, 2)), math.inf, dim=2)
 
     def finish(self, *, keeps_unreached: bool = False) -> None:
         """`keeps_unreached` is for training, whose checkpoints must fit whatever the batches."""

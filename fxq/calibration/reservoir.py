@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxq.execution.batches import Batch, samples_in
-from fxq.execution.sample import cut, joined, leading, pieces
+from fxq.execution.sample import cut, joined, leading, pieces, samples_at_once
 from fxq.ir.graph import Graph
 
 _MOST_SAMPLES = 512
@@ -92,7 +92,8 @@ class Reservoir:
             self._sort(graph)
             for piece in (piece for piece in self._kept if piece.serial in waiting):
                 piece.batch = _copy(graph, piece.batch)  # a slice keeps the whole batch alive
-        cuts = list(pieces(graph, _copy(graph, batch), self._piece))  # a loader may reuse its buffers
+        size = min(self._piece, samples_at_once(graph, batch))
+        cuts = list(pieces(graph, _copy(graph, batch), size))  # a loader may reuse its buffers
         shares = [None] * len(cuts) if peaks is None else peaks.split(list(map(samples_in, cuts)))
         for part, share in zip(cuts, shares, strict=True):
             self._unsorted.append((_Piece(self._random.random(), next(self._serials), part), share))

@@ -101,7 +101,8 @@ class Reduction:
         self._reduce, self._parts, self._waiting, self.count = reduce, list[Tensor](), 0, 0
 
     def add(self, rows: Tensor) -> None:
-        self._parts.append(rows)
+        # On the CPU, many small tensors that outlive the large ones around them would fragment the heap.
+        self._parts = [torch.cat([*self._parts, rows])] if rows.is_cpu else [*self._parts, rows]
         self._waiting, self.count = self._waiting + rows.numel(), self.count + len(rows)
         if self.count > _SLOTS and (len(self._parts) > _MOST_WAITING or self._waiting > _MOST_WAITING_VALUES):
             rows = torch.cat(self._parts)

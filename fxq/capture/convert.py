@@ -1,4 +1,4 @@
-"""From an ExportedProgram to one flat fx graph that owns its tensors."""
+"""From an ExportedProgram to one flat fx graph. It shares the parameters' memory, and has copies of all else."""
 
 import functools
 import operator
@@ -36,6 +36,7 @@ class Converter:
     Attributes:
         module: the copy.
         has_autocast: whether a flattened region had changed types, so that the recorded ones no longer agree.
+        shared_memory: the addresses of the parameters that it reads in place.
         module_types: the class of each module that made a call.
     """
 
@@ -43,7 +44,7 @@ class Converter:
         self._prefix, self._device = prefix, device
         self._stored: dict[tuple[Any, ...], fx.Node] = {}
         self.module = storage.new_module()
-        self.has_autocast = False
+        self.has_autocast, self.shared_memory = False, set[int]()
         self.module_types: dict[str, list[str]] = {}
 
         sources = list(
@@ -84,13 +85,15 @@ class Converter:
             raise FxqError(f"{self._path(target)!r} is not a tensor with values. Load the model's weights first.")
         check_dense(self._path(target), tensor)
         if (key := _identity(tensor)) not in self._stored:  # tied weights stay one tensor
-            copy = original(tensor).detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
+            source, is_parameter = original(tensor), kind == InputKind.PARAMETER
+            is_shared = is_parameter and type(source) is nn.Parameter and not source.is_inference()
+            # Unlike `detach`, `data` does not count the model's writes as the graph's.
+            values = (source.data if is_shared else source.detach().clone()).to(self._device).contiguous()
+            self.shared_memory.update([source.untyped_storage().data_ptr()] if is_shared else [])
             path = storage.free_path(self.module, self._path(target))
-            storage.put(
-                self.module, path, nn.Parameter(copy, tensor.requires_grad) if kind == InputKind.PARAMETER else copy
-            )
+            storage.put(self.module, path, nn.Parameter(values, tensor.requires_grad) if is_parameter else values)
             node = self._stored[key] = self.module.graph.create_node("get_attr", path)
-            node.meta.update(type=type_of(copy), constant=True)
+            node.meta.update(type=type_of(values), constant=True)
         return self._stored[key]
 
     def _copy(self, source: fx.GraphModule, into: fx.GraphModule, inputs: Sequence[Any]) -> Any:

@@ -57,7 +57,7 @@ def _outcome_for_full_mask(node: fx.Node | None) -> bool | None:
 
 def holds_with_few_rows(model: nn.Module, graph: Graph, inputs: Sequence[Tensor]) -> bool:
     """Whether the graph equals the model on these inputs, also where any one threshold lets few rows pass, or none."""
-    selections = {op._node for op in graph.operations.values() if _selects(op)}
+    selections = {op.name for op in graph.operations.values() if _selects(op)}
     run, seen = _Run(graph._compiled()), _Starving(None, 0)
 
     def agree(mode: _Starving) -> bool:
@@ -86,12 +86,12 @@ def _selects(op: Operation) -> bool:
 class _Run(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
-        self.emptied: set[fx.Node] = set()
+        self.emptied: set[str] = set()
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
         if any(isinstance(leaf, Tensor) and not leaf.numel() for leaf in internals.tree_leaves(result)):
-            self.emptied.add(node)
+            self.emptied.add(node.name)
         return result
 
 

@@ -71,6 +71,7 @@ def trace(model: Model, example: Any, *, inputs: Select | None = None, dynamic_s
     if bind.parameters.image_by_image:
         graph._signature = replace(graph._signature, parameters=bind.parameters)
     graph._notes += bind.notes
+    graph._own_weights()
     return graph
 
 
@@ -102,9 +103,10 @@ def capture(
     *,
     may_switch_paths: bool = False,
 ) -> Graph:
-    """`varying` are axes whose size differs between batches.
+    """The graph shares the model's weights, until `_own_weights`.
 
-    With `may_switch_paths`, the graph may take another branch than the example does, if that serves more sizes.
+    `varying` are axes whose size differs between batches. With `may_switch_paths`, the graph may take another branch
+    than the example does, if that serves more sizes.
     """
     if isinstance(model, Graph | ExportedProgram) and dynamic_shapes is not None:
         raise FxqError("This model is already captured, and its axes are settled. Give dynamic_shapes where it was.")
@@ -245,6 +247,7 @@ def _to_path(
     origin = type(program if model is None else model)
     graph = Graph(converter.module, signature, origin.__name__, _qualified(origin))
     graph._module_types = converter.module_types if model is None else module_types(model)
+    graph._shared_memory = frozenset(converter.shared_memory)
     if converter.has_autocast:
         compute_in_float32(graph)
     return Path(graph, taken.branches)

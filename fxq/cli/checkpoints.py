@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from fxq._support.deferred import Deferred
+from fxq.capture.deferring import is_worth_deferring
 
-_SMALLEST_DEFERRED = 1 << 16  # elements
 _COMPARED = 256
 
 
 def defer_weights(model: Any, folder: Path, device: torch.device) -> None:
     """Make a model that was loaded in its own type one of float32, whose large weights are read as they are needed.
 
-    Those that loading has rearranged stay in memory, in their own type.
+    Its own mapping of the files would keep every page that was read. Weights that loading has rearranged stay in
+    memory, in their own type.
     """
     files: dict[str, Path] = {}
     for file in sorted(folder.glob("*.safetensors")):
@@ -35,8 +36,7 @@ def defer_weights(model: Any, folder: Path, device: torch.device) -> None:
 
     replacements = {buffer: converted(buffer) for buffer in model.buffers()}
     for path, weight in model.named_parameters():
-        is_large = weight.numel() >= _SMALLEST_DEFERRED and weight.is_floating_point()
-        new = deferred(path, weight) if is_large else converted(weight)
+        new = deferred(path, weight) if is_worth_deferring(weight) else converted(weight)
         replacements[weight] = nn.Parameter(new, weight.requires_grad)
     for path, old in [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]:
         owner, _, name = path.rpartition(".")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fxq._support.extras import require
+from fxq.capture.deferring import is_large
 from fxq.cli.audio import read_audio
 from fxq.cli.checkpoints import defer_weights
 from fxq.cli.reading import Reading
@@ -17,7 +18,6 @@ from fxq.cli.tokenizing import Tokenizing
 from fxq.errors import FxqError, first_line
 
 _MOST_GENERATED = 48
-_MOST_WEIGHTS_IN_MEMORY = 400_000_000
 
 
 class Pretrained:
@@ -31,10 +31,10 @@ class Pretrained:
         settings = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
         with torch.device("meta"):
             hollow = getattr(architecture, "_from_config", None) and architecture._from_config(config, **settings)
-        is_large = hollow and hollow.can_generate() and hollow.num_parameters() > _MOST_WEIGHTS_IN_MEMORY
-        self.model = architecture.from_pretrained(name, dtype="auto" if is_large else torch.float32, **settings)
+        is_deferred = is_large(hollow)
+        self.model = architecture.from_pretrained(name, dtype="auto" if is_deferred else torch.float32, **settings)
         self.model.config.dtype = config.dtype or self.model.config.dtype  # as published, for a checkpoint to keep
-        if is_large:
+        if is_deferred:
             folder = Path(self._library.utils.cached_file(name, "config.json")).parent
             defer_weights(self.model, folder, torch.device(device or "cpu"))
         self._processor = functools.cache(self._load_processor)

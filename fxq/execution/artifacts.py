@@ -1,18 +1,17 @@
 """What a back end has written, beside the graph that it came from. `export` checks one, and `verify` measures one."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxq.errors import FxqError, first_line
 from fxq.execution.batches import Batch
 from fxq.execution.comparing import Comparison, Run, compare
-from fxq.execution.executor import Executor, release_weights, watching_randomness
-from fxq.execution.probes import first_probes, first_that_runs, second_probes
+from fxq.execution.probes import Probes, simulated_probes
 from fxq.ir.graph import Graph
 from fxq.planning.backend import Backend
 
@@ -92,7 +91,8 @@ class Artifact:
                     f"simulation), {self._sizes(comparison.batches[0].inputs)}. {WAY_OUT}"
                 )
 
-        return self._probe(self.session, judge)
+        probes = simulated_probes(self.graph)
+        return self._probe(self.session, probes, judge)
 
     def fitted(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """As the file takes them."""
@@ -108,21 +108,13 @@ class Artifact:
     def _misshapen_output(self, comparison: Comparison) -> str | None:
         return next(iter(comparison.misshapen_outputs), None) if self.session.keeps_shapes else None
 
-    def _probe(self, run: Run, judge: Callable[[Comparison], None], acting: bool | Set[nn.Module] = True) -> str | None:
-        """Compare at two sizes of each dynamic axis. Returns why that cannot be done, if so."""
-        graph, simulation = self.graph, Executor(self.graph, quantized=acting)
-        try:
-            with watching_randomness(graph.device) as was_random:
-                if (first := first_that_runs(simulation, first_probes(graph))) is None:
-                    return "it needs real data; use fxq.verify"
-                second = first_that_runs(simulation, second_probes(graph, first[0]))
-                for batch, simulated in filter(None, (first, second)):
-                    comparison = compare(graph, self._guarded(run, WAY_OUT), [batch], [simulated])
-                    if not was_random():
-                        judge(comparison)
-                return "its result is random" if was_random() else None
-        finally:
-            release_weights(simulation.steps)
+    def _probe(self, run: Run, probes: Probes, judge: Callable[[Comparison], None]) -> str | None:
+        """Returns why the file cannot be judged, if so."""
+        for batch, simulated in probes.results:
+            comparison = compare(self.graph, self._guarded(run, WAY_OUT), [batch], [simulated])
+            if not probes.obstacle:
+                judge(comparison)
+        return probes.obstacle
 
     def _guarded(self, run: Run, way_out: str) -> Run:
         def guarded(inputs: Sequence[Tensor]) -> Sequence[Tensor]:

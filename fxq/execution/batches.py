@@ -14,12 +14,16 @@ from fxq.ir.views import Variable
 
 @dataclass(frozen=True)
 class Padding:
-    """Which input marks padding, and with what. It holds for what derives from `owners` and from none of `others`."""
+    """Which input marks padding, and with what. It holds for what derives from `owners` and from none of `others`.
+
+    `trimmable` are the inputs that can lose the padding at their end together, with no change to the result.
+    """
 
     mask: int
     is_real_if_set: bool
     owners: tuple[int, ...]
     others: tuple[int, ...]
+    trimmable: tuple[int, ...] = ()
 
     def variables(self, graph: Graph) -> set[Variable]:
         inputs = list(graph.inputs.values())

@@ -141,7 +141,8 @@ class Comparison:
 
     def _errors(self, wanted: Results) -> list[OutputError]:
         sides = (zip(side, self.batches, strict=True) for side in (wanted, self.actual))
-        return output_errors(self.graph, *([excerpt(self.graph, *each) for each in side] for side in sides))
+        share = 1 / len(self.batches)
+        return output_errors(self.graph, *([excerpt(self.graph, *each, share) for each in side] for side in sides))
 
     def _by_batch(self, other: Results) -> list[float]:
         return [sqnr_between(self.graph, *each) for each in zip(self.expected, other, self.batches, strict=True)]

@@ -58,7 +58,7 @@ def first_divergence(
 
     producers = (variable.producer for variable in actual)
     stand_ins = {op: functools.partial(checked, op) for op in producers if op and not op.subgraphs}
-    Executor(graph, quantized=acting, stand_ins=stand_ins).observe([batch], {})
+    Executor(graph, quantized=acting, stand_ins=stand_ins)(batch)
     return parted[0] if parted else None
 
 

@@ -14,7 +14,7 @@ from fxq.ir.graph import Graph
 from fxq.ir.layers import layer_of
 from fxq.ir.views import Operation, Variable
 
-_MOST_KEPT = 1 << 22  # values of one output for one batch
+_MOST_KEPT, _MOST_FOR_A_BATCH = 1 << 23, 1 << 22  # values of one output
 _MOST_FOR_A_SAMPLE = 1 << 12
 _KEEP_ROWS = ("quantize", "to", "reshape", "flatten", "squeeze", "unsqueeze", "select", "slice")
 
@@ -41,12 +41,13 @@ class Excerpt:
     loudness: Tensor
 
 
-def excerpt(graph: Graph, outputs: Sequence[Any], batch: Batch) -> Excerpt:
-    views, samples = [], []
+def excerpt(graph: Graph, outputs: Sequence[Any], batch: Batch, share: float) -> Excerpt:
+    """`share` is this batch's, of all that is kept."""
+    views, samples, most = [], [], min(_MOST_FOR_A_BATCH, int(share * _MOST_KEPT))
     for name, variable, values in counted_outputs(graph, outputs):
         at_output, chosen = batch.at(variable).to(values.device), chosen_rows(variable, values)
         if chosen is None:
-            views.append(_views(values, at_output, classes(name, variable)[0]))
+            views.append(_views(values, at_output, classes(name, variable)[0], most))
             samples.append(_by_sample(values, at_output))
         else:
             views.append({-1: View(chosen, batch.weight)})
@@ -70,18 +71,18 @@ def classes(name: str, variable: Variable) -> tuple[int | None, str]:
     return -1 if (layer := layer_of(op)) and layer.kind == "linear" else None, "possibly"
 
 
-def _views(values: Tensor, batch: Batch, class_axis: int | None) -> dict[int, View]:
+def _views(values: Tensor, batch: Batch, class_axis: int | None, most: int) -> dict[int, View]:
     values = torch.view_as_real(values).flatten(-2) if values.is_complex() and values.dim() else values.real
     if values.dim() < 2 or not values.numel():
-        return {-1: _view(values.reshape(-1, 1), batch)}
+        return {-1: _view(values.reshape(-1, 1), batch, most)}
     if batch.real is not None and values.shape == batch.real.shape:  # a value for each position
-        return {-1: _view(values[batch.real].reshape(-1, 1), batch)}
+        return {-1: _view(values[batch.real].reshape(-1, 1), batch, most)}
     has_one_view = values.dim() < 3 or batch.real_rows(values) is not None or class_axis == -1
-    return {axis: _view(batch.rows(values, axis), batch) for axis in ((-1,) if has_one_view else (-1, 1))}
+    return {axis: _view(batch.rows(values, axis), batch, most) for axis in ((-1,) if has_one_view else (-1, 1))}
 
 
-def _view(rows: Tensor, batch: Batch) -> View:
-    step = sampling_step(max(1, len(rows)), max(1, _MOST_KEPT // rows.shape[1]))
+def _view(rows: Tensor, batch: Batch, most: int) -> View:
+    step = sampling_step(max(1, len(rows)), max(1, most // rows.shape[1]))
     return View(rows[::step].to("cpu", copy=True), batch.weight * step)
 
 

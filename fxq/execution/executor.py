@@ -1,6 +1,7 @@
 """The one way to run a graph, or a stretch of it, on samples."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._support.deferred import Deferred
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
 from fxq.execution.batches import Batch
@@ -35,6 +37,7 @@ _NEVER_ALIAS = ("conv2d", "linear", "add")
 # With AVX-512, a large product is faster as a convolution: that runs in oneDNN, and MKL uses narrower vectors on AMD.
 _PREFERS_CONVOLUTION = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 128, 1 << 18
+_MOST_BYTES_IN_A_STRETCH = 48 << 20
 
 
 class Values(dict[Variable, Any]):
@@ -42,6 +45,9 @@ class Values(dict[Variable, Any]):
 
     def __missing__(self, parameter: Variable) -> Any:
         return parameter.value
+
+
+Run = tuple[Values, Batch]
 
 
 class Executor:
@@ -68,18 +74,17 @@ class Executor:
 
     def __call__(self, batch: Batch, observers: Observers | None = None) -> list[Any]:
         """The graph's outputs."""
-        batch = batch.to(self._device)
-        return self.finish(self.start(batch, observers), batch, self.steps, observers)
+        [outputs] = self.run([batch], observers)
+        return outputs
 
     def run(self, batches: Iterable[Batch], observers: Observers | None = None) -> Iterator[list[Any]]:
-        """The outputs for each batch in turn. Weights are rounded once for all."""
-        try:
-            yield from (self(batch, observers) for batch in batches)
-        finally:
-            release_weights(self.steps)
+        """The outputs for each batch in turn. An observer sees the batches in turn too, but may be further on."""
+        return self.finish_all(self._started(batches, observers), self.steps, observers)
 
     def observe(self, batches: Iterable[Batch], observers: Observers) -> None:
-        for _ in self.run(batches, observers):
+        """Runs only as far as they look."""
+        observed = (index for index, op in enumerate(self.steps) if not observers.keys().isdisjoint(op.outputs))
+        for _ in self._swept(self._started(batches, observers), self.steps[: max(observed, default=-1) + 1], observers):
             pass
 
     def start(self, batch: Batch, observers: Observers | None = None) -> Values:
@@ -113,11 +118,53 @@ class Executor:
                     values.pop(spent, None)
         return values
 
-    def finish(
-        self, values: Values, batch: Batch, steps: Sequence[Operation], observers: Observers | None = None
-    ) -> list[Any]:
-        self.advance(values, batch, steps, observers)
-        return [values[output] for output in self._outputs]
+    def advance_all(self, runs: Iterable[Run], steps: Sequence[Operation], observers: Observers | None = None) -> None:
+        for _ in self._swept(runs, steps, observers):
+            pass
+
+    def finish_all(
+        self, runs: Iterable[Run], steps: Sequence[Operation], observers: Observers | None = None
+    ) -> Iterator[list[Any]]:
+        """The outputs of each in turn, which together may be too large to hold."""
+        return map(self._taken, self._swept(runs, steps, observers))
+
+    def _started(self, batches: Iterable[Batch], observers: Observers | None) -> Iterator[Run]:
+        return ((self.start(batch, observers), batch) for batch in (batch.to(self._device) for batch in batches))
+
+    def _taken(self, values: Values) -> list[Any]:
+        outputs = [values[output] for output in self._outputs]
+        values.clear()
+        return outputs
+
+    def _swept(self, runs: Iterable[Run], steps: Sequence[Operation], observers: Observers | None) -> Iterator[Values]:
+        """All go through one stretch before the next. So each weight is worked out once, and few are held."""
+        *early, last = stretches(steps, self._bytes_worked_out)
+        runs = list(runs) if early else runs
+        for stretch in early:
+            with self._holding_weights(stretch):
+                for values, batch in runs:
+                    self.advance(values, batch, stretch, observers)
+        with self._holding_weights(last):
+            yield from (self.advance(values, batch, last, observers) for values, batch in runs)
+
+    def _bytes_worked_out(self, op: Operation) -> int:
+        weights = (variable.value for variable in op.inputs if variable.is_parameter)
+        return sum(weight.nbytes for weight in weights if self._rounds_weight(op) or isinstance(weight, Deferred))
+
+    def _rounds_weight(self, op: Operation) -> bool:
+        return isinstance(op.quantizer, WeightQuantizer) and self._acts(op.quantizer) and op not in self.stand_ins
+
+    @contextmanager
+    def _holding_weights(self, steps: Sequence[Operation]) -> Iterator[None]:
+        nodes = [op for op in steps if self._rounds_weight(op) and op.inputs[0].is_parameter]
+        try:
+            with torch.no_grad():
+                held = [node._operator(node.inputs[0].value) for node in nodes]  # its cache may be a weak one
+            yield
+            del held
+        finally:
+            for node in nodes:
+                node._operator.release()
 
     def _acts(self, quantizer: object) -> bool:
         return self.quantized if isinstance(self.quantized, bool) else quantizer in self.quantized
@@ -193,11 +240,15 @@ def is_stored(op: Operation) -> bool:
     return op.inputs[0].is_constant if op.type == "quantize" else all(output.is_constant for output in op.outputs)
 
 
-def release_weights(steps: Iterable[Operation]) -> None:
-    """Free the rounded weights that running has cached."""
-    for op in steps:
-        if isinstance(quantizer := op.quantizer, WeightQuantizer):
-            quantizer.release()
+def stretches(steps: Sequence[Operation], bytes_of: Callable[[Operation], int]) -> list[Sequence[Operation]]:
+    """At least one. Each has few such bytes, or a single layer. The work on a weight stays with its layer."""
+    starts, load, layer_start = [0], 0, 0
+    for index, op in enumerate(steps):
+        load += (added := bytes_of(op))
+        if added and load > max(_MOST_BYTES_IN_A_STRETCH, added) and layer_start > starts[-1]:
+            starts, load = [*starts, layer_start], added
+        layer_start = layer_start if is_stored(op) else index + 1
+    return [steps[start:stop] for start, stop in itertools.pairwise([*starts, len(steps)])]
 
 
 def _show(values: Mapping[Variable, Any], batch: Batch, observers: Observers) -> None:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from fxq._support.distributed import gathered, is_merging
+from fxq._support.memory import slices_at_once
 from fxq.execution.excerpts import Excerpt, View, classes
-from fxq.execution.meter import counted_outputs, decibels
+from fxq.execution.meter import counted_outputs, decibels, sampling_step
 from fxq.execution.selections import matched
 from fxq.ir.graph import Graph
 from fxq.ir.views import Variable
@@ -108,13 +109,14 @@ def logit_error(name: str, reference: Tensor, actual: Tensor) -> OutputError:
 
 
 def signal_norms(values: Tensor) -> Tensor:
-    """For each element, on the CPU, the norm of the signal that the figures set its error against."""
+    """The norm of the signal that the figures set each element's error against. It broadcasts, and is on the CPU."""
     values = values.detach().to("cpu", torch.float32).nan_to_num(0, 0, 0)
-    norms = torch.full_like(values, _norm(values))
+    norms = torch.tensor(_norm(values))
     for axis in {1, values.dim() - 1} if values.dim() > 1 and values.numel() else ():
-        channels = values.movedim(axis, -1)
-        for group in _groups(channels.flatten(0, -2)):
-            norms.movedim(axis, -1)[..., group] = _norm(channels[..., group])
+        rows = values.movedim(axis, -1).flatten(0, -2)
+        for group in _groups(rows[:: sampling_step(len(rows), max(_FEWEST_FOR_A_GROUP, slices_at_once(rows)))]):
+            is_member = torch.zeros(rows.shape[1], dtype=torch.bool).index_fill_(0, group, True)
+            norms = norms.where(~is_member.view(-1, *[1] * (values.dim() - 1 - axis)), _norm(rows[:, group]))
     return norms
 
 
@@ -194,7 +196,7 @@ def _has_offset(values: Tensor) -> bool:
 
 
 def _norm(values: Tensor) -> float:
-    return float((values - values.mean() if _has_offset(values) else values).norm())
+    return float(values.std(correction=0) * math.sqrt(values.numel()) if _has_offset(values) else values.norm())
 
 
 def _failing_samples(

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxq.execution.batches import Batch
-from fxq.execution.executor import Executor, Observers, Values, release_weights, together
+from fxq.execution.executor import Executor, Observers, Values, together
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
 
@@ -29,25 +29,22 @@ class Frontier:
     def read(self, variable: Variable) -> list[tuple[Tensor, Batch]]:
         return [(values[variable], batch.at(variable)) for values, batch in zip(self.values, self.batches, strict=True)]
 
-    def run_until(self, op: Operation) -> None:
-        self._run(self._places[op], {})
-
-    def run_through(self, op: Operation, observers: Observers | None = None) -> None:
+    def run_until(self, op: Operation, observers: Observers | None = None) -> None:
         """`observers` see what is computed on the way, and what is held already."""
-        self._run(self._places[op] + 1, observers or {})
+        self._run(self._places[op], observers or {})
 
-    def finish(self, observers: Observers | None = None) -> Iterator[list[Any]]:
-        """The outputs for each batch in turn, which together may be too large to hold."""
-        steps, every = self.executor.steps[self._done :], together(self._observers, observers or {})
-        for batch in self.batches:
-            self.executor.show(values := self.values.pop(0), batch, observers or {})
-            yield self.executor.finish(values, batch, steps, every)
-        release_weights(steps)
+    def run_through(self, op: Operation) -> None:
+        self._run(self._places[op] + 1, {})
+
+    def finish(self) -> Iterator[list[Any]]:
+        """The outputs for each batch in turn."""
+        runs = zip(self.values, self.batches, strict=True)
+        return self.executor.finish_all(runs, self.executor.steps[self._done :], self._observers)
 
     def refresh(self, node: Operation) -> None:
         """Take up a change to the quantizer of a weight that is already held."""
         rounded = node._operator(node.inputs[0].value)
-        release_weights([node])
+        node._operator.release()
         for values in self.values:
             values[node.output] = rounded
 
@@ -59,9 +56,8 @@ class Frontier:
         return fork
 
     def _run(self, stop: int, observers: Observers) -> None:
-        steps, every = self.executor.steps[self._done : stop], together(self._observers, observers)
-        for values, batch in zip(self.values, self.batches, strict=True):
+        runs = list(zip(self.values, self.batches, strict=True))
+        for values, batch in runs:
             self.executor.show(values, batch, observers)
-            self.executor.advance(values, batch, steps, every)
+        self.executor.advance_all(runs, self.executor.steps[self._done : stop], together(self._observers, observers))
         self._done = max(self._done, stop)
-        release_weights(steps)

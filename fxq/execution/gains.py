@@ -1,33 +1,38 @@
 """How much of the noise in each channel of a tensor reaches the model's outputs.
 
 A backward pass from a random direction in the outputs estimates that for all tensors at once (Hutchinson, 1989).
+It goes back a stretch at a time, and runs each again, so that it holds few weights and activations.
 """
 
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxq._support.deferred import has_deferred
+from fxq._support.deferred import loaded
 from fxq._support.distributed import reduced
+from fxq._support.memory import Rows
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
 from fxq.execution.batches import Batch
-from fxq.execution.executor import Executor, release_weights
+from fxq.execution.executor import Executor, Values, stretches
 from fxq.execution.figures import signal_norms
 from fxq.execution.meter import counted_outputs
 from fxq.execution.sample import leading, pieces
 from fxq.ir.graph import Graph
-from fxq.ir.views import Operation
-from fxq.numerics.quantizers import BiasQuantizer
+from fxq.ir.views import Operation, Variable
+from fxq.numerics.quantizers import BiasQuantizer, WeightQuantizer
 
 _SAMPLES, _AT_ONCE = 8, 4
 # Rounding errors are alike wherever a channel is flat, and add up there. This share of that sum is taken for real.
 _COHERENT_SHARE = 0.05
 _log = logging.getLogger("fxq")
+
+Note = Callable[[Operation, Tensor, Tensor, Batch], None]  # sees a quantizer node, its float values and their gradient
 
 
 def noise_gains(graph: Graph, batches: Sequence[Batch], axes: Mapping[Operation, int]) -> dict[Operation, Tensor]:
@@ -36,23 +41,14 @@ def noise_gains(graph: Graph, batches: Sequence[Batch], axes: Mapping[Operation,
     It is zero where no gradient arrives.
     """
     gains = {node: torch.zeros(node.output.shape[axis], device=graph.device) for node, axis in axes.items()}
-    dial, random = torch.zeros((), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
-    chosen = leading((piece for batch in batches for piece in pieces(graph, batch, _AT_ONCE)), _SAMPLES)
+    chosen = _chosen(graph, batches)
 
-    def note(node: Operation, gradient: Tensor) -> None:
+    def note(node: Operation, values: Tensor, gradient: Tensor, batch: Batch) -> None:
         by_channel = gradient.movedim(axes[node], -1)
         rows = by_channel.reshape(len(by_channel) if by_channel.dim() > 1 else 1, -1, by_channel.shape[-1])
         gains[node] += (rows.square().sum((0, 1)) + _COHERENT_SHARE * rows.sum(1).square().sum(0)) / len(chosen)
 
-    def tapped(node: Operation, values: Tensor) -> Tensor:
-        values = values if values.requires_grad else values + dial
-        if values.numel():
-            values.register_hook(functools.partial(note, node))
-        return values
-
-    executor = Executor(graph, stand_ins={node: functools.partial(tapped, node) for node in axes})
-    for batch in chosen if axes else ():
-        _backward(executor, batch, dial, random)
+    _Backward(graph, list(axes), note).run(chosen)
     return {node: reduced(gain).nan_to_num(0, 0, 0) for node, gain in gains.items()}
 
 
@@ -61,59 +57,130 @@ def predicted_noise(graph: Graph, batches: Sequence[Batch]) -> dict[nn.Module, f
 
     Where no gradient reaches the outputs, it is the share of noise in the quantizer's own tensor.
     """
-    if has_deferred(graph):  # a backward pass would hold all the weights
-        return defaultdict(float)
     nodes = [op for op in graph.operations.values() if op.quantizer and not isinstance(op.quantizer, BiasQuantizer)]
-    dials, random = torch.zeros(len(nodes), device=graph.device, requires_grad=True), torch.Generator().manual_seed(0)
+    chosen = _chosen(graph, batches)
+    places, powers = {node: index for index, node in enumerate(nodes)}, torch.zeros(len(nodes), device=graph.device)
 
-    local = torch.zeros(2, len(nodes), device=graph.device)  # the power of each error, and of its signal
+    def note(node: Operation, values: Tensor, gradient: Tensor, batch: Batch) -> None:
+        for rows, errors in _errors(node, values):
+            effects = errors.mul_(gradient[rows])
+            # A weight's errors are independent, so their powers add. That is far steadier than the power of their sum.
+            if not node.inputs[0].is_constant:
+                effects = batch.by_sample(torch.atleast_2d(effects)).flatten(1).sum(1)
+            powers[places[node]] += effects.square_().sum()
 
-    of_weights = torch.zeros(len(nodes), device=graph.device)
-
-    def note(index: int, error: Tensor, gradient: Tensor) -> None:
-        """A weight's errors are independent, so their powers add. That is far steadier than the power of their sum."""
-        of_weights[index] += (error * gradient).square().sum()
-
-    def dialled(index: int, values: Tensor) -> Tensor:
-        with torch.no_grad():
-            error = nodes[index]._operator(values) - values
-            local[:, index] += torch.stack([error.norm(), values.norm()]).square()
-        result = torch.addcmul(values, error, dials[index])
-        if nodes[index].inputs[0].is_constant and result.requires_grad:
-            result.register_hook(functools.partial(note, index, error))
-        return result
-
-    executor = Executor(graph, stand_ins={node: functools.partial(dialled, index) for index, node in enumerate(nodes)})
-    chosen = leading((one for batch in batches for one in pieces(graph, batch, 1)), _SAMPLES)
-    powers = torch.stack([_backward(executor, batch, dials, random) for batch in chosen]).square().sum(0)
-    powers = reduced(of_weights.where(of_weights > 0, powers) / len(chosen))
-    powers = powers if powers.any() else torch.div(*reduced(local))
-    release_weights(nodes)
+    _Backward(graph, nodes, note).run(chosen)
+    shares = reduced(powers / len(chosen))
+    shares = shares if shares.any() else _local_noise(graph, nodes, chosen)
     found: dict[nn.Module, float] = defaultdict(float)
-    for node, power in zip(nodes, powers.nan_to_num(0, 0, 0).tolist(), strict=True):
-        found[node._operator] += power
+    for node, share in zip(nodes, shares.nan_to_num(0, 0, 0).tolist(), strict=True):
+        found[node._operator] += share
     return found
 
 
-def _backward(executor: Executor, batch: Batch, dials: Tensor, random: torch.Generator) -> Tensor:
-    """The gradient of the outputs along a random direction. It is zero if an operator has no derivative."""
-    graph, batch = executor.graph, batch.to(dials.device)
-    try:
-        values = executor.advance(executor.start(batch), batch, executor.steps, gradients=True)
-        counted = ((variable, values[variable]) for _, variable, _ in counted_outputs(graph, list(graph.outputs)))
-        outputs = {v: tensor for v, tensor in counted if tensor.requires_grad and tensor.is_floating_point()}
-        directions = [_direction(batch.at(v).without_padding(tensor.detach()), random) for v, tensor in outputs.items()]
-        with full_precision(graph.device):
-            return torch.autograd.grad(list(outputs.values()), dials, directions, materialize_grads=True)[0]
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, ValueError, FxqError) as error:
-        _log.info("Going by the error in each tensor, since no gradient reaches the outputs: %s", first_line(error))
-        return torch.zeros_like(dials)
+def _chosen(graph: Graph, batches: Sequence[Batch]) -> list[Batch]:
+    return leading((piece for batch in batches for piece in pieces(graph, batch, _AT_ONCE)), _SAMPLES)
+
+
+def _errors(node: Operation, values: Tensor) -> Iterable[tuple[Rows, Tensor]]:
+    quantizer = node._operator
+    return quantizer.errors(values) if isinstance(quantizer, WeightQuantizer) else [(..., quantizer(values) - values)]
+
+
+def _local_noise(graph: Graph, nodes: Sequence[Operation], batches: Sequence[Batch]) -> Tensor:
+    powers = torch.zeros(2, len(nodes), device=graph.device)  # of each error, and of its signal
+
+    def observe(index: int, values: Tensor, _: Batch) -> None:
+        for rows, errors in _errors(nodes[index], values):
+            powers[:, index] += torch.stack([errors.norm(), values[rows].norm()]).square()
+
+    Executor(graph).observe(batches, {node.output: functools.partial(observe, i) for i, node in enumerate(nodes)})
+    return torch.div(*reduced(powers))
+
+
+class _Tap(torch.autograd.Function):
+    """Shows its gradient on the way back. Asking for that of `dial` leads a backward pass through every tap."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, dial: Tensor, show: Callable[[Tensor], None]) -> Tensor:
+        ctx.show = show
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        ctx.show(gradient)
+        return gradient, None, None
+
+
+class _Backward:
+    """Calls `note` at each of `nodes` that a gradient reaches. None does if an operator has no derivative."""
+
+    def __init__(self, graph: Graph, nodes: Sequence[Operation], note: Note) -> None:
+        self._graph, self._note, self._random = graph, note, torch.Generator().manual_seed(0)
+        self._dial = torch.zeros((), device=graph.device, requires_grad=True)
+        self._plain = Executor(graph)
+        self._tapped = Executor(graph, stand_ins={node: functools.partial(self._tap, node) for node in nodes})
+        self._stretches = stretches(self._plain.steps, _weight_bytes)
+        self._after_taps = {node.output for node in nodes}
+        for op in graph.operations.values():
+            self._after_taps.update(() if self._after_taps.isdisjoint(op.inputs) else op.outputs)
+
+    def run(self, batches: Sequence[Batch]) -> None:
+        for batch in batches if self._after_taps else ():
+            try:
+                self._run(batch.to(self._graph.device))
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError, FxqError) as error:
+                _log.info("No gradient reaches the outputs, so each tensor's own error counts: %s", first_line(error))
+
+    def _run(self, batch: Batch) -> None:
+        self._batch, starts, gradients = batch, [self._plain.start(batch)], None
+        for stretch in self._stretches[:-1]:
+            starts.append(self._plain.advance(Values(starts[-1]), batch, stretch))
+        for stretch in reversed(self._stretches):
+            gradients = self._through(stretch, starts.pop(), batch, gradients)
+
+    def _through(
+        self, stretch: Sequence[Operation], start: Values, batch: Batch, gradients: Mapping[Variable, Tensor] | None
+    ) -> dict[Variable, Tensor]:
+        """From the gradients at its end, or else at the outputs, those at its start."""
+        leaves = {
+            variable: values.detach().requires_grad_()
+            for variable, values in start.items()
+            if variable in self._after_taps and isinstance(values, Tensor) and values.is_floating_point()
+        }
+        end = self._tapped.advance(Values(start | leaves), batch, stretch, gradients=True)
+        gradients = self._directions(end, batch) if gradients is None else gradients
+        if not (reached := [variable for variable in gradients if end[variable].requires_grad]):
+            return {}
+        outputs, given = ([side[variable] for variable in reached] for side in (end, gradients))
+        with full_precision(self._graph.device):
+            _, *found = torch.autograd.grad(outputs, [self._dial, *leaves.values()], given, allow_unused=True)
+        return {variable: gradient for variable, gradient in zip(leaves, found, strict=True) if gradient is not None}
+
+    def _directions(self, end: Values, batch: Batch) -> dict[Variable, Tensor]:
+        counted = (variable for _, variable, _ in counted_outputs(self._graph, list(self._graph.outputs)))
+        return {
+            variable: _direction(batch.at(variable).without_padding(end[variable].detach()), self._random)
+            for variable in counted
+            if end[variable].requires_grad and end[variable].is_floating_point()
+        }
+
+    def _tap(self, node: Operation, values: Tensor) -> Tensor:
+        values = loaded(values.detach()) if node.inputs[0].is_constant else values
+        if not values.numel():
+            return values
+        seen, batch = values.detach(), self._batch
+        return _Tap.apply(values, self._dial, lambda gradient: self._note(node, seen, gradient, batch))
+
+
+def _weight_bytes(op: Operation) -> int:
+    return sum(variable.value.nbytes for variable in op.inputs if variable.is_parameter)
 
 
 def _direction(output: Tensor, random: torch.Generator) -> Tensor:
     """Scaled so that the noise along it is a share of the signal, as the figures see that."""
-    signs = torch.randint(2, output.shape, generator=random).mul_(2).sub_(1)
-    scaled = (signs / signal_norms(output)).nan_to_num(0, 0, 0).to(output)
-    return scaled.where(output.nan_to_num(0, 0, 0) != 0, 0)
+    signs = torch.randint(2, output.shape, generator=random, dtype=torch.float32).mul_(2).sub_(1)
+    scaled = signs.div_(signal_norms(output)).nan_to_num_(0, 0, 0).to(output)
+    return scaled.masked_fill_((output == 0) | ~output.isfinite(), 0)

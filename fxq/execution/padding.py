@@ -4,7 +4,9 @@ A name does not tell whether a set value means real or padded, nor which of seve
 model shows it: what is written into a padded position reaches no other position.
 """
 
+import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum
 
 import torch
@@ -14,6 +16,7 @@ from fxq.errors import FxqError
 from fxq.execution.batches import Batch, Padding
 from fxq.execution.executor import Executor
 from fxq.ir.graph import Graph
+from fxq.numerics.quantizers import DynamicQuantizer
 
 _TOLERANCE = 1e-4  # of an output's largest value; a finite mask constant lets a trace through
 
@@ -34,6 +37,25 @@ def learn_padding(graph: Graph, batch: Batch) -> None:
     masks = [index for index, name in enumerate(graph.inputs) if may_be_mask(name, inputs[index])]
     if telling := [index for index in masks if any(row.unique().tolist() == [0, 1] for row in inputs[index])]:
         graph._padding = next(filter(None, (_tried(graph, inputs, index, masks) for index in telling)), False)
+
+
+def trimmed(graph: Graph, batch: Batch) -> Batch:
+    """Without the padding that all its samples end in, if that changes nothing. A GPU would wait to find it."""
+    cut = graph._padding.trimmable if isinstance(graph._padding, Padding) else ()
+    if batch.real is None or not (cut and batch.real.is_cpu and batch.real.numel()) or _ranges_see_padding(graph):
+        return batch
+    length = _needed_length(batch.real)
+    inputs = [tensor[:, :length].contiguous() if i in cut else tensor for i, tensor in enumerate(batch.inputs)]
+    with suppress(FxqError):
+        graph._signature.check(inputs)
+        if all(batch.inputs[index].shape[:2] == batch.real.shape for index in cut):
+            return Batch.of(graph, inputs, batch.weight)
+    return batch
+
+
+def _ranges_see_padding(graph: Graph) -> bool:
+    dynamic = (module for module in graph.modules() if isinstance(module, DynamicQuantizer))
+    return any(quantizer.format.granularity in ("tensor", "sample") for quantizer in dynamic)
 
 
 def may_be_mask(name: str, tensor: Tensor) -> bool:
@@ -62,7 +84,34 @@ def _tried(graph: Graph, inputs: Sequence[Tensor], mask: int, masks: Sequence[in
     if bool(owners[True]) == bool(owners[False]):
         return None
     found = (*owners[True], *owners[False])
-    return Padding(mask, bool(owners[True]), found, tuple(index for index in varied if index not in found))
+    padding = Padding(mask, bool(owners[True]), found, tuple(index for index in varied if index not in found))
+    return dataclasses.replace(padding, trimmable=_trimmable(graph, padding, inputs, before))
+
+
+def _trimmable(graph: Graph, padding: Padding, inputs: Sequence[Tensor], before: Sequence[object]) -> tuple[int, ...]:
+    """None, unless these samples end in padding, and give the same without it."""
+    real = (inputs[padding.mask] != 0) == padding.is_real_if_set
+    alike = tuple(i for i, tensor in enumerate(inputs) if tensor.shape[:2] == real.shape and i not in padding.others)
+    if (length := _needed_length(real)) >= real.shape[1]:
+        return ()
+    shorter = [tensor[:, :length] if index in alike else tensor for index, tensor in enumerate(inputs)]
+    try:
+        graph._signature.check(shorter)
+        after = Executor(graph)(Batch(tuple(shorter)))
+    except FxqError:
+        return ()
+
+    def is_same(whole: object, part: object) -> bool:
+        if isinstance(whole, Tensor) and isinstance(part, Tensor) and whole.shape[:2] == real.shape != part.shape[:2]:
+            whole, part = whole[real], part[real[:, :length]] if part.shape[:2] == (len(real), length) else part
+        return _reach(whole, part, real) == _Reach.NOWHERE
+
+    return alike if all(map(is_same, before, after)) else ()
+
+
+def _needed_length(real: Tensor) -> int:
+    """Up to the last real position, and one more, so that masks still hold both values."""
+    return int((real.any(0) * torch.arange(1, real.shape[1] + 1, device=real.device)).amax()) + 1
 
 
 def _changed(tensor: Tensor, positions: Tensor) -> Tensor:

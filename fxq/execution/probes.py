@@ -1,18 +1,38 @@
 """Small inputs to check a file on, at two sizes of each dynamic axis."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxq.errors import FxqError
 from fxq.execution.batches import Batch
-from fxq.execution.executor import Executor
-from fxq.execution.sample import resized
+from fxq.execution.executor import Executor, watching_randomness
+from fxq.execution.sample import output_values, resized
 from fxq.ir.graph import Graph
 from fxq.ir.signature import Input
+
+_MOST_OUTPUT_VALUES = 1 << 22
+
+
+class Probes(NamedTuple):
+    """Batches with the simulation's outputs, and why no file can be judged by them, if so."""
+
+    results: list[tuple[Batch, list[Any]]]
+    obstacle: str | None
+
+
+def simulated_probes(graph: Graph, acting: bool | Set[nn.Module] = True) -> Probes:
+    """Get them before the file is opened, so that the simulation and the runtime do not take memory at once."""
+    simulation = Executor(graph, quantized=acting)
+    with watching_randomness(graph.device) as was_random:
+        candidates = (one for batch in first_probes(graph) for one in dict.fromkeys([_shortened(graph, batch), batch]))
+        if (first := first_that_runs(simulation, candidates)) is None:
+            return Probes([], "it needs real data; use fxq.verify")
+        second = first_that_runs(simulation, second_probes(graph, first[0]))
+        return Probes([first, second] if second else [first], "its result is random" if was_random() else None)
 
 
 def first_probes(graph: Graph) -> Iterator[Batch]:
@@ -46,6 +66,18 @@ def first_that_runs(simulation: Executor, batches: Iterable[Batch]) -> tuple[Bat
         with suppress(FxqError):
             return batch, simulation(batch)
     return None
+
+
+def _shortened(graph: Graph, batch: Batch) -> Batch:
+    """Where its outputs would be large, and the model takes shorter inputs."""
+    while output_values(graph, batch) > _MOST_OUTPUT_VALUES:
+        pairs = zip(graph._signature.inputs, batch.inputs, strict=True)
+        halves = {name: -(-tensor.shape[axis] // 2) for one, tensor in pairs for axis, name in one.axes.items() if axis}
+        shorter = resized(graph, batch.inputs, halves)
+        if output_values(graph, shorter) == output_values(graph, batch) or not _fits(graph, shorter):
+            break
+        batch = shorter
+    return batch
 
 
 def _made_up(described: Input, random: torch.Generator) -> Tensor:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,12 +24,12 @@ class Measurement:
         sqnr: the plain one of the outputs. It is steady, and so the figure to choose between graphs by. Each sample
             counts alike, whatever its weight, so that no graph wins by giving up a rare one.
         score: that of the probe, or else the same again.
-        errors: gives the figures for the user.
+        errors: the figures for the user.
     """
 
     sqnr: float
     score: float
-    errors: Callable[[], list[OutputError]]
+    errors: list[OutputError]
 
 
 class _Run(NamedTuple):
@@ -54,18 +54,18 @@ class Reference:
                 probed.add(wanted.probed, actual.probed)
         sqnr = outputs.error(of_all_ranks=True).sqnr
         score = probed.error(of_all_ranks=True).sqnr if self._probe else sqnr
-        return Measurement(sqnr, score, lambda: self._errors(excerpts))
+        return Measurement(sqnr, score, self._errors(excerpts))
 
     def errors(self, outputs: Iterable[Sequence[Any]]) -> list[OutputError]:
         """The figures of what some other run gave for each batch."""
-        return self._errors([excerpt(self._graph, *pair) for pair in zip(outputs, self.batches, strict=True)])
+        return self._errors(list(map(self._excerpt, outputs, self.batches)))
 
     def error(self, outputs: Iterable[Sequence[Any]]) -> Error:
         """Of what some other run gave for each batch. Where there are several figures, its SQNR is the lowest."""
         meter, excerpts = ErrorMeter(), []
         for wanted, actual, batch in zip(self._wanted, outputs, self.batches, strict=True):
             meter.add(wanted.outputs, compared(self._graph, actual, batch), weight=batch.weight)
-            excerpts += [excerpt(self._graph, actual, batch)] if self._has_several_figures else []
+            excerpts += [self._excerpt(actual, batch)] if self._has_several_figures else []
         error = meter.error(of_all_ranks=True)
         return dataclasses.replace(error, sqnr=min(e.sqnr for e in self._errors(excerpts))) if excerpts else error
 
@@ -76,11 +76,16 @@ class Reference:
     def _errors(self, excerpts: Sequence[Excerpt]) -> list[OutputError]:
         return output_errors(self._graph, [run.excerpt for run in self._wanted], excerpts)
 
+    def _excerpt(self, outputs: Sequence[Any], batch: Batch, graph: Graph | None = None) -> Excerpt:
+        return excerpt(graph or self._graph, outputs, batch, 1 / len(self.batches))
+
     def _runs(self, graph: Graph, *, quantized: bool) -> Iterator[_Run]:
         seen: list[Tensor] = []
         probed = [graph.operations[self._probe].output] if self._probe else []
         observers = dict.fromkeys(probed, lambda values, batch: seen.append(thinned(values, batch)))
-        runs = Executor(graph, quantized=quantized).run(self.batches, observers)
-        for outputs, batch in zip(runs, self.batches, strict=True):
-            yield _Run(compared(graph, outputs, batch), seen[:], excerpt(graph, outputs, batch))
-            seen.clear()
+
+        def kept(outputs: Sequence[Any], batch: Batch) -> _Run:
+            features = [seen.pop(0) for _ in probed]
+            return _Run(compared(graph, outputs, batch), features, self._excerpt(outputs, batch, graph))
+
+        return map(kept, Executor(graph, quantized=quantized).run(self.batches, observers), self.batches)

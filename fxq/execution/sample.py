@@ -1,5 +1,6 @@
 """Binding the user's batches to a graph's inputs, and cutting them to size."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from fxq.execution.padding import learn_padding, may_be_mask
 from fxq.execution.rows import refers_to_rows
 from fxq.ir.graph import Graph
 from fxq.rewrite.bags import reads_offsets
+
+_MOST_OUTPUT_VALUES = 1 << 24
 
 
 def batch_from(graph: Graph, arguments: Mapping[str, Any]) -> Batch:
@@ -52,8 +55,20 @@ def leading(batches: Iterable[Batch], samples: int) -> list[Batch]:
 
 def pieces(graph: Graph, batch: Batch, size: int) -> Iterator[Batch]:
     """`batch` cut along its batch axis, if the graph allows that."""
-    cuts = cut(graph, batch, [slice(start, start + size) for start in range(0, samples_in(batch), size)])
+    choices = [slice(start, start + size) for start in range(0, samples_in(batch), size)]
+    cuts = cut(graph, batch, choices) if len(choices) > 1 else None
     return iter(cuts or [Batch.of(graph, batch.inputs, batch.weight)])
+
+
+def output_values(graph: Graph, batch: Batch) -> float:
+    """About how many it gives. Those of a language model soon run to gigabytes."""
+    growth = batch.inputs[0].numel() / max(1, math.prod(graph._signature.inputs[0].shape))
+    return growth * sum(math.prod(size or 1 for size in output.shape) for output in graph.outputs.values())
+
+
+def samples_at_once(graph: Graph, batch: Batch) -> int:
+    """How many like these give outputs that are still small."""
+    return max(1, int(samples_in(batch) * _MOST_OUTPUT_VALUES / max(1, output_values(graph, batch))))
 
 
 def cut(graph: Graph, batch: Batch, choices: Iterable[slice | list[int]]) -> list[Batch] | None:
@@ -76,7 +91,8 @@ def joined(graph: Graph, batches: Iterable[Batch]) -> list[Batch]:
     found = []
     for first, *others in groups.values():
         inputs = [torch.cat(parts) for parts in zip(*(f.inputs for f in (first, *others)), strict=True) if others]
-        found += [Batch.of(graph, inputs, first.weight)] if others and _takes(graph, inputs) else [first, *others]
+        whole = Batch.of(graph, inputs, first.weight) if others and _takes(graph, inputs) else None
+        found += [whole] if whole and samples_in(whole) <= samples_at_once(graph, whole) else [first, *others]
     return found
 
 

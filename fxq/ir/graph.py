@@ -22,7 +22,7 @@ from fxq.ir.signature import Input, Parameters, Signature
 from fxq.ir.trees import Tree
 from fxq.ir.types import type_of
 from fxq.ir.views import Operation, Variable, _View
-from fxq.numerics.quantizers import Quantizer, WeightQuantizer
+from fxq.numerics.quantizers import Quantizer
 
 T = TypeVar("T")
 
@@ -56,6 +56,7 @@ class Graph(nn.Module):
         self._sample: Any = None  # a little real input to check exports on. It is the user's data, and is never saved
         self._extremes: list[tuple[Tensor, ...]] = []  # likewise: the loudest and the quietest inputs
         self._padding: Any = None  # what the executor has found out about the masks among the inputs
+        self._shared_memory: frozenset[int] = frozenset()  # addresses of the user's weights, which it may only read
         self._changed()
 
     # Reading
@@ -212,6 +213,16 @@ class Graph(nn.Module):
         """A copy that shares tensors with this graph. Stages replace tensors, and never write to them."""
         return copy.deepcopy(self, {id(t): t for t in itertools.chain(self.parameters(), self.buffers())})
 
+    def _own_weights(self) -> None:
+        """Copy those that it still shares with the model that it was captured from."""
+        for weight in self.parameters():
+            if self._shares(weight) or (weight.dim() == 2 and not weight.is_contiguous()):
+                weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+        self._shared_memory = frozenset()
+
+    def _shares(self, tensor: Tensor) -> bool:
+        return type(tensor) in (Tensor, nn.Parameter) and tensor.untyped_storage().data_ptr() in self._shared_memory
+
     def _on_cpu(self) -> Self:
         """Itself, or a copy that takes no room on the device that it is on."""
         if self.device.type == "cpu":
@@ -303,11 +314,11 @@ class Graph(nn.Module):
         self._changed()
         return Variable(self, node)
 
-    def _assign(self, values: Mapping[Variable, Any]) -> None:
-        """All at once, since a new shape of one may fit only the new shapes of the others."""
+    def _assign(self, values: Mapping[Variable, Tensor]) -> None:
+        """All at once, since a new shape of one may fit only the new shapes of the others. They are not copied."""
         if other := next((variable for variable in values if not variable.is_parameter), None):
             raise FxqError(f"{other.name!r} is not a parameter. Replace it with one from add_parameter.")
-        tensors = {parameter: self._owned(value) for parameter, value in values.items()}
+        tensors = {parameter: value.detach() for parameter, value in values.items()}
         types = {self._unwrap(parameter): type_of(tensor) for parameter, tensor in tensors.items()}
         if retyped := {node: kind for node, kind in types.items() if kind != node.meta["type"]}:
             wiring.rewire({}, retyped)
@@ -321,8 +332,6 @@ class Graph(nn.Module):
         """Add a `quantize` operation that nothing reads yet. `context` are its further inputs."""
         path = storage.free_path(self.module, f"quantizers.{variable._node.name}")
         storage.put(self.module, path, quantizer.to(self.device))
-        if isinstance(quantizer, WeightQuantizer) and variable.is_parameter:
-            quantizer.follow(variable.value)
         node = wiring.create(
             self.module.graph, path, (tuple(self._unwrap([variable, *context])), {}), f"{variable._node.name}_q"
         )

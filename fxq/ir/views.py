@@ -149,7 +149,7 @@ class Variable(_View):
 
     @value.setter
     def value(self, value: Any) -> None:
-        self.graph._assign({self: value})
+        self.graph._assign({self: self.graph._owned(value)})
 
     @property
     def producer(self) -> Operation | None:

@@ -87,7 +87,8 @@ def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, 
         if empty.is_meta:
             first, (owner, _, name) = firsts.get(path, path), path.rpartition(".")
             if first not in filled:
-                value = transposed[first] if first in transposed else skeleton.tensor(graph, first)
+                held = (skeleton.tensor(graph, alias) for alias in firsts if firsts[alias] == first)
+                value = transposed.get(first, next((tensor for tensor in held if tensor is not None), None))
                 if value is None or value.shape != empty.shape:
                     raise MisfitError(f"the graph does not hold {path}")
                 value = loaded(value).to(empty.dtype, copy=True, memory_format=torch.contiguous_format)

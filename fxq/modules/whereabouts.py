@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxq._support.memory import in_rows, slices_at_once
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, inserted_before, is_weight, unquantized
@@ -137,7 +138,8 @@ def _pieces(
 
 
 def _magnitude(variable: Variable) -> float:
-    return float(variable.value.detach().abs().sum())
+    values = variable.value.detach()
+    return float(torch.stack([values[rows].abs().sum() for rows in in_rows(values)]).sum())
 
 
 def _centre(layer: Layer, originals: Mapping[str, Tensor]) -> Tensor | None:
@@ -164,20 +166,35 @@ def turned_back(weight: Tensor, rotation: Tensor, axis: int | None) -> Tensor:
 def _factors(held: Tensor, wanted: Tensor, groups: int) -> tuple[Tensor, Tensor] | None:
     """For the rows and the columns of `held`, by alternating least squares. None if no factors make it `wanted`."""
     held, wanted = (one.reshape(groups, len(one) // groups, one.shape[1], -1) for one in (held, wanted))
+    size = slices_at_once(held, 1)
+    step = math.ceil(held.shape[1] / size)  # of a large weight, some rows tell the columns' factors
+    ratios, is_known = _ratios(held[:, ::step], wanted[:, ::step])
+    columns = torch.ones_like(ratios[:, :1])
+    for _ in range(_FITTING_STEPS):
+        rows = _row_ratios(ratios, is_known, columns)
+        columns = _quotient(rows.mT @ ratios, rows.mT.square() @ is_known)
+    of_rows, of_columns, errors = [], _quotient(torch.ones_like(columns), columns), []
+    for part, original in zip(held.split(size, 1), wanted.split(size, 1), strict=True):
+        rows = _row_ratios(*((ratios, is_known) if step == 1 else _ratios(part, original)), columns)
+        of_rows.append(_quotient(torch.ones_like(rows), rows))
+        factors = (of_rows[-1] * of_columns)[..., None]
+        is_erased = (factors == 0) & (part.abs() <= _NEGLIGIBLE)  # by a norm's gain of zero, which also hides that
+        errors.append((part * factors).sub_(original).masked_fill_(is_erased, 0).norm())
+    rows = torch.cat(of_rows, 1)
+    fits = rows.any() and of_columns.any() and torch.stack(errors).norm() <= _TOLERANCE * wanted.norm()
+    return (rows.flatten().cpu(), of_columns.squeeze(1).cpu()) if fits else None
+
+
+def _ratios(held: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """And where they are known. All count alike, so that one step fits a weight without zeros."""
     squares = wanted.square().sum(3)
     is_known = (squares > _NEGLIGIBLE**2).float()
-    # All ratios count alike, so that one step fits a weight without zeros.
-    ratios, columns = _quotient((held * wanted).sum(3), squares) * is_known, torch.ones_like(squares[:, :1])
-    for _ in range(_FITTING_STEPS):
-        rows = _quotient(ratios @ columns.mT, is_known @ columns.mT.square())
-        rows = rows * (rows.abs() > _NEGLIGIBLE)
-        columns = _quotient(rows.mT @ ratios, rows.mT.square() @ is_known)
-    rows, columns = (_quotient(torch.ones_like(scales), scales) for scales in (rows, columns))
-    factors = (rows * columns)[..., None]
-    is_erased = (factors == 0) & (held.abs() <= _NEGLIGIBLE)  # by a norm's gain of zero, which also hides that
-    error = (held * factors).sub_(wanted).masked_fill_(is_erased, 0).norm()
-    fits = factors.any() and error <= _TOLERANCE * wanted.norm()
-    return (rows.flatten().cpu(), columns.squeeze(1).cpu()) if fits else None
+    return _quotient((held * wanted).sum(3), squares).mul_(is_known), is_known
+
+
+def _row_ratios(ratios: Tensor, is_known: Tensor, columns: Tensor) -> Tensor:
+    rows = _quotient(ratios @ columns.mT, is_known @ columns.mT.square())
+    return rows * (rows.abs() > _NEGLIGIBLE)
 
 
 def _quotient(dividend: Tensor, divisor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq._support import internals
-from fxq._support.deferred import Deferred, loaded, slices_at_once, spilled, zeros_beside
+from fxq._support.deferred import Deferred, loaded, spilled
+from fxq._support.memory import Rows, in_rows, slices_at_once
 from fxq.numerics.formats import (
     Format,
     allowed_scale,
@@ -112,7 +113,8 @@ class WeightQuantizer(StaticQuantizer):
     """Quantizes a weight whose output channels lie along `axis`. Blocks run along the rows of a matrix.
 
     `code_offsets` holds, for each element, the steps between its nearest code and the one that refinement chose. The
-    float weight is thus never overwritten. With `paired`, neighbouring codes keep to the limit in `fxq.numerics.pairs`.
+    float weight is thus never overwritten. Until some are chosen, one zero stands for all. With `paired`, neighbouring
+    codes keep to the limit in `fxq.numerics.pairs`. A large weight is worked on a few rows at a time.
     """
 
     code_offsets: Tensor
@@ -120,13 +122,13 @@ class WeightQuantizer(StaticQuantizer):
     def __init__(self, format: Format, shape: tuple[int, ...], axis: int, paired: bool = False) -> None:
         super().__init__(format, _scale_shape(format, shape, axis))
         self.axis, self.paired = axis, paired
-        self.register_buffer("code_offsets", torch.zeros(shape, dtype=torch.int8))
+        self.register_buffer("code_offsets", torch.zeros((), dtype=torch.int8).expand(shape))
         self._cached: tuple[list[Tensor], list[tuple[int, int]], Callable[[], Tensor | None]] | None = None
 
     def resize(self, weight: Tensor) -> None:
         """Serve a weight of another shape. Its range is still to be set."""
         self.scale = weight.new_full(_scale_shape(self.format, weight.shape, self.axis), math.nan)
-        self.zero_point, self.code_offsets = torch.zeros_like(self.scale), torch.zeros_like(weight, dtype=torch.int8)
+        self.zero_point, self.code_offsets = torch.zeros_like(self.scale), _no_offsets(weight)
 
     def grouped(self, weight: Tensor) -> Tensor:
         """The values that each scale must cover, one row for each."""
@@ -134,40 +136,43 @@ class WeightQuantizer(StaticQuantizer):
             return in_blocks(weight, self.format.block).flatten(0, 1)
         rows = kernel_rows(weight.movedim(self.axis, 0))
         if self.paired:  # sums that fit the range before rounding stay within the limit after it
-            rows = torch.cat([rows, pair_sums(rows)], dim=1)
+            parts = (torch.cat([part, pair_sums(part)], 1) for part in rows.split(slices_at_once(rows)))
+            rows = torch.cat([torch.stack([part.amin(1), part.amax(1)], 1) for part in parts])
         return rows.reshape(self.scale.numel(), -1)
 
     def set_range(self, low: Tensor, high: Tensor) -> None:
         low, high = low.reshape(self.scale.shape), high.reshape(self.scale.shape)
         self.scale = weight_scale(self.format, covering_scale(self.format, low, high))
         self.zero_point = zero_point_for(self.format, low, self.scale)
-        self.code_offsets = zeros_beside(self.code_offsets, torch.int8)
+        self.code_offsets = _no_offsets(self.code_offsets)
 
-    def follow(self, weight: Tensor) -> None:
-        """Beside a weight that stays in its file, the offsets take no memory either."""
-        if isinstance(weight, Deferred):
-            self.code_offsets = zeros_beside(weight, torch.int8)
+    @property
+    def has_offsets(self) -> bool:
+        """Whether they take memory. They may be zero even so."""
+        return any(self.code_offsets.stride()) or self.code_offsets.numel() == 1
 
-    def broadcast_scales(self) -> tuple[Tensor, Tensor]:
-        weight = self.code_offsets  # which has its shape
-        return spread(self.scale, self.format, weight), spread(self.zero_point, self.format, weight)
+    def broadcast_scales(self, rows: Rows = ...) -> tuple[Tensor, Tensor]:
+        scale, zero_point = (
+            spread(grid[rows] if grid.dim() and len(grid) > 1 else grid, self.format, self.code_offsets)
+            for grid in (self.scale, self.zero_point)
+        )
+        return scale, zero_point
 
-    def codes(self, weight: Tensor) -> Tensor:
-        def chosen(values: Tensor, scale: Tensor, zero_point: Tensor, offsets: Tensor) -> Tensor:
-            return self.format.element.moved(quantize(values, scale, zero_point, self.format), offsets)
+    def codes(self, weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._joined(weight, self._codes, dtype)
 
-        if not isinstance(weight, Deferred):
-            return chosen(weight.detach(), *self.broadcast_scales(), self.code_offsets)
-        # A few rows at a time, and in place: a head may take a good share of all memory.
-        tensors = (codes := weight.scratch(), *self.broadcast_scales(), loaded(self.code_offsets))
-        for part in zip(*(tensor.expand_as(codes).split(slices_at_once(codes)) for tensor in tensors), strict=True):
-            part[0].copy_(chosen(*part))
-        return codes
+    def errors(self, weight: Tensor) -> Iterator[tuple[Rows, Tensor]]:
+        """Of rounding."""
+        values, offsets = loaded(weight.detach()), loaded(self.code_offsets)
+        for rows in in_rows(values):
+            yield rows, self._rounded(values[rows], offsets[rows], rows).sub_(values[rows])
 
     def set_codes(self, weight: Tensor, codes: Tensor) -> None:
-        codes = limit_pairs(codes) if self.paired else codes
-        nearest = quantize(weight, *self.broadcast_scales(), self.format)
-        offsets = self.format.element.steps_between(nearest, codes).clamp_(-127, 127).to(torch.int8)
+        values, offsets = loaded(weight.detach()), torch.empty_like(codes, dtype=torch.int8)
+        for rows in in_rows(values):
+            chosen = limit_pairs(codes[rows].float()) if self.paired else codes[rows].float()
+            nearest = quantize(values[rows], *self.broadcast_scales(rows), self.format)
+            offsets[rows] = self.format.element.steps_between(nearest, chosen).clamp_(-127, 127)
         self.code_offsets = spilled(offsets) if isinstance(weight, Deferred) else offsets
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -190,17 +195,47 @@ class WeightQuantizer(StaticQuantizer):
         self._cached = None
 
     def _dequantized(self, weight: Tensor) -> Tensor:
-        scale, zero_point = self.broadcast_scales()
-        return self.codes(weight).sub_(zero_point).mul_(scale)
+        return self._joined(weight, self._rounded, weight.dtype)
+
+    def _codes(self, values: Tensor, offsets: Tensor, rows: Rows) -> Tensor:
+        nearest = quantize(values, *self.broadcast_scales(rows), self.format)
+        return self.format.element.moved(nearest, offsets) if self.has_offsets else nearest
+
+    def _rounded(self, values: Tensor, offsets: Tensor, rows: Rows) -> Tensor:
+        scale, zero_point = self.broadcast_scales(rows)
+        codes = self._codes(values, offsets, rows)
+        return (codes if self.format.symmetric else codes.sub_(zero_point)).mul_(scale)
+
+    def _joined(self, weight: Tensor, of_rows: Callable[[Tensor, Tensor, Rows], Tensor], dtype: torch.dtype) -> Tensor:
+        weight, offsets = weight.detach(), loaded(self.code_offsets)
+        if len(parts := in_rows(weight)) == 1 or torch.compiler.is_compiling():
+            return of_rows(loaded(weight), offsets, ...).to(dtype)
+        if isinstance(weight, Deferred) and dtype == weight.dtype:  # a head may take a good share of all memory
+            values = result = weight.scratch()
+        else:
+            result = torch.empty_like(values := loaded(weight), dtype=dtype)
+        for rows in parts:
+            result[rows] = of_rows(values[rows], offsets[rows], rows)
+        return result
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.release()  # or it would stay on the device that the model leaves
-        return super()._apply(fn, recurse)
+        had_offsets = self.has_offsets
+        super()._apply(fn, recurse)
+        self.code_offsets = self.code_offsets if had_offsets else _no_offsets(self.code_offsets)
+        return self
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, metadata: Any, *others: Any) -> None:
         if f"{prefix}{EARLIER_OFFSETS}" in state:
             state[f"{prefix}code_offsets"] = state.pop(f"{prefix}{EARLIER_OFFSETS}")
-        super()._load_from_state_dict(state, prefix, *others)
+        if not metadata.get("assign_to_params_buffers"):
+            self.hold_offsets()
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+
+    def hold_offsets(self) -> None:
+        """In memory of their own, as the tools that write to a buffer or save one expect."""
+        if not self.has_offsets:
+            self.code_offsets = self.code_offsets.contiguous()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached": None}
@@ -241,7 +276,7 @@ class BiasQuantizer(Quantizer):
         elif weight.scale.numel() < len(needed):  # the groups of a transposed convolution share their scales
             needed = needed.view(-1, weight.scale.numel()).amax(0)
         needed = allowed_scale(weight.format, needed.reshape(weight.scale.shape))
-        if not isinstance(weight.code_offsets, Deferred) or (needed > weight.scale).any():
+        if weight.has_offsets and (needed > weight.scale).any():
             weight.code_offsets = weight.code_offsets * (needed <= weight.scale)
         weight.scale = torch.maximum(weight.scale, needed)
 
@@ -272,6 +307,10 @@ def _fake_quantize_dynamically(values: Tensor, format: Format, tensor_scale: Ten
     ends = blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True)
     rounded = fake_quantize(blocks, *scale_and_zero_point(format, *ends, tensor_scale), format)
     return rounded.flatten(-2)[..., : values.shape[-1]]
+
+
+def _no_offsets(weight: Tensor) -> Tensor:
+    return torch.zeros((), dtype=torch.int8, device=weight.device).expand(weight.shape)
 
 
 def _scale_shape(format: Format, shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

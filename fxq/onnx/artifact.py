@@ -7,17 +7,20 @@ import dataclasses
 import importlib.util
 import tempfile
 from collections.abc import Mapping, Sequence, Set
+from functools import cached_property
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from torch import nn
 
+from fxq._support.memory import collect_garbage
 from fxq.errors import FxqError, first_line
 from fxq.execution.artifacts import WAY_OUT, Artifact, Session
 from fxq.execution.batches import Batch, samples_in
 from fxq.execution.comparing import Comparison, Run, compare
 from fxq.execution.divergence import after_jumps
+from fxq.execution.probes import simulated_probes
 from fxq.execution.sample import resized
 from fxq.ir.graph import Graph
 from fxq.ir.pruning import with_outputs
@@ -26,7 +29,7 @@ from fxq.ir.views import Operation
 from fxq.numerics.quantizers import BiasQuantizer, WeightQuantizer
 from fxq.onnx import reading
 from fxq.onnx.dialect import Dialect
-from fxq.onnx.integer_outputs import dequantizing
+from fxq.onnx.integer_outputs import dequantizing, output_grids
 from fxq.onnx.onnx_file import with_interface
 from fxq.onnx.onnx_model import build_model
 from fxq.onnx.opsets import IR_VERSIONS
@@ -45,7 +48,7 @@ class OnnxArtifact(Artifact):
 
     def __init__(self, backend: Dialect, graph: Graph, path: Path, sizes: Mapping[str, int] | None = None) -> None:
         super().__init__(backend, graph, path)
-        self.model = model = reading.read(path, graph)
+        self._grids = output_grids(model := reading.read(path, graph))
         if (names := [str(value.name) for value in model.graph.outputs]) and set(names) <= set(graph.outputs):
             graph = with_outputs(graph, names)
         sizes = reading.fixed_sizes(model, graph) if sizes is None else sizes
@@ -55,6 +58,11 @@ class OnnxArtifact(Artifact):
         self._opset = min(model.opset_imports.get("", 0), max(IR_VERSIONS))
         self.is_for_toolchain = reading.is_annotated_float(model)
 
+    @cached_property
+    def model(self) -> ir.Model:
+        """Read again, since it holds all the weights, and most files pass without it."""
+        return reading.read(self.path)
+
     def check(self) -> str | None:
         has_runtime = importlib.util.find_spec("onnxruntime") is not None
         try:
@@ -63,14 +71,16 @@ class OnnxArtifact(Artifact):
             raise FxqError(f"The file would not be valid ONNX: {first_line(error)}. {WAY_OUT}") from error
         if not has_runtime:
             return "install the 'onnxruntime' extra for that"
+        collect_garbage(beside=self.graph)
+        probes = simulated_probes(self.graph, self._acting(self.graph))
         try:
-            run = dequantizing(self.backend.checking_session(self.path), self.model)
+            run = dequantizing(self.backend.checking_session(self.path), self._grids)
         except Exception as error:  # a runtime's errors share no base class
             lacks_kernel = "NOT_IMPLEMENTED" in str(error) and not self.backend.runs_in_onnxruntime
             if lacks_kernel or self._domains - {"com.microsoft"}:
                 return f"ONNX Runtime cannot stand in for its target ({first_line(error)})"
             raise FxqError(f"ONNX Runtime would not load the file: {self._explained(error)}. {WAY_OUT}") from error
-        return self._probe(run, self._judge, self._acting(self.graph))
+        return self._probe(run, probes, self._judge)
 
     def fitted(self, batches: Sequence[Batch]) -> Sequence[Batch]:
         """Each counts for as much as before."""
@@ -107,7 +117,7 @@ class OnnxArtifact(Artifact):
         return spoilt, spoilt and precise.title
 
     def _in_floats(self, session: Session) -> Run:
-        return self._guarded(dequantizing(session, self.model), "Export it again.")
+        return self._guarded(dequantizing(session, self._grids), "Export it again.")
 
     def _built(self, graph: Graph) -> ir.Model:
         return build_model(graph, self._writer, self._opset, has_qdq=not self.is_for_toolchain)[0]

@@ -1,6 +1,6 @@
 """Files that give the codes of their float outputs. Each one's scale and zero point stand in the file's metadata."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from fxq.execution.comparing import Run
 from fxq.ir.graph import Graph
 from fxq.numerics.quantizers import ActivationQuantizer
+
+Grids = Mapping[int, tuple[float, float]]
 
 
 def give_codes(model: ir.Model, graph: Graph) -> None:
@@ -22,15 +24,20 @@ def give_codes(model: ir.Model, graph: Graph) -> None:
                 model.metadata_props[f"{name}.{key}"] = repr(value.const_value.numpy().item())  # type: ignore[union-attr]
 
 
-def dequantizing(run: Run, model: ir.Model) -> Run:
+def output_grids(model: ir.Model) -> Grids:
+    """The scale and zero point of each output that gives codes, by its index."""
+    stated, names = model.metadata_props, (value.name for value in model.graph.outputs)
+    found = ((stated.get(f"{name}.scale"), stated.get(f"{name}.zero_point")) for name in names)
+    return {index: (float(scale), float(zero)) for index, (scale, zero) in enumerate(found) if scale and zero}
+
+
+def dequantizing(run: Run, grids: Grids) -> Run:
     """Turns such codes into the floats that the simulation gives."""
-    stated, names = model.metadata_props, [value.name for value in model.graph.outputs]
 
     def in_floats(inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs = list(run(inputs))
-        for index, name in enumerate(names):
-            if (scale := stated.get(f"{name}.scale")) and (zero_point := stated.get(f"{name}.zero_point")):
-                outputs[index] = (outputs[index].float() - float(zero_point)) * float(scale)
+        for index, (scale, zero_point) in grids.items():
+            outputs[index] = (outputs[index].float() - zero_point) * scale
         return outputs
 
     return in_floats

@@ -145,9 +145,10 @@ class Lowering(NodeWriter):
     ) -> tuple[ir.Value, ir.Value, ir.Value]:
         quantizer, name = layer.weight_quantizer, layer.weight.name
         assert quantizer is not None
-        codes, zero_point = quantizer.codes(layer.weight.value), quantizer.zero_point
+        holder = torch.int16 if quantizer.format.element.integer_bits <= 8 else torch.float32
+        codes, zero_point = quantizer.codes(layer.weight.value, holder), quantizer.zero_point
         if quantizer.format.symmetric and dtype == ir.DataType.UINT8:
-            codes, zero_point = codes + 128, zero_point + 128
+            codes, zero_point = codes.add_(128), zero_point + 128
         if not transposed:
             stored = self._store("codes", codes, dtype, name)
         elif dtype.bitwidth == 8 and dtype.is_integer() and (table := self._find(codes, dtype)):

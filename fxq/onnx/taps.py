@@ -14,7 +14,7 @@ from fxq.execution.comparing import Run
 from fxq.execution.divergence import first_divergence
 from fxq.ir.graph import Graph
 from fxq.ir.views import Variable
-from fxq.onnx.integer_outputs import dequantizing
+from fxq.onnx.integer_outputs import dequantizing, output_grids
 from fxq.onnx.onnx_model import save_model
 
 
@@ -48,7 +48,7 @@ def tapped_divergence(
         save_model(model, path := Path(folder, "tapped.onnx"))
         while len(model.graph.outputs) > count:
             model.graph.remove(model.graph.outputs.pop().producer(), safe=True)  # type: ignore[arg-type]
-        run = dequantizing(open(path), model)
+        run = dequantizing(open(path), output_grids(model))
         for batch in dict.fromkeys(batches):
             results = run(batch.inputs)
             actual, steps = dict(zip(graph.outputs.values(), results, strict=False)), {}

@@ -41,10 +41,19 @@ def _flatten(values: Tensor, start: int, end: int) -> Tensor:
     return values.reshape(*sizes[:start], math.prod(sizes[start:stop]), *sizes[stop:])
 
 
+def _diff(values: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    values = torch.cat([part for part in (prepend, values, append) if part is not None], dim)
+    for _ in range(n):
+        later, earlier = _aten.slice.Tensor(values, dim, 1), _aten.slice.Tensor(values, dim, 0, -1)
+        values = later != earlier if values.dtype == torch.bool else later - earlier
+    return values
+
+
 # Common operators, as the second trace would spell them, and attention.
 _SHORTCUTS: dict[Any, Callable[..., Tensor]] = {
     _aten.__and__.Tensor: torch.bitwise_and,
     _aten.__or__.Tensor: torch.bitwise_or,
+    _aten.diff.default: _diff,
     _aten.flatten.using_ints: _flatten,
     _aten.scaled_dot_product_attention.default: attention,
     _aten.to.dtype: lambda values, dtype, *_: _aten._to_copy.default(values, dtype=dtype),
@@ -67,7 +76,7 @@ def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Mode
     translations = TRANSLATIONS | {target: custom.onnx for target, custom in operators.CUSTOM.items() if custom.onnx}
     translations[linear_attention] = linear_attention_scan
     try:
-        with quiet_tracing():
+        with quiet_tracing(), internals.reusing_onnx_registry():
             program = export(module, examples, [described.axes for described in inputs])
             program.run_decompositions = functools.partial(_final, program)
             result = torch.onnx.export(

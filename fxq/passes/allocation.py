@@ -200,7 +200,7 @@ class _Search:
 
     def _cheap_count(self) -> int:
         """The upgrades toward an ample figure that cost little speed."""
-        if not self.is_for_speed or (start := self.outcome(0)).sqnr >= AMPLE_DB:
+        if not self.is_for_speed or (start := self.outcome(0)).sqnr >= AMPLE_DB - _LEAST_GAIN_DB:
             return 0
         whole = float_bytes(self._graph)
         costs = itertools.accumulate(max(0.0, upgrade.time) + upgrade.size / whole for upgrade in self.upgrades)

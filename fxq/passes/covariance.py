@@ -23,7 +23,7 @@ class Covariance:
     """
 
     def __init__(self, layer: Layer, widest: int, rows_per_batch: int, unit: int = 1) -> None:
-        self.inputs = math.prod(layer.weight.shape[1:])
+        self.inputs, self.groups = math.prod(layer.weight.shape[1:]), layer.groups
         self.width = unit * math.ceil(self.inputs / math.ceil(self.inputs / widest) / unit)
         self.blocks, self.unit = math.ceil(self.inputs / self.width), unit
         self.moments = layer.weight.value.new_zeros(layer.groups * self.blocks, self.width, self.width)

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from fxq._support.deferred import return_free_memory
+from fxq._support.deferred import Deferred, loaded
+from fxq._support.memory import Rows, in_rows, return_free_memory
 from fxq._support.precision import full_precision
 from fxq._support.progress import track
 from fxq.calibration.calibrator import fit_weight, make_room_for_biases
@@ -47,7 +48,8 @@ _FEWEST_FOR_FEEDBACK_ALONE = 64
 # Budgets. Factoring a covariance takes about the cube of its width in products, and a layer that is too wide is cut
 # into independent blocks. At 8 bits, weights cause only part of the error, and get less.
 _PRODUCTS_TO_FACTOR, _PRODUCTS_TO_FACTOR_AT_8_BITS = 1 << 37, 1 << 29
-_MOST_WEIGHTS_AT_8_BITS = 1 << 26  # only a language model's head has more, and rounding takes ten copies
+_MOST_WEIGHTS_AT_8_BITS = 1 << 26  # only a language model's head has more
+_MOST_WEIGHTS_AT_ONCE = 1 << 22  # rounding takes several copies
 _ROWS, _ROWS_AT_8_BITS = 32768, 6144
 _VALUES_GATHERED_AT_8_BITS = 1 << 24  # for each layer; a wide depthwise one would take longer than the model's run
 _PRODUCTS_TO_TRY_SCALES = 1 << 34  # for each layer
@@ -150,7 +152,7 @@ def _covariances(graph: Graph, samples: Samples, users: list[list[Layer]]) -> It
             {layer.input: functools.partial(shared[key].update, layer) for layer in layers}
             for key, layers in distinct.items()
         ]
-        frontier.run_through(max(layer.op for layers in group for layer in layers), together(*observers))
+        frontier.run_until(max(layer.op for layers in group for layer in layers), together(*observers))
         for covariance in shared.values():
             covariance.finish()
         yield from (shared[key] for key in keys)
@@ -189,7 +191,8 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
             # Where a router picks the rows, the quantized model may have picked others.
             covariance.update(layer, actual, batch, wanted if None not in layer.input.shape else None)
         covariance.finish()
-        return_free_memory(beside=layer.weight.value)
+        if isinstance(layer.weight.value, Deferred):
+            return_free_memory()
         yield covariance
         quantized.refresh(layer.op["weight"].producer)
 
@@ -208,25 +211,31 @@ def _round(layers: list[Layer], covariance: Covariance) -> None:
         quantizer.paired = True  # for the faster kernel; feedback wins back the bit that this costs
         fit_weight(layers[0], clip=False)
     make_room_for_biases(layers)
-    columns = functools.partial(_columns, layers[0], covariance, order)
-    weights, offsets = columns(_compensated(weight, covariance)), columns(quantizer.broadcast_scales()[1])
-    lowest, highest = format.lowest - offsets, format.highest - offsets
+    wanted = _compensated(weight, covariance)
 
-    def steps() -> Tensor:
-        scales = columns(quantizer.broadcast_scales()[0])
-        return scales.masked_fill_(scales == 0, 1)  # in the padding
+    def problem(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights of some output channels, their scales and their zero points."""
+        weights, columns = wanted[rows], functools.partial(_columns, covariance, order)
+        scales, zero_points = (
+            columns(grid.expand_as(weights)) if format.block else _for_each_output(grid, weights, covariance)
+            for grid in quantizer.broadcast_scales(rows)
+        )
+        return columns(weights), scales.where(scales != 0, 1), zero_points  # the padding has none
 
     if (span := _gains(layers[0])) and _may_try_gains(layers[0]):
-        gains = torch.linspace(*span, device=weight.device)
-        tried, low, high = (tensor.repeat(1, 1, len(gains)) for tensor in (weights, lowest, highest))
-        scales = (steps().unsqueeze(2) * gains[:, None]).flatten(2)
-        errors = tried - _sweep(tried, feedback, format, _fixed(scales, low, high)) * scales
+        (weights, scales, zero_points), gains = problem(...), torch.linspace(*span, device=weight.device)
+        tried, zero_points = (tensor.repeat(1, 1, len(gains)) for tensor in (weights, zero_points))
+        scales = (scales.unsqueeze(2) * gains[:, None]).flatten(2)
+        errors = tried - _sweep(tried, feedback, format, _fixed(format, scales, zero_points)) * scales
         noise = (errors * (_reordered(covariance, order) @ errors)).sum(1).unflatten(1, (len(gains), -1))
         quantizer.scale = quantizer.scale * gains[noise.argmin(1)].view_as(quantizer.scale)
         make_room_for_biases(layers)
-    codes = _sweep(weights, feedback, format, _fixed(steps(), lowest, highest)).add_(offsets)
-    del weights, offsets, feedback, lowest, highest  # each is as large as the weight
-    quantizer.set_codes(weight, covariance.from_blocks(_unsorted(codes, order).mT).reshape(weight.shape))
+    codes = torch.empty(weight.shape, dtype=torch.float16, device=weight.device)  # which holds them all
+    for rows in in_rows(weight, _MOST_WEIGHTS_AT_ONCE) if layers[0].groups == 1 else [...]:
+        weights, scales, zero_points = problem(rows)
+        steps = _sweep(weights, feedback, format, _fixed(format, scales, zero_points))
+        codes[rows] = _as_rows(covariance, order, steps.add_(zero_points)).reshape_as(codes[rows])
+    quantizer.set_codes(weight, codes)
 
 
 def _round_blocks(layer: Layer, covariance: Covariance, *, symmetric: bool) -> None:
@@ -239,7 +248,7 @@ def _round_blocks(layer: Layer, covariance: Covariance, *, symmetric: bool) -> N
     order = power.argsort(2, descending=True).take_along_dim(block_order[..., None], 1)
     order = order.add_(size * block_order[..., None]).flatten(1)
     feedback, left_over = _feedback(covariance, order)
-    weights = _columns(layer, covariance, order, _compensated(weight, covariance))
+    weights = _columns(covariance, order, _compensated(weight, covariance))
     symmetric = symmetric and suits_symmetric(weights.view(-1, size, len(weight)), format, left_over.view(-1, 1, size))
     scales, zero_points = weights.new_empty(2, *block_order.shape, len(weight))
 
@@ -256,7 +265,7 @@ def _round_blocks(layer: Layer, covariance: Covariance, *, symmetric: bool) -> N
     codes.unflatten(1, (-1, size)).add_(zero_points.unsqueeze(2))
     # A tensor scale follows from all the blocks, so only now are their scales final.
     quantizer.scale, quantizer.zero_point = weight_scale(format, for_each_block(scales)), for_each_block(zero_points)
-    quantizer.set_codes(weight, covariance.from_blocks(_unsorted(codes, order).mT).reshape(weight.shape))
+    quantizer.set_codes(weight, _as_rows(covariance, order, codes).reshape(weight.shape))
 
 
 def _to_nearest(format: Format) -> Format:
@@ -264,14 +273,23 @@ def _to_nearest(format: Format) -> Format:
     return dataclasses.replace(format, rounding="half_even")
 
 
-def _columns(layer: Layer, covariance: Covariance, order: Tensor, tensor: Tensor) -> Tensor:
-    """From the weight's shape to (parts of the covariance, inputs in that order, outputs)."""
-    parts = covariance.in_blocks(tensor.expand(layer.weight.shape).reshape(layer.groups, -1, covariance.inputs)).mT
+def _columns(covariance: Covariance, order: Tensor, weight: Tensor) -> Tensor:
+    """As (parts of the covariance, inputs in that order, outputs)."""
+    parts = covariance.in_blocks(weight.reshape(covariance.groups, -1, covariance.inputs)).mT
     return parts[torch.arange(len(order), device=order.device)[:, None], order]
 
 
+def _for_each_output(grid: Tensor, weight: Tensor, covariance: Covariance) -> Tensor:
+    """Scales or zero points that all inputs share, to broadcast against `_columns`."""
+    return grid.flatten().expand(len(weight)).reshape(covariance.groups, 1, -1).repeat_interleave(covariance.blocks, 0)
+
+
+def _as_rows(covariance: Covariance, order: Tensor, columns: Tensor) -> Tensor:
+    return covariance.from_blocks(_unsorted(columns, order).mT)
+
+
 def _unsorted(columns: Tensor, order: Tensor) -> Tensor:
-    return torch.empty_like(columns).scatter_(1, order.unsqueeze(2).expand_as(columns), columns)
+    return columns[torch.arange(len(order), device=order.device)[:, None], order.argsort(1)]
 
 
 def _clip(quantizer: WeightQuantizer, weight: Tensor, power: Tensor) -> None:
@@ -298,7 +316,7 @@ def _may_try_gains(layer: Layer) -> bool:
 def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
     """The weight that gives the float output from the quantized input, by ridge regression."""
     if covariance.drift is None:
-        return weight
+        return loaded(weight)
     factor, failed = _damped_factor(covariance.moments.clone(), _RIDGE, covariance.rows)
     change = torch.cholesky_solve(covariance.drift, factor).where(~failed, 0)
     return weight + covariance.from_blocks(change.mT).reshape(weight.shape)
@@ -334,8 +352,11 @@ def _feedback(covariance: Covariance, order: Tensor) -> tuple[Tensor, Tensor]:
     return (factor / pivots.unsqueeze(1)).flip(1, 2).mT.where(~failed, 0).contiguous(), left_over
 
 
-def _fixed(scales: Tensor, lowest: Tensor, highest: Tensor) -> Levels:
-    return lambda inputs, _: (scales[:, inputs], lowest[:, inputs], highest[:, inputs])
+def _fixed(format: Format, scales: Tensor, zero_points: Tensor) -> Levels:
+    scale, lowest, highest = scales, format.lowest - zero_points, format.highest - zero_points
+    if scales.shape[1] == 1:
+        return lambda *_: (scale, lowest, highest)
+    return lambda inputs, _: (scale[:, inputs], lowest[:, inputs], highest[:, inputs])
 
 
 def _sweep(weights: Tensor, feedback: Tensor, format: Format, levels: Levels, width: int = _PANEL) -> Tensor:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
-from fxq._support.deferred import has_deferred
 from fxq.errors import FxqError
 from fxq.execution.gains import predicted_noise
 from fxq.ir.graph import Graph
@@ -16,7 +15,7 @@ from fxq.passes.weight_tying import parted
 from fxq.planning.planner import Planner
 from fxq.planning.schemes import Scheme, name_of
 from fxq.planning.sizes import planned_bytes, weight_bytes
-from fxq.planning.upgrades import Noise, offers, weight_upgrades, within
+from fxq.planning.upgrades import offers, weight_upgrades, within
 
 _NARROWEST = 4  # bits. A file stores fewer in as many
 
@@ -39,7 +38,7 @@ class MixedPrecision(Pass):
             room = sum(weight.zero_point.numel() * weight.format.bits / 8 for weight in packed_weights(graph))
         else:
             room = self._max_bytes - _bytes_once_tied(graph)
-        if room <= 0 or not any((noise := self._noise(graph, samples)).values()):
+        if room <= 0 or not any((noise := predicted_noise(graph, samples)).values()):
             return False
         replanner = Replanner(graph, self._request)
         held = replanner.held | {layer.op.name for pair in parted(graph).items() for layer in pair}
@@ -53,13 +52,6 @@ class MixedPrecision(Pass):
                 return True
             taken.pop()
         return False
-
-    def _noise(self, graph: Graph, samples: Samples) -> Noise:
-        """That of weights in their files cannot be predicted. For a size, all count alike, so small ones go first."""
-        if self._max_bytes is None or not has_deferred(graph):
-            return predicted_noise(graph, samples)
-        quantizers = filter(None, (layer.weight_quantizer for layer in all_layers(graph)))
-        return {quantizer: 4.0**-quantizer.format.bits for quantizer in quantizers}
 
 
 def _bytes_once_tied(graph: Graph) -> float:

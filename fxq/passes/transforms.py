@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fxq._support.deferred import Deferred, transformed
+from fxq._support.deferred import transformed
 from fxq.calibration.calibrator import fit_weight
 from fxq.ir.layers import Layer, layer_of, layers_of, unquantized
 from fxq.ir.plan import TransformKind
@@ -95,7 +95,7 @@ def _scale(transform: ChannelTransform) -> None:
             untie(layer)
         weight, divisors = layer.weight.value, transform.divisors_of(layer.input)
         by_output = divisors.view(layer.groups, 1, -1).expand(-1, len(weight) // layer.groups, -1).flatten(0, 1)
-        layer.weight.value = _times(weight, by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2)))
+        _replace(layer.weight, _times(weight, by_output.view(*weight.shape[:2], *[1] * (weight.dim() - 2))))
         layer.op._record("scale")
     for op in transform.writers:
         _divide_output(op, transform.divisors_of(op.output))._record("scale")
@@ -109,7 +109,7 @@ def _scale(transform: ChannelTransform) -> None:
 def _divide_output(op: Operation, divisors: Tensor) -> Operation:
     """Of a layer, a norm, a product with a vector, or a ReLU6. Returns the operation that then stands in its place."""
     if layer := layer_of(op):
-        layer.weight.value = _times(layer.weight.value, _along(-len(layer.weight.shape), 1 / divisors))
+        _replace(layer.weight, _times(layer.weight.value, _along(-len(layer.weight.shape), 1 / divisors)))
         if layer.bias:
             layer.bias.value = layer.bias.value * (1 / divisors)
         if quantizer := layer.bias_quantizer:
@@ -128,17 +128,17 @@ def _divide_output(op: Operation, divisors: Tensor) -> Operation:
 
 
 def _times(weight: Tensor, factors: Tensor) -> Tensor:
-    """A matrix that stays in its file does so still. Its factors are alike for all rows, or for all columns."""
-    if not isinstance(weight, Deferred) or weight.dim() != 2:
+    """A deferred matrix stays so. Its factors are alike for all rows, or for all columns."""
+    if weight.dim() != 2:
         return weight * factors
     axis = int(factors.shape[1] == 1)
     return transformed(weight, factors.narrow(axis, 0, 1).mul, axis)
 
 
 def untie(layer: Layer) -> None:
-    """Give `layer` a copy of its weight. A table that it leaves need no longer keep to its kernel's limits."""
+    """Give `layer` a weight of its own, to be replaced. The table that it leaves is free of its kernel's limits."""
     tables = [table for table in layer.tied if table.kind == "embedding" and table.weight_quantizer]
-    layer.op["weight"].producer.set_input(0, layer.op.graph.add_constant(f"{layer.name}.weight", layer.weight.value))
+    layer.op["weight"].producer.set_input(0, layer.op.graph._store(f"{layer.name}.weight", layer.weight.value.detach()))
     for table in tables:
         table.op._origin["parted_from"], table.weight_quantizer.paired = layer.op.name, False  # type: ignore[union-attr]
         fit_weight(table, clip=False)
@@ -156,7 +156,7 @@ def _shift(transform: ChannelTransform, shifts: Tensor) -> None:
             zeros = layer.op.graph.add_constant(f"{layer.name}.bias", shifts.new_zeros(layer.channels))
             quantize_bias(layer, zeros, layer.op._choice.bias_bits)
         weight = layer.weight.value
-        lost = weight.reshape(*weight.shape[:2], -1).sum(2) @ shifts
+        lost = (weight.flatten(2).sum(2) if weight.dim() > 2 else weight) @ shifts
         layer.bias.value = layer.bias.value + lost  # type: ignore[union-attr]
         layer.op._record("shift")
 
@@ -178,9 +178,9 @@ def _rotate(transform: ChannelTransform, turn: Callable[[Tensor], Tensor]) -> No
     writers = [layer for op in transform.writers for layer in layers_of(op)]
     tables = {layer.weight for layer in writers if layer.kind == "embedding"}
     for table in tables:
-        table.value = transformed(table.value, turn)
+        _replace(table, transformed(table.value, turn))
     for layer in (layer for layer in writers if layer.weight not in tables):
-        layer.weight.value = transformed(layer.weight.value, lambda weight: turn(weight.T).T, axis=1)
+        _replace(layer.weight, transformed(layer.weight.value, lambda weight: turn(weight.T).T, axis=1))
         if layer.bias:
             layer.bias.value = turn(layer.bias.value[None])[0]
     for layer in transform.readers:
@@ -190,11 +190,16 @@ def _rotate(transform: ChannelTransform, turn: Callable[[Tensor], Tensor]) -> No
             first = node if (node := layer.input.producer) and node.quantizer else layer.op
             insert("rotation", turn(turn(gains.diag()).T), "before", first, layer)
         else:
-            layer.weight.value = transformed(layer.weight.value, lambda weight, gains=gains: turn(weight * gains))  # type: ignore[misc]
+            _replace(layer.weight, transformed(layer.weight.value, lambda rows, gains=gains: turn(rows * gains)))  # type: ignore[misc]
     for norm in set(transform.norms.values()):
         norm.value = torch.ones_like(norm.value)
     for layer in (*writers, *transform.readers):
         layer.op._record("rotation")
+
+
+def _replace(weight: Variable, values: Tensor) -> None:
+    """Setting its value would copy them."""
+    weight.graph._assign({weight: values})
 
 
 def _along(axis: int, vector: Tensor) -> Tensor:

@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fxq._support.distributed import is_merging
+from fxq._support.memory import collect_garbage
 from fxq.calibration.reservoir import Sample
 from fxq.calibration.tails import Tails
 from fxq.execution.batches import Batch, samples_in
@@ -27,7 +28,7 @@ _log = logging.getLogger("fxq")
 @dataclass(frozen=True)
 class _Candidate(Progress):
     score: float
-    errors: Callable[[], list[OutputError]]
+    errors: list[OutputError]
 
 
 def refine(
@@ -43,8 +44,9 @@ def refine(
         notes = trials.run(passes, requested, Samples(fitted(sample, held_out), sample.extremes))
         graph._become(trials.best.graph)
         graph._notes += notes
+        collect_garbage(beside=graph)
     tails, reference = Tails(graph, sample), trials.of_outputs
-    errors = tails.errors(graph, reference) if tails.clipped(graph) else trials.best.errors()
+    errors = tails.errors(graph, reference) if tails.clipped(graph) else trials.best.errors
     return tails.make_headroom(graph, reference, errors) if headroom else errors
 
 
@@ -98,7 +100,10 @@ class _Trials:
 
     def _attempt(self, work: Pass, graph: Graph, samples: Samples, credit: float) -> bool:
         """Returns whether the pass gave the best graph so far."""
-        if not run_pass(work, graph, samples):
+        collect_garbage(beside=graph)
+        has_changed = run_pass(work, graph, samples)
+        collect_garbage(beside=graph)
+        if not has_changed:
             return False
         kept = (*self.latest.kept, work.name)
         if credit == math.inf:
@@ -115,9 +120,8 @@ class _Trials:
     def _measured(self, graph: Graph, kept: tuple[str, ...]) -> _Candidate:
         found = self._reference.measure(graph)
         if self._judges_by_kl:
-            errors = found.errors()
-            figure = min(error.sqnr if error.kl_db is None else error.kl_db for error in errors)
-            return _Candidate(self._start, graph, figure, kept, figure, lambda: errors)
+            figure = min(error.sqnr if error.kl_db is None else error.kl_db for error in found.errors)
+            return _Candidate(self._start, graph, figure, kept, figure, found.errors)
         return _Candidate(self._start, graph, found.sqnr, kept, found.score, found.errors)
 
     def _judge_by_outputs(self) -> None:

@@ -20,24 +20,25 @@ def parted(graph: Graph) -> dict[Layer, Layer]:
 
 class WeightTying(Pass):
     name = "weight-tying"
-    _least_gain = -0.5  # storing the weight once is worth so much
+    _least_gain = -2.0  # storing the weight once is worth so much
 
     def applies(self, progress: Progress) -> bool:
         return bool(parted(progress.graph))
 
     def apply(self, graph: Graph, samples: Samples) -> bool:
-        pairs = [(table, layer, table.weight.value) for table, layer in parted(graph).items()]
+        pairs = [(table, layer, table.weight) for table, layer in parted(graph).items()]
         for table, layer, old in pairs:
             new, of_table, of_layer = layer.weight.value, table.weight_quantizer, layer.weight_quantizer
             assert of_table is not None and of_layer is not None
-            factors = (old.abs().sum(0) / new.abs().sum(0)).nan_to_num(1.0)
+            factors = (old.value.norm(1, dim=0) / new.norm(1, dim=0)).nan_to_num(1.0)
             table.op["weight"].producer.set_input(0, layer.weight)
             of_table.paired, of_table.scale, of_table.zero_point = (
                 of_layer.paired,
                 of_layer.scale.clone(),
                 of_layer.zero_point.clone(),
             )
-            of_table.code_offsets = of_layer.code_offsets.clone()
+            of_table.code_offsets = of_layer.code_offsets
             insert("scale", factors, "after", table.op, table)
             del table.op._origin["parted_from"]
+        graph._erase_unused(old for *_, old in pairs)
         return bool(pairs)

@@ -32,23 +32,29 @@ def _fold(op: Operation) -> list[Variable]:
                 op.graph.replace(old, new)
             op.graph._erase_unused([duplicate])
     source = max((variable for variable in op.inputs if variable.is_parameter), key=_size, default=None)
-    values: list[Tensor] = [variable.value.contiguous() for variable in op.outputs]
+    values = [_kept(variable) for variable in op.outputs]
     if (
         source
         and source.sole_consumer
         and len(values) == 1
         and (values[0].shape, values[0].dtype) == (source.shape, source.dtype)
     ):
-        source.value = values[0]  # the weight keeps the name that the user knows
+        op.graph._assign({source: values[0]})  # the weight keeps the name that the user knows
         return [source]
     trained = [
         operand.value for operand in op.inputs if operand.is_parameter and isinstance(operand.value, nn.Parameter)
     ]
-    add = op.graph.add_parameter if trained else op.graph.add_constant
-    folded = [add(source.name if source else op.name, value) for value in values]
-    for variable in folded if not any(tensor.requires_grad for tensor in trained) else ():
-        variable.value.requires_grad_(False)
-    return folded
+    trains = any(tensor.requires_grad for tensor in trained)
+    stored = (nn.Parameter(value, trains and value.is_floating_point()) if trained else value for value in values)
+    return [op.graph._store(source.name if source else op.name, tensor) for tensor in stored]
+
+
+def _kept(result: Variable) -> Tensor:
+    """The transpose of a weight that the graph shares with the user's model stays a view of it."""
+    value = result.value.detach()
+    if result.producer.type == "t" and result.graph._shares(value):  # type: ignore[union-attr]
+        return value
+    return result.graph._owned(value.contiguous())
 
 
 FOLD = Rule("constants", Pattern(None, name="op", where=_is_foldable), _fold, _would_grow)

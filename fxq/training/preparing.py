@@ -56,6 +56,7 @@ class Preparation:
         recording, self._skipped_rules = Recording(), planner.backend._skipped_rules
         with recording.of(self.model) if self._is_python else nullcontext():
             self._unfolded = capture(self.model, arguments, shapes, varying)
+        self._unfolded._own_weights()
         self._ports = Ports(self._unfolded, recording) if self._is_python else None
         compute_in_float32(self._unfolded)
         canonicalize(self._unfolded)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::fxq.AccuracyWarning")
 
 def errors_between(reference, actual, function=lambda m, x: x * 2):
     graph = fxq.trace(Lambda(function), reference)
-    return output_errors(graph, *([excerpt(graph, [own], Batch((reference,)))] for own in (reference, actual)))
+    return output_errors(graph, *([excerpt(graph, [own], Batch((reference,)), 1)] for own in (reference, actual)))
 
 
 def detector():

@@ -80,7 +80,7 @@ def test_a_missing_or_old_library_is_named_with_its_extra(path, monkeypatch):
 
 @torch.no_grad()
 def test_a_file_takes_each_size_within_its_bound_on_the_captured_path(path):
-    model = Lambda(lambda m, x: m.a(x) if len(x) > 2 else -m.a(x), a=nn.Linear(8, 8))
+    model = Lambda(lambda m, x: m.a(x) if x.shape[0] > 2 else -m.a(x), a=nn.Linear(8, 8))
     quantize(model, noise(4, 8)).export(path, bounds={"batch": 6})
     run = BACKEND.open(path)
     for rows in (torch.randn(3, 8), torch.randn(6, 8)):

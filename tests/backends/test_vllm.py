@@ -12,6 +12,7 @@ from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 import fxq
 from fxq._support.deferred import Deferred
 from fxq.backends.compressed_tensors import packing, writer
+from fxq.capture import deferring
 from fxq.cli import checkpoints
 from fxq.ir.layers import all_layers
 from fxq.passes.channel_scaling import ChannelScaling
@@ -142,7 +143,7 @@ def test_what_was_trained_and_saved_exports_and_verifies(scheme, tmp_path):
 
 @SLOW
 def test_weights_that_stay_in_their_files_go_into_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_SMALLEST_DEFERRED", 1000)
+    monkeypatch.setattr(deferring, "_SMALLEST_DEFERRED", 1000)
     monkeypatch.setattr(writer, "_SHARD_BYTES", 20_000)
     tiny_decoder("llama").bfloat16().save_pretrained(tmp_path / "float")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float")

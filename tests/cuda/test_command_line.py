@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 import fxq
-from fxq.cli import pretrained
+from fxq.capture import deferring
 from fxq.cli.main import main
 from tests.support import run, small_bert, sqnr, tiny_decoder
 
@@ -84,7 +84,7 @@ def test_the_flags_of_export(flags):
 def test_a_transformers_model_becomes_a_folder(build, is_large, format, monkeypatch):
     save_with_tokenizer(build())
     if is_large:
-        monkeypatch.setattr(pretrained, "_MOST_WEIGHTS_IN_MEMORY", 0)
+        monkeypatch.setattr(deferring, "_MOST_WEIGHTS_HELD", 0)
     flags = f"--scheme w8 --format {format} --device cuda"
     assert command(f"quantize hf:model --data lines.txt -o out/ --save m.fxq {flags}") == 0
     assert command("verify m.fxq out --data lines.txt --model hf:model --min-sqnr 20 --allow-slower") == 0

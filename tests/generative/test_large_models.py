@@ -1,4 +1,6 @@
-"""Weights that stay in their files give what weights in memory do."""
+"""Weights that stay in their files, or in the user's model, give what weights in memory do."""
+
+import pickle
 
 import pytest
 import torch
@@ -6,30 +8,63 @@ import transformers
 
 import fxq
 from fxq._support.deferred import Deferred
+from fxq.capture import deferring
 from fxq.cli import checkpoints
 from fxq.ir.layers import all_layers
 from fxq.passes.rotation import Rotation
 from fxq.planning.insertion import without_quantizers
+from fxq.planning.sizes import planned_bytes
 from tests.support import sqnr, tiny_decoder
 
 
-def test_a_deferred_model_quantizes_alike_and_holds_no_weight(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_SMALLEST_DEFERRED", 1000)
-    tiny_decoder("llama", tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path)
-    held, deferred = (
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=own) for own in (torch.float32, "auto")
-    )
-    checkpoints.defer_weights(deferred, tmp_path, torch.device("cpu"))
-    batches = list(torch.randint(100, (4, 4, 24)))
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(deferring, "_SMALLEST_DEFERRED", 1000)
+    monkeypatch.setattr(deferring, "_MOST_WEIGHTS_HELD", 0)
+    monkeypatch.setattr("fxq._support.deferred._MOST_BYTES_KEPT", 0)
 
-    wanted, actual = (fxq.quantize(own, batches, scheme="w4") for own in (held, deferred))
-    assert "gptq" in actual.summary() and sqnr(wanted(batches[0]).logits, actual(batches[0]).logits) > 60
-    large = [
-        own for name, own in actual.state_dict().items() if name.endswith(("weight", "code_offsets")) and own.dim() == 2
-    ]
-    assert len(large) == 17 and all(isinstance(own, Deferred) for own in large)
+
+def bytes_held(model):
+    held = (tensor for tensor in model.state_dict().values() if tensor.dim() == 2 and not isinstance(tensor, Deferred))
+    return sum(tensor.untyped_storage().nbytes() for tensor in held)
+
+
+@pytest.mark.parametrize("source", ["file", "memory"])
+def test_a_deferred_model_gets_the_same_mixed_precision_and_holds_no_weight(source, tmp_path, request):
+    model = tiny_decoder("llama", num_hidden_layers=2, tie_word_embeddings=True)
+    model.model.layers[0].mlp.down_proj.weight.data *= 8
+    model.bfloat16().save_pretrained(tmp_path)
+    held, deferred = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32) for _ in range(2)
+    )
+    batches = list(torch.randint(100, (4, 4, 24)))
+    least = planned_bytes(fxq.quantize(held, batches[:1], scheme="w4", effort="fast").graph)
+    options = {"scheme": "w4", "max_size": least / 1e6 + 0.025}
+    wanted = fxq.quantize(held, batches, **options)
+    request.getfixturevalue("all_are_large")
+    if source == "file":
+        checkpoints.defer_weights(deferred := deferred.bfloat16(), tmp_path, torch.device("cpu"))
+        deferred.model.rotary_emb = held.model.rotary_emb
+
+    actual = fxq.quantize(deferred, batches, **options)
+    assert "mixed-precision" in actual.summary() and "gptq" in actual.summary()
+    assert sqnr(wanted(batches[0]).logits, actual(batches[0]).logits) > 60
+    assert bytes_held(actual) < 0.15 * bytes_held(wanted)
     actual.save(tmp_path / "saved.fxq")
-    assert sqnr(wanted(batches[0]).logits, fxq.load(tmp_path / "saved.fxq")(batches[0]).logits) > 60
+    for copied in fxq.load(tmp_path / "saved.fxq"), pickle.loads(pickle.dumps(actual)):
+        assert sqnr(wanted(batches[0]).logits, copied(batches[0]).logits) > 60
+
+
+@pytest.mark.parametrize("change", [lambda weight: weight.detach()[0, 1].add_(1), lambda weight: weight.data.mul_(2)])
+def test_a_large_model_keeps_its_type_and_is_refused_once_it_has_changed(change, all_are_large, tmp_path):
+    model, ids = tiny_decoder("llama").bfloat16(), torch.randint(100, (4, 12))
+    quantized = fxq.quantize(model, [ids], scheme="w8", effort="fast")
+    assert isinstance(all_layers(quantized.graph)[0].weight.value, Deferred)
+    for logits in quantized(ids).logits, quantized.convert()(ids).logits:
+        assert logits.dtype == torch.bfloat16 and sqnr(model(ids).logits.float(), logits.float()) > 20
+    change(model.lm_head.weight)
+    with pytest.raises(fxq.FxqError, match=r"'lm_head\.weight' has changed"):
+        quantized.save(tmp_path / "saved.fxq")
 
 
 def sqnr_of_worst_weight(graph):
@@ -62,6 +97,7 @@ def test_rotation_keeps_the_float_result_and_spreads_outliers(family, settings, 
     assert sqnr(quantized(ids).logits, quantized.convert()(ids, use_cache=True).logits) > 22
 
 
+@pytest.mark.exhaustive
 def test_a_size_goes_to_the_layer_that_matters_and_the_folder_keeps_to_it(tmp_path):
     model = tiny_decoder("llama", num_hidden_layers=2, vocab_size=400, tie_word_embeddings=True)
     model.model.layers[0].mlp.down_proj.weight.data *= 8

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxq._support.deferred import slices_at_once
+from fxq._support.memory import slices_at_once
 from fxq.checkpoints.tensors import ModelTensor
 from fxq.ir.layers import Layer
 from fxq.numerics.elements import two_to_a_byte

@@ -24,7 +24,7 @@ _ALIKE = {
     r"dense|linear|pixels|pointwise|(?<!narrow )grouped": "matrix",
     r"packed (.*) products": r"integer \1 products",
     r"\w+ (wide depthwise|copy)": r"\1",
-    r"portable (?!norm).*": "portable values",
+    r"portable .*": "portable values",
 }
 
 

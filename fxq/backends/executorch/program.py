@@ -1,7 +1,9 @@
 """A quantized graph as a module that calls the Q and DQ operators which ExecuTorch knows."""
 
+import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -94,9 +96,8 @@ class _Builder:
             result = self._fused_clamp(op)
         else:
             result = spelled(self, op) or self._as_it_is(op)
-        is_several = isinstance(op._node.meta["type"], tuple)
-        for output in op.outputs:
-            value = self.call(operator.getitem, result, output._node.args[1]) if is_several else result
+        for output, place in op._results(_Place()).items():
+            value = functools.reduce(functools.partial(self.call, operator.getitem), place.indices, result)
             is_codes = passes_scale(op) and isinstance(output.quantizer, ActivationQuantizer)
             self._values[output] = self._quantized(value, output.quantizer) if is_codes else value
 
@@ -200,3 +201,13 @@ def _rounded_image(x: Tensor) -> Tensor:
     grid = _decomposed.choose_qparams.tensor(x, -128, 127, _EPS, torch.int8)
     codes = _decomposed.quantize_per_tensor.tensor(x, *grid, *_INT8)
     return _decomposed.dequantize_per_tensor.tensor(codes, *grid, *_INT8)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where an output stands within an operator's result."""
+
+    indices: tuple[int, ...] = ()
+
+    def __getitem__(self, index: int) -> "_Place":
+        return _Place((*self.indices, index))

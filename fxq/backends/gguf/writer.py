@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxq._support.deferred import slices_at_once
 from fxq._support.extras import require
+from fxq._support.memory import slices_at_once
 from fxq.backends.gguf.architectures import Decoder
 from fxq.backends.gguf.blocks import TYPE_NAMES, pack
 from fxq.checkpoints.tensors import Checkpoint, ModelTensor

@@ -71,7 +71,7 @@ def _stored_bits(format: Format) -> int:
 def _store_codes(writer: Writer, layer: Layer, block: int) -> Any:
     quantizer = layer.weight_quantizer
     assert quantizer is not None
-    blocks = _packed(in_blocks(quantizer.codes(layer.weight.value).to(torch.int16), block), quantizer.format)
+    blocks = _packed(in_blocks(quantizer.codes(layer.weight.value, torch.int16), block), quantizer.format)
     return writer._store("codes", blocks, "UINT8", layer.weight.name)
 
 

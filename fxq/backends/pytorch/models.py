@@ -16,7 +16,7 @@ from fxq.capture.calls import with_forward
 from fxq.capture.skeleton import Skeleton
 from fxq.errors import FxqError, SpeedWarning, first_line, some, warn
 from fxq.execution.comparing import compare
-from fxq.execution.executor import Executor, release_weights
+from fxq.execution.executor import Executor
 from fxq.execution.probes import first_probes
 from fxq.ir import archive, codec
 from fxq.ir.graph import Graph
@@ -68,8 +68,6 @@ def _checked(model: nn.Module, graph: Graph) -> nn.Module:
         found = compare(graph, functools.partial(run, model, graph._signature), [batch], [simulation(batch)])
     except Exception as error:
         raise MisfitError(f"its own code fails with {first_line(error)}") from error
-    finally:
-        release_weights(simulation.steps)
     if found.is_worse(_EXACT_DB):
         raise MisfitError(f"in its own code it has {found.sqnr:.1f} dB, where {found.predicted:.1f} are simulated")
     return model

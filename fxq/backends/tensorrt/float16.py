@@ -22,7 +22,7 @@ from fxq.execution.executor import Executor, watching_randomness
 from fxq.execution.probes import first_probes, first_that_runs
 from fxq.execution.sample import resized
 from fxq.ir.graph import Graph
-from fxq.onnx.integer_outputs import dequantizing
+from fxq.onnx.integer_outputs import dequantizing, output_grids
 from fxq.onnx.onnx_model import save_model
 from fxq.onnx.writing import ANNOTATION
 
@@ -50,7 +50,7 @@ def rewrite(graph: Graph, model: ir.Model, path: Path) -> str | None:
         try:
             _narrow(model, fit_to_float16(model.graph, path, batches, are_made_up=not graph._sample))
             save_model(model, narrow := Path(folder, path.name))
-            comparison = compare(graph, dequantizing(Float16Session(narrow), model), batches)
+            comparison = compare(graph, dequantizing(Float16Session(narrow), output_grids(model)), batches)
         except OSError:
             raise
         except Exception as error:  # a runtime's errors share no base class

@@ -8,6 +8,7 @@ import transformers
 import fxq
 from fxq.backends.gguf import blocks, writer
 from fxq.backends.gguf.reference import ReferenceSession
+from fxq.capture import deferring
 from fxq.cli import checkpoints
 from fxq.cli.main import main
 from fxq.numerics.quantizers import WeightQuantizer
@@ -103,7 +104,7 @@ def test_a_trained_model_exports_what_it_learned_and_so_does_a_saved_one(tmp_pat
 
 @SLOW
 def test_weights_that_stay_in_their_files_give_the_same_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_SMALLEST_DEFERRED", 1000)
+    monkeypatch.setattr(deferring, "_SMALLEST_DEFERRED", 1000)
     published(tmp_path, tie_word_embeddings=True).bfloat16().save_pretrained(tmp_path / "large")
     held, deferred = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "large", dtype=dtype)
