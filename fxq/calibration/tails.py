@@ -49,19 +49,30 @@ class Tails:
             Executor(graph).observe(joined(graph, batches), {node.output: fit for node, fit in fits.items()})
         self._by_tensor = {node.inputs[0].name: fit.tails(*coverable_range(node)) for node, fit in fits.items()}
 
-    def make_headroom(self, graph: Graph, reference: Reference, errors: list[OutputError]) -> list[OutputError]:
-        """Widen ranges, unless that clearly lowers the figures on fresh data, now `errors`. Returns the new ones."""
-        if not (ranges := dict(self._wider_ranges(graph))):
-            return errors
+    def settle(
+        self, graph: Graph, reference: Reference, measured: list[OutputError] | None = None, *, headroom: bool
+    ) -> list[OutputError]:
+        """The figures on fresh data. `measured` are those on the sample, if they are known.
+
+        With `headroom`, ranges are widened first, unless that clearly lowers the figures.
+        """
+
+        @functools.cache
+        def present() -> list[OutputError]:
+            return measured if measured and not self.clipped(graph) else self.errors(graph, reference)
+
+        if not (headroom and (ranges := dict(self._wider_ranges(graph)))):
+            return present()
         wider = graph._fork()
         for name, ends in ranges.items():
             wider.operations[name]._operator.set_range(*ends.to(graph.device))
         make_room_for_biases(all_layers(wider))
         widened = self.errors(wider, reference)
-        if min(error.worst_db for error in widened) <= min(error.worst_db for error in errors) - _PREMIUM_DB:
-            return errors
-        graph._become(wider)
-        return widened
+        # Fresh data only lowers the measured figures, so beating those spares a run.
+        if (measured and _is_nearly_as_good(widened, measured)) or _is_nearly_as_good(widened, present()):
+            graph._become(wider)
+            return widened
+        return present()
 
     def clipped(self, graph: Graph) -> list[tuple[Operation, Tail, Tail]]:
         """The quantizers at which clipping will count beside rounding."""
@@ -95,6 +106,10 @@ class Tails:
 
     def _at(self, nodes: Iterable[Operation]) -> list[tuple[Operation, Tail, Tail]]:
         return [(node, *tails) for node in nodes if (tails := self._by_tensor.get(node.inputs[0].name))]
+
+
+def _is_nearly_as_good(errors: list[OutputError], others: list[OutputError]) -> bool:
+    return min(error.worst_db for error in errors) > min(error.worst_db for error in others) - _PREMIUM_DB
 
 
 def _may_clip(node: Operation) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,20 +15,19 @@ from fxq.execution.meter import Error, ErrorMeter, compared, thinned
 from fxq.ir.graph import Graph
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     """Of one quantized graph.
 
     Attributes:
         sqnr: the plain one of the outputs. It is steady, and so the figure to choose between graphs by. Each sample
             counts alike, whatever its weight, so that no graph wins by giving up a rare one.
-        score: that of the probe, or else the same again.
         errors: the figures for the user.
+        features: some of the probe's output, for each batch.
     """
 
     sqnr: float
-    score: float
     errors: list[OutputError]
+    features: list[Tensor]
 
 
 class _Run(NamedTuple):
@@ -46,15 +44,18 @@ class Reference:
         self._wanted = list(self._runs(graph, quantized=False))
 
     def measure(self, graph: Graph) -> Measurement:
-        outputs, probed, excerpts = ErrorMeter(), ErrorMeter(), []
+        meter, features, excerpts = ErrorMeter(), list[Tensor](), []
         for wanted, actual in zip(self._wanted, self._runs(graph, quantized=True), strict=True):
-            outputs.add(wanted.outputs, actual.outputs)
+            meter.add(wanted.outputs, actual.outputs)
             excerpts.append(actual.excerpt)
-            if self._probe:
-                probed.add(wanted.probed, actual.probed)
-        sqnr = outputs.error(of_all_ranks=True).sqnr
-        score = probed.error(of_all_ranks=True).sqnr if self._probe else sqnr
-        return Measurement(sqnr, score, self._errors(excerpts))
+            features += actual.probed
+        return Measurement(meter.error(of_all_ranks=True).sqnr, self._errors(excerpts), features)
+
+    def sqnr_of_features(self, features: Sequence[Tensor]) -> float:
+        meter = ErrorMeter()
+        for wanted, actual in zip(self._wanted, features, strict=True):
+            meter.add(wanted.probed, [actual])
+        return meter.error(of_all_ranks=True).sqnr
 
     def errors(self, outputs: Iterable[Sequence[Any]]) -> list[OutputError]:
         """The figures of what some other run gave for each batch."""
@@ -81,8 +82,8 @@ class Reference:
 
     def _runs(self, graph: Graph, *, quantized: bool) -> Iterator[_Run]:
         seen: list[Tensor] = []
-        probed = [graph.operations[self._probe].output] if self._probe else []
-        observers = dict.fromkeys(probed, lambda values, batch: seen.append(thinned(values, batch)))
+        probed = [op.output for op in graph.operations.values() if op.name == self._probe]
+        observers = dict.fromkeys(probed, lambda values, batch: seen.append(thinned(values, batch).float()))
 
         def kept(outputs: Sequence[Any], batch: Batch) -> _Run:
             features = [seen.pop(0) for _ in probed]

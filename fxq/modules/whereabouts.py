@@ -23,7 +23,7 @@ from fxq.modules.tying import named_tensors
 from fxq.passes.folding import shifting_writers
 from fxq.passes.rotation import random_rotation
 
-_FITTING_STEPS = 8
+_FITTING_STEPS, _FITTED_ROWS = 8, 256
 _NEGLIGIBLE = 1e-12
 _TOLERANCE = 1e-3  # far below the rounding of 8 bits
 
@@ -167,7 +167,7 @@ def _factors(held: Tensor, wanted: Tensor, groups: int) -> tuple[Tensor, Tensor]
     """For the rows and the columns of `held`, by alternating least squares. None if no factors make it `wanted`."""
     held, wanted = (one.reshape(groups, len(one) // groups, one.shape[1], -1) for one in (held, wanted))
     size = slices_at_once(held, 1)
-    step = math.ceil(held.shape[1] / size)  # of a large weight, some rows tell the columns' factors
+    step = math.ceil(held.shape[1] / _FITTED_ROWS)  # of a large weight, some rows tell the columns' factors
     ratios, is_known = _ratios(held[:, ::step], wanted[:, ::step])
     columns = torch.ones_like(ratios[:, :1])
     for _ in range(_FITTING_STEPS):
@@ -175,7 +175,7 @@ def _factors(held: Tensor, wanted: Tensor, groups: int) -> tuple[Tensor, Tensor]
         columns = _quotient(rows.mT @ ratios, rows.mT.square() @ is_known)
     of_rows, of_columns, errors = [], _quotient(torch.ones_like(columns), columns), []
     for part, original in zip(held.split(size, 1), wanted.split(size, 1), strict=True):
-        rows = _row_ratios(*((ratios, is_known) if step == 1 else _ratios(part, original)), columns)
+        rows = _row_ratios(*_ratios(part, original), columns)
         of_rows.append(_quotient(torch.ones_like(rows), rows))
         factors = (of_rows[-1] * of_columns)[..., None]
         is_erased = (factors == 0) & (part.abs() <= _NEGLIGIBLE)  # by a norm's gain of zero, which also hides that

@@ -246,8 +246,7 @@ class _Search:
         if count:
             graph = self.replanner.replanned(self.upgrades[:count], self._sample.batches)
             tails, reference = self._judges
-            errors = tails.errors(graph, reference)
-            errors = tails.make_headroom(graph, reference, errors) if self._goal.headroom else errors
+            errors = tails.settle(graph, reference, headroom=self._goal.headroom)
         drop = self._float_score - self._score(graph) if self._goal.metric else 0.0
         return _Outcome(graph, errors, drop, latency(graph) if self.is_for_speed else 0.0)
 

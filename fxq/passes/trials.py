@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from fxq._support.distributed import is_merging
 from fxq._support.memory import collect_garbage
 from fxq.calibration.reservoir import Sample
@@ -29,6 +31,7 @@ _log = logging.getLogger("fxq")
 class _Candidate(Progress):
     score: float
     errors: list[OutputError]
+    features: list[Tensor]
 
 
 def refine(
@@ -39,15 +42,15 @@ def refine(
     `headroom` widens ranges for fresh data, which no sample at hand could judge.
     """
     sample, held_out = split(graph, sample) if passes or requested else (sample, _ENOUGH_TO_JUDGE)
-    trials = _Trials(graph, sample.survey(held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE)))
+    judging = held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE)
+    judging -= judging // 8  # rather than a whole batch more, where the extremes have left gaps
+    trials = _Trials(graph, sample.survey(judging), _last_wide_layer(graph) if passes else None)
     if passes or requested:
         notes = trials.run(passes, requested, Samples(fitted(sample, held_out), sample.extremes))
         graph._become(trials.best.graph)
         graph._notes += notes
         collect_garbage(beside=graph)
-    tails, reference = Tails(graph, sample), trials.of_outputs
-    errors = tails.errors(graph, reference) if tails.clipped(graph) else trials.best.errors
-    return tails.make_headroom(graph, reference, errors) if headroom else errors
+    return Tails(graph, sample).settle(graph, trials.reference, trials.best.errors, headroom=headroom)
 
 
 def split(graph: Graph, sample: Sample) -> tuple[Sample, int]:
@@ -66,11 +69,14 @@ def fitted(sample: Sample, held_out: int) -> list[Batch]:
 
 
 class _Trials:
-    """`best` is the best graph so far. Passes start from `latest`, which is worse only on credit."""
+    """`best` is the best graph so far. Passes start from `latest`, which is worse only on credit.
 
-    def __init__(self, graph: Graph, held_out: list[Batch]) -> None:
-        self._start, self._held_out = graph, held_out
-        self._reference = self.of_outputs = Reference(graph, held_out)
+    Where they can be, they are judged by the output of `probe`, which is steadier than a few logits.
+    """
+
+    def __init__(self, graph: Graph, held_out: list[Batch], probe: str | None) -> None:
+        self._start, self._probe, self._judges_by_features = graph, probe, False
+        self.reference = Reference(graph, held_out, probe)
         # Narrow weights shift all logits of a position by far more than they differ, and the softmax ignores that.
         self._judges_by_kl = is_narrow(graph.modules()) and predicts_tokens(graph)
         self.best = self.latest = self._measured(graph, ())
@@ -84,7 +90,7 @@ class _Trials:
         for work in (work for work in passes if work.applies(self.latest)):
             if work._changes_floats:
                 self._judge_by_outputs()
-            elif self._reference is self.of_outputs and _has_few_outputs(self._start):
+            elif self._probe and not self._judges_by_features:
                 self._judge_by_features()
             batches = leading(samples, work._samples[self.latest.is_narrow]) if work._samples else samples
             graph, later = self.latest.graph._fork(), work._shares_run_with
@@ -107,7 +113,7 @@ class _Trials:
             return False
         kept = (*self.latest.kept, work.name)
         if credit == math.inf:
-            self.latest = dataclasses.replace(self.latest, graph=graph, kept=kept)
+            self.latest = dataclasses.replace(self.latest, graph=graph, kept=kept, features=[])
             return False
         trial = self._measured(graph, kept)
         _log.debug("%s: %.2f dB, score %.2f", work.name, trial.sqnr, trial.score)
@@ -118,26 +124,29 @@ class _Trials:
         return trial is self.best
 
     def _measured(self, graph: Graph, kept: tuple[str, ...]) -> _Candidate:
-        found = self._reference.measure(graph)
+        sqnr, errors, features = self.reference.measure(graph)
         if self._judges_by_kl:
-            figure = min(error.sqnr if error.kl_db is None else error.kl_db for error in found.errors)
-            return _Candidate(self._start, graph, figure, kept, figure, found.errors)
-        return _Candidate(self._start, graph, found.sqnr, kept, found.score, found.errors)
+            sqnr = min(error.sqnr if error.kl_db is None else error.kl_db for error in errors)
+        score = self.reference.sqnr_of_features(features) if self._judges_by_features else sqnr
+        return _Candidate(self._start, graph, sqnr, kept, score, errors, features)
 
     def _judge_by_outputs(self) -> None:
-        if self._reference is not self.of_outputs:
-            self._reference = self.of_outputs
+        if self._judges_by_features:
+            self._judges_by_features = False
             self.best = self.latest = dataclasses.replace(self.best, score=self.best.sqnr)
 
     def _judge_by_features(self) -> None:
-        """By the output of the last wide layer, which is steadier than a few logits."""
-        graph = self.latest.graph
-        least = 4 * _steady_size(graph)
-        wide = [layer.op for layer in all_layers(graph) if layer.takes_bias and size(layer.op.output) >= least]
-        if wide:
-            self._reference = Reference(graph, self._held_out, wide[-1].name)
-            self.latest = dataclasses.replace(self.latest, score=self._reference.measure(graph).score)
-            self.best = dataclasses.replace(self.best, score=self.latest.score)
+        if self.latest.kept:  # a pass may have rescaled them
+            self.reference = Reference(self.latest.graph, self.reference.batches, self._probe)
+        features = self.latest.features or self.reference.measure(self.latest.graph).features
+        self._judges_by_features, score = True, self.reference.sqnr_of_features(features)
+        self.best, self.latest = (dataclasses.replace(one, score=score) for one in (self.best, self.latest))
+
+
+def _last_wide_layer(graph: Graph) -> str | None:
+    """Of a graph with few outputs."""
+    layers = (layer for layer in reversed(all_layers(graph)) if layer.takes_bias and _has_few_outputs(graph))
+    return next((layer.op.name for layer in layers if size(layer.op.output) >= 4 * _steady_size(graph)), None)
 
 
 def _steady_size(graph: Graph) -> int:

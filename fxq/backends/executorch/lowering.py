@@ -65,7 +65,7 @@ def _exported(module: fx.GraphModule, signature: Signature, bounds: Mapping[str,
 
 def _operators(module: fx.GraphModule) -> tuple[list[fx.Node], list[fx.Node]]:
     """Those on tensors, inside the delegate and outside it."""
-    parts = [part.original_module for part in module.modules() if hasattr(part, "original_module")]
+    parts: list[Any] = [part.original_module for part in module.modules() if hasattr(part, "original_module")]
     bodies = [body for body in module.modules() if isinstance(body, fx.GraphModule)]
     inside, outside = ([node for each in side for node in each.graph.nodes if _type(node)] for side in (parts, bodies))
     return inside, outside
