@@ -9,7 +9,7 @@ from types import EllipsisType
 
 from torch import Tensor, nn
 
-Rows = slice | EllipsisType
+Rows = slice | EllipsisType | Tensor
 
 _MOST_VALUES_AT_ONCE = 1 << 21
 _FEWEST_WEIGHTS_THAT_COUNT = 1 << 23

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fxq._support.deferred import Deferred
 from fxq._support.internals import writes_to
+from fxq._support.memory import Rows
 from fxq.capture.shallow import shallow_copy
 from fxq.capture.skeleton import is_transformers_model
 from fxq.errors import FxqError
@@ -31,24 +32,24 @@ def deferred_if_large(model: nn.Module) -> nn.Module:
     if not is_large(model):
         return model
     deferred = {
-        id(weight): nn.Parameter(Deferred.of(_reader(path, weight), weight.shape, weight.dtype, weight.device), False)
+        id(weight): nn.Parameter(Deferred.of_rows(_reader(path, weight), weight), requires_grad=False)
         for path, weight in model.named_parameters()
         if type(weight) is nn.Parameter and not weight.is_meta and is_worth_deferring(weight)
     }
     return shallow_copy(model, deferred)
 
 
-def _reader(path: str, weight: Tensor) -> Callable[[], Tensor]:
+def _reader(path: str, weight: Tensor) -> Callable[[Rows], Tensor]:
     values = weight.detach()
     watched = torch.arange(0, values.numel(), values.numel() // _WATCHED + 1, device=values.device)
     writes, seen = writes_to(values), values.take(watched)
 
-    def read() -> Tensor:
+    def read(rows: Rows) -> Tensor:
         if writes_to(values) != writes or not values.take(watched).allclose(seen, 0, 0, equal_nan=True):
             raise FxqError(
                 f"The weight {path!r} has changed since its model was quantized, and so large a model is not copied. "
                 "Quantize it again, and export, save or convert the result before you change the model."
             )
-        return values.clone()  # what was read last is kept for a while
+        return values[rows].clone()  # what was read last is kept for a while
 
     return read

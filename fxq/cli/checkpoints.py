@@ -32,7 +32,7 @@ def defer_weights(model: Any, folder: Path, device: torch.device) -> None:
         keys = (key for key in (path, path.partition(".")[2], f"{model.base_model_prefix}.{path}") if key in files)
         readers = (functools.partial(_read, files[key], key) for key in keys)
         read = next((reader for reader in readers if _is_same(reader(), weight)), weight.detach)
-        return Deferred.of(read, weight.shape, torch.float32, device)
+        return Deferred.of_rows(lambda rows: read()[rows], weight, torch.float32).to(device)
 
     replacements = {buffer: converted(buffer) for buffer in model.buffers()}
     for path, weight in model.named_parameters():

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq._support.deferred import Deferred
+from fxq._support.deferred import Deferred, is_vast
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
 from fxq.execution.batches import Batch
@@ -278,6 +278,7 @@ def _is_faster_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None
     return (
         _PREFERS_CONVOLUTION
         and input.is_cpu
+        and not is_vast(weight)
         and input.dtype == torch.float32
         and weight.dim() == 2
         and (bias is None or bias.shape == weight.shape[:1])

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxq._support import internals
-from fxq._support.deferred import Deferred, loaded, spilled
+from fxq._support.deferred import Deferred, is_vast, joined_rows, row_reader, spilled
 from fxq._support.memory import Rows, in_rows, slices_at_once
 from fxq.numerics.formats import (
     Format,
@@ -159,24 +159,22 @@ class WeightQuantizer(StaticQuantizer):
         return scale, zero_point
 
     def codes(self, weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self._joined(weight, self._codes, dtype)
+        return _whole(self._reader(weight, self._codes), weight, dtype)
 
-    def errors(self, weight: Tensor) -> Iterator[tuple[Rows, Tensor]]:
-        """Of rounding."""
-        values, offsets = loaded(weight.detach()), loaded(self.code_offsets)
-        for rows in in_rows(values):
-            yield rows, self._rounded(values[rows], offsets[rows], rows).sub_(values[rows])
+    def errors(self, weight: Tensor) -> Callable[[Rows], Tensor]:
+        """Gives those of rounding, for some rows."""
+        return self._reader(weight, lambda values, offsets, rows: self._rounded(values, offsets, rows).sub_(values))
 
     def set_codes(self, weight: Tensor, codes: Tensor) -> None:
-        values, offsets = loaded(weight.detach()), torch.empty_like(codes, dtype=torch.int8)
-        for rows in in_rows(values):
+        read, offsets = row_reader(weight), torch.empty_like(codes, dtype=torch.int8)
+        for rows in in_rows(weight):
             chosen = limit_pairs(codes[rows].float()) if self.paired else codes[rows].float()
-            nearest = quantize(values[rows], *self.broadcast_scales(rows), self.format)
+            nearest = quantize(read(rows), *self.broadcast_scales(rows), self.format)
             offsets[rows] = self.format.element.steps_between(nearest, chosen).clamp_(-127, 127)
         self.code_offsets = spilled(offsets) if isinstance(weight, Deferred) else offsets
 
     def forward(self, weight: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and weight.requires_grad:
+        if torch.is_grad_enabled() and weight.requires_grad and not isinstance(weight, Deferred):
             return self._dequantized(weight) + (weight - weight.detach())
         sources = [weight, self.scale, self.zero_point, self.code_offsets]
         if torch.compiler.is_compiling() or any(type(t) not in (Tensor, nn.Parameter, Deferred) for t in sources):
@@ -195,7 +193,8 @@ class WeightQuantizer(StaticQuantizer):
         self._cached = None
 
     def _dequantized(self, weight: Tensor) -> Tensor:
-        return self._joined(weight, self._rounded, weight.dtype)
+        read = self._reader(weight, self._rounded)
+        return Deferred.of_rows(read, weight) if is_vast(weight) else _whole(read, weight, weight.dtype)
 
     def _codes(self, values: Tensor, offsets: Tensor, rows: Rows) -> Tensor:
         nearest = quantize(values, *self.broadcast_scales(rows), self.format)
@@ -206,17 +205,9 @@ class WeightQuantizer(StaticQuantizer):
         codes = self._codes(values, offsets, rows)
         return (codes if self.format.symmetric else codes.sub_(zero_point)).mul_(scale)
 
-    def _joined(self, weight: Tensor, of_rows: Callable[[Tensor, Tensor, Rows], Tensor], dtype: torch.dtype) -> Tensor:
-        weight, offsets = weight.detach(), loaded(self.code_offsets)
-        if len(parts := in_rows(weight)) == 1 or torch.compiler.is_compiling():
-            return of_rows(loaded(weight), offsets, ...).to(dtype)
-        if isinstance(weight, Deferred) and dtype == weight.dtype:  # a head may take a good share of all memory
-            values = result = weight.scratch()
-        else:
-            result = torch.empty_like(values := loaded(weight), dtype=dtype)
-        for rows in parts:
-            result[rows] = of_rows(values[rows], offsets[rows], rows)
-        return result
+    def _reader(self, weight: Tensor, of_rows: Callable[[Tensor, Tensor, Rows], Tensor]) -> Callable[[Rows], Tensor]:
+        values, offsets = row_reader(weight), row_reader(self.code_offsets)
+        return lambda rows: of_rows(values(rows), offsets(rows), rows)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.release()  # or it would stay on the device that the model leaves
@@ -307,6 +298,10 @@ def _fake_quantize_dynamically(values: Tensor, format: Format, tensor_scale: Ten
     ends = blocks.detach().amin(-1, keepdim=True), blocks.detach().amax(-1, keepdim=True)
     rounded = fake_quantize(blocks, *scale_and_zero_point(format, *ends, tensor_scale), format)
     return rounded.flatten(-2)[..., : values.shape[-1]]
+
+
+def _whole(read: Callable[[Rows], Tensor], weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return read(...).to(dtype) if torch.compiler.is_compiling() else joined_rows(read, weight, dtype)
 
 
 def _no_offsets(weight: Tensor) -> Tensor:
