@@ -1,5 +1,6 @@
 """From a graph to an ONNX model."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ def simplified(graph: Graph, run: Run, opset: int) -> ir.Model:
     model = translate(_Traced(graph, run), graph._signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
     passes.InlinePass()(model)
     onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
-    onnxscript.rewriter.rewrite(model, [fuse_pad_into_conv_rule])
+    onnxscript.rewriter.rewrite(model, [copy.deepcopy(fuse_pad_into_conv_rule)])  # a rule keeps its last graph alive
     passes.RemoveUnusedNodesPass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)

@@ -1,6 +1,8 @@
+import gc
 import math
 
 import onnx
+import onnx_ir
 import pytest
 import torch
 from torch import nn
@@ -184,3 +186,13 @@ def test_refusals_leave_no_file(path):
     with pytest.raises(fxq.FxqError, match="digamma"):
         quantized.export(path)
     assert not list(path.parent.iterdir())
+
+
+def test_nothing_keeps_the_files_weights_in_memory(path):
+    def built():
+        gc.collect()
+        return sum(type(item) is onnx_ir.Graph and len(item.initializers) > 40 for item in gc.get_objects())
+
+    before = built()
+    fxq.quantize(mlp(*[8] * 9), noise(4, 8), effort="fast").export(path)
+    assert built() <= before
