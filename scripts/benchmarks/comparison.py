@@ -8,13 +8,11 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-import fxq
 from benchmarks.measuring import cost, in_new_process, over_first, sqnr
 from benchmarks.tools import PEERS, tool_named
-from benchmarks.workloads import WORKLOADS, Batch
+from benchmarks.workloads import WORKLOADS, Workload
 from fxq.analysis.timing import megabytes
 from fxq.api.targets import BACKENDS
 from fxq.errors import first_line
@@ -22,17 +20,15 @@ from fxq.errors import first_line
 _COLUMNS = {
     "workload": "s",
     "tool": "s",
-    "dB": ".1f",
-    "simulated dB": ".1f",
     "float score": ".2f",
     "score": ".2f",
-    "MB": ".1f",
+    "figure": ".1f",
+    "dB": ".1f",
+    "size": ".2f",
     "latency": ".2f",
     "latency at 1": ".2f",
-    "seconds": ".1f",
-    "peak MB": ".0f",
-    "integer kernels": "d",
-    "float products": "d",
+    "seconds": ".0f",
+    "added MB": ".0f",
 }
 
 
@@ -50,23 +46,20 @@ def compare(data: Path, names: list[str], tools: list[str] | None, runtime: str,
                         print(json.dumps(row), file=file)
 
 
-def _produce(data: Path, name: str, tool: str, path: Path) -> tuple[float, float]:
-    """What the tool costs. fxq's model is saved beside its file, once the clock has stopped."""
+def _produce(data: Path, name: str, tool: str, path: Path) -> tuple[float | None, float, float]:
+    """The figure that the tool reports, if any, and what it costs."""
     work, run, results = WORKLOADS[name](data), tool_named(tool), []
     work.evaluation.clear()
+    for weight in work.model.parameters():  # reads those that are only mapped
+        weight.sum()
     with redirect_stdout(sys.stderr):  # NNCF's progress bars would cut through the table
         spent = cost(lambda: results.append(run(work, path)))
-    if isinstance(results[0], fxq.QuantizedModel):
-        results[0].save(path.with_suffix(".fxq"))
-    return spent
+    return getattr(results[0], "sqnr", None), *spent
 
 
-@torch.no_grad()
-def _simulated_sqnr(saved: Path, batches: list[Batch], reference: list[Tensor]) -> float | None:
-    if not saved.exists():
-        return None
-    model = fxq.load(saved)
-    return sqnr(reference, [model(*batch) for batch in batches])
+def _as_it_counts(work: Workload, outputs: list[Tensor]) -> list[Tensor]:
+    """Logits without each row's mean, which softmax ignores."""
+    return outputs if "Spearman" in work.metric else [rows - rows.mean(-1, keepdim=True) for rows in outputs]
 
 
 def _rows(data: Path, name: str, tools: list[str], runtime: str, folder: Path):
@@ -77,18 +70,17 @@ def _rows(data: Path, name: str, tools: list[str], runtime: str, folder: Path):
     made = []
     for index, tool in enumerate(tools):
         try:
-            seconds, peak = in_new_process(_produce, data, name, tool, path := folder / f"{index}.onnx")
-            made.append((tool, path, BACKENDS[runtime].open(path), seconds, peak))
+            found = in_new_process(_produce, data, name, tool, path := folder / f"{index}.onnx")
+            made.append((tool, path, BACKENDS[runtime].open(path), *found))
         except Exception as error:  # a peer's errors share no base class
             print(f"| {name} | {tool} | fails: {first_line(error)} |", flush=True)
     # All files take turns in one loop: a machine's speed drifts while the next tool works.
     batches = work.evaluation[0], [tensor[:1] for tensor in work.evaluation[0]]
     runs = [plain, *(run for _, _, run, *_ in made)]
     ratios = [over_first(*(partial(run, batch) for run in runs)) for batch in batches]
-    for (tool, path, run, seconds, peak), *latencies in zip(made, *ratios, strict=True):
-        simulated = _simulated_sqnr(path.with_suffix(".fxq"), work.evaluation, reference)
+    for (tool, path, run, figure, *spent), *latencies in zip(made, *ratios, strict=True):
         actual = [run(batch)[0] for batch in work.evaluation]
-        accuracy = sqnr(reference, actual), simulated, work.score(reference), work.score(actual)
-        kernels = (counts.total() for counts in run.kernels())
-        values = name, tool, *accuracy, megabytes(path), *latencies, seconds, peak, *kernels
+        fresh = sqnr(_as_it_counts(work, reference), _as_it_counts(work, actual))
+        size = megabytes(path) / megabytes(folder / "float.onnx")
+        values = name, tool, work.score(reference), work.score(actual), figure, fresh, size, *latencies, *spent
         yield dict(zip(_COLUMNS, values, strict=True))

@@ -46,9 +46,14 @@ def over_first(*works: Callable[[], object], rounds: int = 15) -> list[float]:
 
 
 def cost(work: Callable[[], object]) -> tuple[float, float]:
-    """Seconds, and the peak of this process's resident megabytes meanwhile. This needs Linux."""
+    """Seconds, and the resident megabytes that it adds at its peak. This needs Linux."""
+
+    def peak() -> float:
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
     Path("/proc/self/clear_refs").write_text("5")
-    return seconds(work), int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    before = peak()
+    return seconds(work), peak() - before
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
