@@ -70,7 +70,7 @@ class Deferred(Tensor):
         if tensor is None or (tensor.device, tensor.dtype) != (self.device, self.dtype):
             while _kept and sum(held.nbytes for held in _kept.values()) + self.nbytes > _MOST_BYTES_TOGETHER:
                 del _kept[next(iter(_kept))]
-            if self.nbytes > _MOST_BYTES_KEPT:
+            if len(in_rows(self)) > 1:  # it is large, and so was what the layer before has freed
                 return_free_memory()
             tensor = joined_rows(self._read, self) if is_vast(self) else self._read(...)
         _kept.update({self._source: tensor} if self.nbytes <= _MOST_BYTES_KEPT else {})

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq._support.deferred import has_deferred, loaded
-from fxq._support.memory import Rows, in_rows, return_free_memory
+from fxq._support.deferred import loaded
+from fxq._support.memory import Rows, in_rows
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
 from fxq.execution.batches import Batch
@@ -49,7 +49,7 @@ class Backward:
     def __init__(self, graph: Graph, nodes: Sequence[Operation], note: Note) -> None:
         self._graph, self._note, self._random = graph, note, torch.Generator().manual_seed(0)
         self._dial = torch.zeros((), device=graph.device, requires_grad=True)
-        self._plain, self._is_streamed = Executor(graph), has_deferred(graph)
+        self._plain = Executor(graph)
         stand_ins: dict[Operation, Callable[..., Tensor]] = {}
         for node in nodes:
             if isinstance(node.quantizer, WeightQuantizer) and all(_takes_rows(op, node) for op in node.children):
@@ -76,8 +76,6 @@ class Backward:
         for stretch in self._stretches[:-1]:
             starts.append(self._plain.advance(Values(starts[-1]), batch, stretch))
         for stretch in reversed(self._stretches):
-            if self._is_streamed:
-                return_free_memory()
             gradients = self._through(stretch, starts.pop(), batch, gradients)
 
     def _through(

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from fxq._support.deferred import Deferred, loaded
-from fxq._support.memory import Rows, in_rows, return_free_memory
+from fxq._support.deferred import loaded
+from fxq._support.memory import Rows, in_rows
 from fxq._support.precision import full_precision
 from fxq._support.progress import track
 from fxq.calibration.calibrator import fit_weight, make_room_for_biases
@@ -191,8 +191,6 @@ def _covariances_in_sequence(graph: Graph, samples: Samples, users: list[list[La
             # Where a router picks the rows, the quantized model may have picked others.
             covariance.update(layer, actual, batch, wanted if None not in layer.input.shape else None)
         covariance.finish()
-        if isinstance(layer.weight.value, Deferred):
-            return_free_memory()
         yield covariance
         quantized.refresh(layer.op["weight"].producer)
 
