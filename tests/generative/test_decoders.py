@@ -138,6 +138,7 @@ def test_a_model_without_an_end_token_does_not_stop(tmp_path):
         *(pytest.param(*own, marks=SLOW) for own in (("w4", None), ("w8a8-dynamic", "standard"))),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_loaded_model_exports_with_its_table_once(scheme, format, tmp_path):
     model, batches = tiny_decoder("llama", tie_word_embeddings=True, vocab_size=4000), prompts()
     fxq.quantize(model, batches, scheme=scheme).save(tmp_path / "saved.fxq")

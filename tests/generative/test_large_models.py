@@ -30,6 +30,7 @@ def bytes_held(model):
 
 
 @pytest.mark.parametrize("source", ["file", "memory"])
+@pytest.mark.sampled(2)
 def test_a_deferred_model_gets_the_same_mixed_precision_and_holds_no_weight(source, tmp_path, request):
     model = tiny_decoder("llama", num_hidden_layers=2, tie_word_embeddings=True)
     model.model.layers[0].mlp.down_proj.weight.data *= 8
@@ -56,6 +57,7 @@ def test_a_deferred_model_gets_the_same_mixed_precision_and_holds_no_weight(sour
 
 
 @pytest.mark.parametrize("change", [lambda weight: weight.detach()[0, 1].add_(1), lambda weight: weight.data.mul_(2)])
+@pytest.mark.sampled(2)
 def test_a_large_model_keeps_its_type_and_is_refused_once_it_has_changed(change, all_are_large, tmp_path):
     model, ids = tiny_decoder("llama").bfloat16(), torch.randint(100, (4, 12))
     quantized = fxq.quantize(model, [ids], scheme="w8", effort="fast")

@@ -85,6 +85,7 @@ def test_dense_convolutions_and_tiny_models_keep_the_plain_scheme():
 
 
 @pytest.mark.parametrize("options", [{"effort": "fast"}, {"scheme": "w4a8"}])
+@pytest.mark.sampled(2)
 def test_a_larger_size_buys_accuracy_and_the_file_keeps_to_it(options, path):
     model, [unseen, *seen], found = mlp(64, 256, 256, 256, 256, 64), noise(32, 64, count=9), []
     for megabytes in (0.2, 0.25, 0.6):
