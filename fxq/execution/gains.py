@@ -16,12 +16,15 @@ from fxq._support.memory import Rows, in_rows
 from fxq.execution.backward import Backward, Gradient
 from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor
-from fxq.execution.sample import leading, pieces
+from fxq.execution.sample import example_samples, leading, pieces
 from fxq.ir.graph import Graph
+from fxq.ir.layers import all_layers
 from fxq.ir.views import Operation
 from fxq.numerics.quantizers import BiasQuantizer, WeightQuantizer
+from fxq.planning.work import products
 
-_SAMPLES, _AT_ONCE = 8, 4
+_SAMPLES, _FEWEST_SAMPLES, _AT_ONCE = 8, 2, 4
+_MOST_PRODUCTS = 1 << 40
 # Rounding errors are alike wherever a channel is flat, and add up there. This share of that sum is taken for real.
 _COHERENT_SHARE = 0.05
 
@@ -72,7 +75,10 @@ def predicted_noise(graph: Graph, batches: Sequence[Batch]) -> dict[nn.Module, f
 
 
 def _chosen(graph: Graph, batches: Sequence[Batch]) -> list[Batch]:
-    return leading((piece for batch in batches for piece in pieces(graph, batch, _AT_ONCE)), _SAMPLES)
+    """Fewer for a large model, each of whose figures is a sum over far more weights."""
+    for_a_sample = sum(map(products, all_layers(graph))) / example_samples(graph)
+    count = min(_SAMPLES, max(_FEWEST_SAMPLES, int(_MOST_PRODUCTS / max(1, for_a_sample))))
+    return leading((piece for batch in batches for piece in pieces(graph, batch, _AT_ONCE)), count)
 
 
 def _errors(node: Operation, values: Tensor) -> Callable[[Rows], Tensor]:
