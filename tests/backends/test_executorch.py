@@ -215,3 +215,14 @@ def test_a_hard_model_is_as_simulated(name, path):
     quantized.export(path)
     found = fxq.verify(quantized, path, case.batches)
     assert not found.is_wrong and found.sqnr > 20
+
+
+@pytest.mark.parametrize(
+    ("amounts", "value", "is_absorbed"),
+    [((1, 1, 2, 2), 0.0, True), ((2, 2), 0.0, True), ((0, 1, 0, 1), 0.0, False), ((1, 1, 1, 1), 0.5, False)],
+)
+def test_a_convolution_takes_over_the_zeros_that_are_padded_before_it(amounts, value, is_absorbed):
+    model = Lambda(lambda m, x: m.a(F.pad(x, amounts, value=value)), a=nn.Conv2d(8, 8, 3, 2, padding=(1, 0)))
+    quantized = quantize(model, batches := noise(4, 8, 9, 10))
+    assert any(op.type == "pad" for op in quantized.graph.operations.values()) != is_absorbed
+    assert sqnr(model(batches[0]), quantized(batches[0])) > 30

@@ -1,6 +1,6 @@
 """Which formats each layer takes, and the way to its files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +8,16 @@ from fxq.backends.executorch.artifact import PteArtifact
 from fxq.backends.executorch.costs import PteSizes, XnnpackCosts
 from fxq.backends.executorch.kernels import BLOCKS, KERNELS, STATIC, TOKENS, dynamic_format
 from fxq.backends.executorch.lowering import lowered
+from fxq.backends.executorch.rewrites import RULES
 from fxq.backends.executorch.session import PteSession, runtime
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layer_of
 from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, passes_scale
-from fxq.planning.backend import Backend
+from fxq.planning.backend import Backend, Schemes
 from fxq.planning.schemes import WEIGHTS, Scheme
+from fxq.rewrite.pattern import Rule
 
 
 class ExecuTorch(Backend):
@@ -23,6 +25,9 @@ class ExecuTorch(Backend):
     _file_format, _suffix, _status = "pte", ".pte", "run on ExecuTorch with XNNPACK"
     costs = XnnpackCosts.measured(__package__)
     _sizes, _merges_siblings = PteSizes(), False
+
+    def rewrites(self, graph: Graph, schemes: Schemes) -> Sequence[Rule]:
+        return RULES
 
     def write(  # type: ignore[override]
         self, graph: Graph, path: Path, *, sizes: Mapping[str, int] = {}, bounds: Mapping[str, int] = {}
