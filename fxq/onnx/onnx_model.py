@@ -1,6 +1,5 @@
 """From a graph to an ONNX model."""
 
-import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import onnxscript.rewriter
 from onnx_ir.passes import common as passes
-from onnxscript.rewriter.rules.common import fuse_pad_into_conv_rule
+from onnxscript.rewriter.rules.common._fuse_pad_into_conv import FuseConvPad
 from torch import Tensor, nn
 
 from fxq._version import VERSION
@@ -89,7 +88,7 @@ def simplified(graph: Graph, run: Run, opset: int) -> ir.Model:
     model = translate(_Traced(graph, run), graph._signature.inputs, max(opset, opsets.LOWEST_TRANSLATED))
     passes.InlinePass()(model)
     onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
-    onnxscript.rewriter.rewrite(model, [copy.deepcopy(fuse_pad_into_conv_rule)])  # a rule keeps its last graph alive
+    onnxscript.rewriter.rewrite(model, [FuseConvPad.rule()])  # the public instance would keep the graph alive
     passes.RemoveUnusedNodesPass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)

@@ -193,6 +193,7 @@ def test_nothing_keeps_the_files_weights_in_memory(path):
         gc.collect()
         return sum(type(item) is onnx_ir.Graph and len(item.initializers) > 40 for item in gc.get_objects())
 
+    torch.onnx.export(nn.Conv2d(1, 1, 1), (torch.ones(1, 1, 2, 2),))  # which leaves state in onnxscript's rules
     before = built()
     fxq.quantize(mlp(*[8] * 9), noise(4, 8), effort="fast").export(path)
     assert built() <= before
