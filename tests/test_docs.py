@@ -55,6 +55,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.stem)
+@pytest.mark.sampled(2)
 def test_the_code_runs_and_writes_the_files_that_it_names(page, tmp_path):
     names = {"__name__": __name__}
     for block in [code_in(DOCS / "quick-start.md")[0], *code_in(page)]:

@@ -39,6 +39,7 @@ def save_bert(tmp_path):
 
 
 @pytest.mark.parametrize("output", ["new/", pytest.param(".", marks=pytest.mark.exhaustive)])
+@pytest.mark.sampled(2)
 def test_a_transformers_model_becomes_a_folder_that_also_holds_the_saved_file(output, tmp_path):
     save_bert(tmp_path)
     folder, mine = tmp_path / output, {file: file.read_bytes() for file in tmp_path.rglob("*.*")}

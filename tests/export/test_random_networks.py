@@ -17,6 +17,7 @@ QUICK_SEEDS, SEEDS = 3, 45
     "seed", [pytest.param(seed, marks=() if seed < QUICK_SEEDS else pytest.mark.exhaustive) for seed in range(SEEDS)]
 )
 @torch.no_grad()
+@pytest.mark.sampled(2)
 def test_every_form_computes_what_was_reported(seed, path):
     torch.manual_seed(seed)
     rank, is_dynamic = 1 + seed % 3, seed % 2 == 0

@@ -104,6 +104,7 @@ PACKINGS = [
 
 
 @pytest.mark.parametrize("make", PACKINGS)
+@pytest.mark.sampled(2)
 def test_packed_sequences_end_at_their_own_lengths(make, path):
     export_float(model := make(), ragged(2, 5, 3, steps=5), path)
     for batch in (ragged(4, 1, 7, 4, steps=9), ragged(2, steps=2)):

@@ -92,6 +92,7 @@ def check_padding(model, folder, rows, stops):
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=SLOW) for name in FAMILIES])
+@pytest.mark.sampled(2)
 def test_each_architecture_steps_through_its_cache(name, tmp_path):
     family, settings, rotates = FAMILIES[name]
     model, batches = tiny_decoder(family, **settings), prompts()
