@@ -77,6 +77,11 @@ class _Builder:
         # The partitioner would put a float operator between DQ and Q on integers. The delegate drops this copy again.
         return self.call(torch.clone, values) if is_float else values
 
+    def on_scale_of(self, source: Variable, values: fx.Node) -> fx.Node:
+        """For a float operator to read."""
+        is_calibrated = isinstance(source.quantizer, ActivationQuantizer)
+        return self.call(torch.clone, self._rounded(values, source.quantizer)) if is_calibrated else values
+
     def _attribute(self, value: Tensor | nn.Module) -> fx.Node:
         self._stored[name := f"constant_{len(self._stored)}"] = value
         return self._nodes.get_attr(name)
@@ -130,7 +135,7 @@ class _Builder:
         source = op.inputs[0]
         if changes_no_code(op):
             return self.read(source)
-        self._values[source] = self.call(torch.clone, self._rounded(self.read(source), op.children[0].quantizer))
+        self._values[source] = self.on_scale_of(op.children[0].output, self.read(source))
         return spelled(self, op) or self._as_it_is(op)
 
     def _lookup(self, table: Layer) -> fx.Node:

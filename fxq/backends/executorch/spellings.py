@@ -26,6 +26,7 @@ class Builder(Protocol):
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node: ...
     def constant(self, value: Tensor) -> fx.Node: ...
     def read(self, variable: Variable) -> fx.Node: ...
+    def on_scale_of(self, source: Variable, values: fx.Node) -> fx.Node: ...
 
 
 def spelled(builder: Builder, op: Operation) -> fx.Node | None:
@@ -81,6 +82,7 @@ def _average_pool(builder: Builder, op: Operation) -> fx.Node | None:
         return None
     rows, columns = op["padding"][0], op["padding"][-1]
     padded = builder.call(F.pad, builder.read(op["self"]), [columns, columns, rows, rows])
+    padded = builder.on_scale_of(op["self"], padded)  # it pads the codes of a quantized image, and must write codes
     return builder.call(F.avg_pool2d, padded, op["kernel_size"], op["stride"] or op["kernel_size"])
 
 
