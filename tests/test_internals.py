@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import fxq
 from fxq._support import internals
 from fxq._support.deferred import Deferred
+from fxq.onnx.exporter_patches import exporting_quickly
+from tests.support import Lambda
 
 aten = torch.ops.aten
 SOURCES = sorted(Path(fxq.__file__).parent.rglob("*.py"))
@@ -28,10 +30,10 @@ def exported(module, *inputs):
     return program.graph.find_nodes(op="placeholder")[-1].meta["val"]
 
 
-def test_one_module_reaches_into_pytorch():
+def test_two_modules_reach_into_pytorch():
     private = r"torch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _|fx\.experimental"
     private += r"|\._(schema|opname|erased|version)\b(?! import)"
-    assert {file.name for file in users_of(private)} == {"internals.py"}
+    assert {file.name for file in users_of(private)} == {"internals.py", "exporter_patches.py"}
 
 
 def test_only_the_ir_reaches_its_nodes():
@@ -192,3 +194,19 @@ def test_tests_of_sizes_and_of_values_reach_a_hook_that_is_then_gone():
         example = exported(Branching(), torch.ones(6))
     assert seen == [False, True] and not internals.size_guards(example)
     assert (torch.SymBool.__bool__, nn.Module.__call__) == before
+
+
+def test_the_patches_to_the_exporter_change_no_file():
+    def mixing(_, x):
+        counts = x.argsort()
+        return ((x + counts).softmax(-1) * 2).reshape(-1), (counts / 2).mT @ x, x.where(counts > 1, 0)
+
+    def written():
+        program = torch.onnx.export(Lambda(mixing), (x,), dynamic_shapes=[{0: Dim.AUTO}], optimize=False)
+        values = [(node.op_type, node.outputs[0].type, str(node.outputs[0].shape)) for node in program.model.graph]
+        return values, [result.tolist() for result in program(x)]
+
+    x = torch.randn(3, 4)
+    with exporting_quickly():
+        patched = written()
+    assert patched == written() and "Cast" in {type for type, *_ in patched[0]}

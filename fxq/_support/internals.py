@@ -1,6 +1,5 @@
-"""All that fxq uses of PyTorch's private interface. `tests/test_internals.py` holds each assumption made here."""
+"""PyTorch's private interface, apart from its ONNX exporter's. `tests/test_internals.py` holds each assumption."""
 
-import copy
 import copyreg
 import pkgutil
 import re
@@ -374,23 +373,3 @@ def keeping_axes_dynamic() -> Iterator[None]:
             stack.enter_context(_patches._register_rnn_while_loop_decomposition(operator, shapes))
         forget_decompositions()
         yield
-
-
-@contextmanager
-def reusing_onnx_registry() -> Iterator[None]:
-    """`torch.onnx.export` would read the source of every translation again, which takes most of a second."""
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
-
-    def copied(_: Any, /, **options: Any) -> Any:
-        registry = copy.copy(_made_once(from_torchlib, **options))
-        registry.functions = {target: list(entries) for target, entries in registry.functions.items()}
-        return registry
-
-    from_torchlib = ONNXRegistry.from_torchlib
-    with patch.object(ONNXRegistry, "from_torchlib", classmethod(copied)):
-        yield
-
-
-@cache
-def _made_once(make: Callable[..., Any], **options: Any) -> Any:
-    return make(**options)

@@ -23,7 +23,8 @@ _MORE_EFFORT = {"fast": "effort='balanced', ", "balanced": "effort='best', "}
 
 def warn_if_inaccurate(graph: Graph, sample: Sample, errors: Sequence[OutputError], effort: str) -> None:
     error, outputs = worst_of(errors), counted_outputs(graph, list(graph.outputs))
-    if error.worst_db == math.inf and all(None in output.shape for _, output, _ in outputs) and quantized_layers(graph):
+    selects = all(None in output.shape for _, output, _ in outputs)
+    if error.worst_db == math.inf and selects and not any(one.choices for one in errors) and quantized_layers(graph):
         graph._notes.append(note := "The model selects nothing in the samples that judge it, so its error is unknown.")
         warn(f"{note} Calibrate on inputs in which it finds something.")
     if not error.is_far:

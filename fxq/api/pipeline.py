@@ -52,6 +52,8 @@ from fxq.training.norms import NORM_MODES
 from fxq.training.preparing import Preparation
 from fxq.training.quantizers import SCALE_MODES
 
+_calls = itertools.count()
+
 
 @overload
 def quantize(model: Model, batches: Iterable[Any], *, submodules: None = None, **options: Any) -> QuantizedModel: ...
@@ -170,7 +172,8 @@ def prepare_qat(
 
 @contextlib.contextmanager
 def _working(model: Model, recipe: Recipe) -> Iterator[None]:
-    collect_garbage(beside=model)  # such as the results of earlier calls
+    if next(_calls):  # the results of earlier ones may be garbage by now
+        collect_garbage(beside=model)
     with exclusively(), without_autocast(), showing_progress(recipe.progress), across_ranks(recipe.distributed):
         try:
             with collecting_quickly(beside=model), torch.inference_mode(False), torch.no_grad():

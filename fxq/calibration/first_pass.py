@@ -17,7 +17,7 @@ from fxq.capture.batches import no_batches
 from fxq.errors import FxqError
 from fxq.execution.batches import Batch
 from fxq.execution.executor import Observers
-from fxq.execution.padding import trimmed
+from fxq.execution.padding import without_idle_padding
 from fxq.execution.sample import batch_from
 from fxq.ir.graph import Graph
 from fxq.ir.signature import ShapeMismatchError
@@ -58,7 +58,7 @@ class FirstPass:
             for index, arguments in enumerate(itertools.chain([example if first is None else first], calls)):
                 try:
                     batch = self._bound(arguments)
-                    batch = trimmed(self.graph, batch)
+                    batch = without_idle_padding(self.graph, batch)
                     reservoir.add(self.graph, batch, self._calibrator.observe(batch, self._observers))
                 except FxqError as error:
                     raise FxqError(f"In batch {index} (counting from 0): {error}") from error

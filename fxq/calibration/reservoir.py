@@ -156,7 +156,7 @@ def _without(graph: Graph, piece: _Piece, extremes: Sequence[_Extreme]) -> list[
 
 
 def _copy(graph: Graph, batch: Batch) -> Batch:
-    return Batch.of(graph, [tensor.clone() for tensor in batch.inputs])
+    return batch.with_inputs(graph, [tensor.clone() for tensor in batch.inputs])
 
 
 def _share(batch: Batch) -> float:

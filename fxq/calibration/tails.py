@@ -19,12 +19,12 @@ from fxq.execution.batches import samples_in
 from fxq.execution.executor import Executor
 from fxq.execution.figures import OutputError
 from fxq.execution.reference import Reference
-from fxq.execution.sample import example_samples, joined, leading
+from fxq.execution.sample import joined, leading
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers, layer_of
 from fxq.ir.views import Operation, passes_scale
 from fxq.numerics.formats import scale_and_zero_point
-from fxq.planning.work import size
+from fxq.planning.work import example_samples, size
 
 _MOST_SEEN = 1 << 20  # values of a tensor in all the data; among more, a record's share of the error is too small
 _MOST_RUN, _FEWEST_SAMPLES = 1 << 22, 8  # values of all tensors, unless so few samples have more

@@ -1,22 +1,25 @@
 """Batches as a graph's flat inputs, and which of their positions are padding."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxq.ir.graph import Graph
-from fxq.ir.views import Variable
+from fxq.ir.views import Operation, Variable
 
 
 @dataclass(frozen=True)
 class Padding:
     """Which input marks padding, and with what. It holds for what derives from `owners` and from none of `others`.
 
-    `trimmable` are the inputs that can lose the padding at their end together, with no change to the result.
+    `trimmable` are the inputs that can lose the padding at their end together, with no change to the result. It
+    `is_idle` if linear layers may give zeros there, with no change either.
     """
 
     mask: int
@@ -24,6 +27,7 @@ class Padding:
     owners: tuple[int, ...]
     others: tuple[int, ...]
     trimmable: tuple[int, ...] = ()
+    is_idle: bool = False
 
     def variables(self, graph: Graph) -> set[Variable]:
         inputs = list(graph.inputs.values())
@@ -33,6 +37,12 @@ class Padding:
                 if not derived.isdisjoint(op.inputs):
                     derived.update(output for output in op.outputs if output.is_tensor)
         return owned - foreign
+
+    def linear_layers(self, graph: Graph) -> set[Operation]:
+        """Those that read a row for each position."""
+        shape, variables = list(graph.inputs.values())[self.mask].shape, self.variables(graph)
+        linear = (op for op in graph.operations.values() if op.type == "linear" and op["input"] in variables)
+        return {op for op in linear if op["input"].shape[:-1] in (shape, (math.prod(shape),))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,18 +54,24 @@ class Batch:
         real: a (batch, length) mask of the positions that are not padding.
         weight: how many samples of the data each of its own stands for.
         has_batch_axis: false for one image of a list.
+        skips_padding: whether linear layers leave out its padding. Such a run cannot stand for the file's.
     """
 
     inputs: tuple[Tensor, ...]
     real: Tensor | None = None
     weight: float = 1.0
     has_batch_axis: bool = True
+    skips_padding: bool = False
 
     @staticmethod
     def of(graph: Graph, inputs: Sequence[Tensor], weight: float = 1.0) -> "Batch":
         if not isinstance(padding := graph._padding, Padding):
             return Batch(tuple(inputs), None, weight, not graph._signature.parameters.image_by_image)
         return Batch(tuple(inputs), (inputs[padding.mask] != 0) == padding.is_real_if_set, weight)
+
+    def with_inputs(self, graph: Graph, inputs: Sequence[Tensor]) -> "Batch":
+        """Of its own kind and weight."""
+        return dataclasses.replace(Batch.of(graph, inputs, self.weight), skips_padding=self.skips_padding)
 
     @cached_property
     def real_positions(self) -> Tensor:
@@ -88,6 +104,19 @@ class Batch:
         if self.real is not None and values.shape[:-1] in (self.real.shape, (self.real.numel(),)):
             return self.real.reshape(values.shape[:-1])
         return None
+
+    def sparing(self, op: Operation, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, which computes `op`, with zeros for the padding where that may be skipped."""
+        padding = op.graph._padding
+        skips = self.skips_padding and padding and op in op.graph._derived(Padding.linear_layers, padding.linear_layers)
+        return partial(self._at_real_rows, function) if skips else function
+
+    def _at_real_rows(self, function: Callable[..., Tensor], values: Tensor, *others: Any) -> Tensor:
+        if self.real_rows(values) is None:
+            return function(values, *others)
+        found = function(self.rows(values), *others)
+        rows = found.new_zeros(values.shape[:-1].numel(), found.shape[1]).index_copy_(0, self.real_positions, found)
+        return rows.view(*values.shape[:-1], -1)
 
     def without_padding(self, values: Tensor) -> Tensor:
         """Padding becomes zero, which every range holds anyway."""

@@ -84,8 +84,7 @@ class Executor:
     def observe(self, batches: Iterable[Batch], observers: Observers) -> None:
         """Runs only as far as they look."""
         observed = (index for index, op in enumerate(self.steps) if not observers.keys().isdisjoint(op.outputs))
-        for _ in self._swept(self._started(batches, observers), self.steps[: max(observed, default=-1) + 1], observers):
-            pass
+        self.advance_all(self._started(batches, observers), self.steps[: max(observed, default=-1) + 1], observers)
 
     def start(self, batch: Batch, observers: Observers | None = None) -> Values:
         values = Values(zip(self.graph.inputs.values(), batch.inputs, strict=True))
@@ -112,7 +111,7 @@ class Executor:
             for op in steps:
                 source = None if gradients else self._overwritten.get(op)
                 in_place = source is not None and source not in held and source not in observers
-                values.update(results := self._results(op, values, in_place))
+                values.update(results := self._results(op, values, batch, in_place))
                 _show(results, batch, observers)
                 for spent in self._spent_after[op]:
                     values.pop(spent, None)
@@ -175,7 +174,7 @@ class Executor:
         are_acting = all(self._acts(node.quantizer) and node not in self.stand_ins for node in nodes)
         return [node.quantizer for node in nodes if are_acting]
 
-    def _results(self, op: Operation, values: Values, in_place: bool) -> dict[Variable, Any]:
+    def _results(self, op: Operation, values: Values, batch: Batch, in_place: bool) -> dict[Variable, Any]:
         args, kwargs = op._call(values.__getitem__)
         function = self.stand_ins.get(op) or op._operator
         if isinstance(function, Quantizer):
@@ -192,6 +191,7 @@ class Executor:
         # A quantized run keeps the simulation's kernels, since another order of summation would move some codes.
         elif function is _aten.linear.default and self.quantized is False and _is_faster_as_convolution(*args):
             function = _linear_as_convolution
+        function = function if op in self.stand_ins else batch.sparing(op, function)
         try:
             return op._results(function(*args, **kwargs))
         except torch.OutOfMemoryError:

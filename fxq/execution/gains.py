@@ -16,12 +16,12 @@ from fxq._support.memory import Rows, in_rows
 from fxq.execution.backward import Backward, Gradient
 from fxq.execution.batches import Batch
 from fxq.execution.executor import Executor
-from fxq.execution.sample import example_samples, leading, pieces
+from fxq.execution.sample import leading, pieces
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.ir.views import Operation
 from fxq.numerics.quantizers import BiasQuantizer, WeightQuantizer
-from fxq.planning.work import products
+from fxq.planning.work import example_samples, products
 
 _SAMPLES, _FEWEST_SAMPLES, _AT_ONCE = 8, 2, 4
 _MOST_PRODUCTS = 1 << 40

@@ -20,6 +20,8 @@ from fxq.numerics.quantizers import DynamicQuantizer
 
 _TOLERANCE = 1e-4  # of an output's largest value; a finite mask constant lets a trace through
 
+_MOSTLY_REAL = 0.85  # of the positions. Picking out more would cost what it saves
+
 
 class _Reach(IntEnum):
     """Of a change at some positions of an input, in the outputs."""
@@ -37,19 +39,29 @@ def learn_padding(graph: Graph, batch: Batch) -> None:
     masks = [index for index, name in enumerate(graph.inputs) if may_be_mask(name, inputs[index])]
     if telling := [index for index in masks if any(row.unique().tolist() == [0, 1] for row in inputs[index])]:
         graph._padding = next(filter(None, (_tried(graph, inputs, index, masks) for index in telling)), False)
+    if isinstance(padding := graph._padding, Padding) and graph.device.type == "cpu":
+        graph._padding = dataclasses.replace(padding, is_idle=_is_idle(graph, Batch.of(graph, inputs)))
 
 
-def trimmed(graph: Graph, batch: Batch) -> Batch:
-    """Without the padding that all its samples end in, if that changes nothing. A GPU would wait to find it."""
-    cut = graph._padding.trimmable if isinstance(graph._padding, Padding) else ()
-    if batch.real is None or not (cut and batch.real.is_cpu and batch.real.numel()) or _ranges_see_padding(graph):
+def without_idle_padding(graph: Graph, batch: Batch) -> Batch:
+    """One that spares the work on padding, as far as that changes nothing. A GPU would wait to find it."""
+    padding, real = graph._padding, batch.real
+    if real is None or not (real.is_cpu and real.numel()) or _ranges_see_padding(graph):
         return batch
+    batch = _trimmed(graph, batch, padding.trimmable) if padding.trimmable else batch
+    is_sparse = batch.real is not None and len(batch.real_positions) < _MOSTLY_REAL * batch.real.numel()
+    return dataclasses.replace(batch, skips_padding=padding.is_idle and is_sparse)
+
+
+def _trimmed(graph: Graph, batch: Batch, cut: Sequence[int]) -> Batch:
+    """Without the padding that all its samples end in."""
+    assert batch.real is not None
     length = _needed_length(batch.real)
     inputs = [tensor[:, :length].contiguous() if i in cut else tensor for i, tensor in enumerate(batch.inputs)]
     with suppress(FxqError):
         graph._signature.check(inputs)
         if all(batch.inputs[index].shape[:2] == batch.real.shape for index in cut):
-            return Batch.of(graph, inputs, batch.weight)
+            return batch.with_inputs(graph, inputs)
     return batch
 
 
@@ -107,6 +119,17 @@ def _trimmable(graph: Graph, padding: Padding, inputs: Sequence[Tensor], before:
         return _reach(whole, part, real) == _Reach.NOWHERE
 
     return alike if all(map(is_same, before, after)) else ()
+
+
+def _is_idle(graph: Graph, batch: Batch) -> bool:
+    """Whether no output changes, as far as it is ever judged, if linear layers skip the padding."""
+    assert batch.real is not None
+    runs = Executor(graph).run([batch, dataclasses.replace(batch, skips_padding=True)])
+    for variable, *pair in zip(graph.outputs.values(), *runs, strict=True):
+        whole, skipping = map(batch.at(variable).without_padding, pair) if variable.is_tensor else pair
+        if _reach(whole, skipping, batch.real) != _Reach.NOWHERE:
+            return False
+    return True
 
 
 def _needed_length(real: Tensor) -> int:

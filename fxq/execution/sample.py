@@ -37,12 +37,6 @@ def batches_from(graph: Graph, batches: Iterable[Any], inputs: Select | None = N
         raise no_batches()
 
 
-def example_samples(graph: Graph) -> int:
-    """How many samples the shapes of the graph's variables are for."""
-    shape = graph._signature.inputs[0].shape
-    return (shape[0] or 1) if shape and not graph._signature.parameters.image_by_image else 1
-
-
 def leading(batches: Iterable[Batch], samples: int) -> list[Batch]:
     """The fewest leading batches that hold `samples`, or all."""
     taken = []
@@ -57,7 +51,7 @@ def pieces(graph: Graph, batch: Batch, size: int) -> Iterator[Batch]:
     """`batch` cut along its batch axis, if the graph allows that."""
     choices = [slice(start, start + size) for start in range(0, samples_in(batch), size)]
     cuts = cut(graph, batch, choices) if len(choices) > 1 else None
-    return iter(cuts or [Batch.of(graph, batch.inputs, batch.weight)])
+    return iter(cuts or [batch.with_inputs(graph, batch.inputs)])
 
 
 def output_values(graph: Graph, batch: Batch) -> float:
@@ -79,7 +73,7 @@ def cut(graph: Graph, batch: Batch, choices: Iterable[slice | list[int]]) -> lis
         [t if axis is None else t[*[slice(None)] * axis, chosen] for t, axis in zip(batch.inputs, axes, strict=True)]
         for chosen in choices
     ]
-    return [Batch.of(graph, inputs, batch.weight) for inputs in cuts] if all(_takes(graph, c) for c in cuts) else None
+    return [batch.with_inputs(graph, inputs) for inputs in cuts] if all(_takes(graph, c) for c in cuts) else None
 
 
 def joined(graph: Graph, batches: Iterable[Batch]) -> list[Batch]:
@@ -91,7 +85,7 @@ def joined(graph: Graph, batches: Iterable[Batch]) -> list[Batch]:
     found = []
     for first, *others in groups.values():
         inputs = [torch.cat(parts) for parts in zip(*(f.inputs for f in (first, *others)), strict=True) if others]
-        whole = Batch.of(graph, inputs, first.weight) if others and _takes(graph, inputs) else None
+        whole = first.with_inputs(graph, inputs) if others and _takes(graph, inputs) else None
         found += [whole] if whole and samples_in(whole) <= samples_at_once(graph, whole) else [first, *others]
     return found
 

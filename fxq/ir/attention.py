@@ -5,6 +5,7 @@ gives another result than PyTorch for a query that may attend to nothing.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -22,20 +23,21 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    product: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
 ) -> Tensor:
     """`scaled_dot_product_attention`, with its arguments. Nothing is dropped out, as in the exporter's translation."""
     if enable_gqa:
         key, value = (_repeated(heads, query.shape[-3]) for heads in (key, value))
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    scores = product(query * (query.shape[-1] ** -0.5 if scale is None else scale), key.transpose(-2, -1))
     if is_causal:
         scores = scores + _additive(torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2]).unsqueeze(1), query)
     if attn_mask is None:
-        return scores.softmax(-1) @ value
+        return product(scores.softmax(-1), value)
     # A row that is masked whole gives zeros. Finding it in the mask is cheap, and layers that share one share the work.
     mask = _additive(attn_mask, query)
     attends = mask.amax(-1, keepdim=True) > -math.inf
     weights = (scores + torch.where(attends, mask, torch.scalar_tensor(0, dtype=mask.dtype))).softmax(-1)
-    return (weights @ value) * _aten._to_copy.default(attends, dtype=value.dtype)
+    return product(weights, value) * _aten._to_copy.default(attends, dtype=value.dtype)
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:

@@ -175,11 +175,13 @@ def _factors(held: Tensor, wanted: Tensor, groups: int) -> tuple[Tensor, Tensor]
         columns = _quotient(rows.mT @ ratios, rows.mT.square() @ is_known)
     of_rows, of_columns, errors = [], _quotient(torch.ones_like(columns), columns), []
     for part, original in zip(held.split(size, 1), wanted.split(size, 1), strict=True):
-        rows = _row_ratios(*_ratios(part, original), columns)
-        of_rows.append(_quotient(torch.ones_like(rows), rows))
-        factors = (of_rows[-1] * of_columns)[..., None]
-        is_erased = (factors == 0) & (part.abs() <= _NEGLIGIBLE)  # by a norm's gain of zero, which also hides that
-        errors.append((part * factors).sub_(original).masked_fill_(is_erased, 0).norm())
+        found = (part * of_columns[..., None]).flatten(2)
+        rows = _quotient(torch.linalg.vecdot(found, original.flatten(2)), torch.linalg.vecdot(found, found))[..., None]
+        of_rows.append(rows * (found.abs().amax(2, keepdim=True) > _NEGLIGIBLE))
+        error = found.mul_(of_rows[-1]).view_as(part).sub_(original)
+        if not (of_rows[-1].all() and of_columns.all()):  # a norm's gain of zero has erased these, and also hides that
+            error.masked_fill_((of_rows[-1] * of_columns == 0)[..., None] & (part.abs() <= _NEGLIGIBLE), 0)
+        errors.append(error.norm())
     rows = torch.cat(of_rows, 1)
     fits = rows.any() and of_columns.any() and torch.stack(errors).norm() <= _TOLERANCE * wanted.norm()
     return (rows.flatten().cpu(), of_columns.squeeze(1).cpu()) if fits else None

@@ -27,6 +27,7 @@ from fxq.ir.linear_attention import linear_attention
 from fxq.ir.queries import locate
 from fxq.ir.signature import Input
 from fxq.ir.views import Operation
+from fxq.onnx.exporter_patches import exporting_quickly
 from fxq.onnx.linear_attention import linear_attention_scan
 from fxq.onnx.operators import CORRECTIONS, corrected
 from fxq.onnx.size_arithmetic import TRANSLATIONS, round_sizes_in_float64
@@ -49,13 +50,19 @@ def _diff(values: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append
     return values
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """Of stacks of matrices. To find its shape, `matmul` would trace six operators."""
+    shape = *torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]
+    return torch.onnx.ops.symbolic("MatMul", [left, right], dtype=left.dtype, shape=shape)
+
+
 # Common operators, as the second trace would spell them, and attention.
 _SHORTCUTS: dict[Any, Callable[..., Tensor]] = {
     _aten.__and__.Tensor: torch.bitwise_and,
     _aten.__or__.Tensor: torch.bitwise_or,
     _aten.diff.default: _diff,
     _aten.flatten.using_ints: _flatten,
-    _aten.scaled_dot_product_attention.default: attention,
+    _aten.scaled_dot_product_attention.default: functools.partial(attention, product=_product),
     _aten.to.dtype: lambda values, dtype, *_: _aten._to_copy.default(values, dtype=dtype),
 }
 # What to trace in place of an operator.
@@ -76,7 +83,7 @@ def translate(module: nn.Module, inputs: Sequence[Input], opset: int) -> ir.Mode
     translations = TRANSLATIONS | {target: custom.onnx for target, custom in operators.CUSTOM.items() if custom.onnx}
     translations[linear_attention] = linear_attention_scan
     try:
-        with quiet_tracing(), internals.reusing_onnx_registry():
+        with quiet_tracing(), exporting_quickly():
             program = export(module, examples, [described.axes for described in inputs])
             program.run_decompositions = functools.partial(_final, program)
             result = torch.onnx.export(

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from fxq._support.distributed import concatenated, reduced
 from fxq.calibration.statistics import Reduction, extremes
@@ -18,7 +17,7 @@ class ChannelRecorder:
 
     def __init__(self) -> None:
         self._lows, self._highs = Reduction(torch.amin), Reduction(torch.amax)
-        self._sums, self._norms, self._active = Reduction(torch.sum), Reduction(vector_norm), Reduction(torch.sum)
+        self._sums, self._squares, self._active = (Reduction(torch.sum) for _ in range(3))
         self._positions = self._sampled = 0
 
     def add(self, axis: int, values: Tensor, batch: Batch) -> None:
@@ -31,8 +30,9 @@ class ChannelRecorder:
         self._highs.add(highs)
         some = values[:, :: values.shape[1] // _MOST_ROWS | 1]
         self._sums.add(some.sum((0, 1))[None])
-        self._norms.add(vector_norm(some, dim=(0, 1))[None])
-        self._active.add(vector_norm(some, 0, dim=(0, 1))[None])
+        # The CPU does not vectorize a norm down the columns.
+        self._squares.add(some.square().sum((0, 1))[None])
+        self._active.add(some.sign().abs_().sum((0, 1))[None])
         self._positions += values.shape[:2].numel()
         self._sampled += some.shape[:2].numel()
 
@@ -42,7 +42,7 @@ class ChannelRecorder:
         if self._positions:
             groups = max(self._lows.most_groups(_GROUP), min(_FEWEST_GROUPS, self._lows.most_groups(1)))
             ends = torch.stack([self._lows.result(groups), self._highs.result(groups)], 1)
-            moments = torch.cat([self._sums.result(), self._norms.result().square(), self._active.result()])
+            moments = torch.cat([self._sums.result(), self._squares.result(), self._active.result()])
         positions, sampled = reduced(torch.tensor([self._positions, self._sampled])).clamp(min=1).tolist()
         (lows, highs), (mean, squares, active) = concatenated(ends).unbind(1), reduced(moments) / sampled
         return Channels(lows, highs, mean, (squares - mean.square()).clamp(min=0), active, positions / len(lows))

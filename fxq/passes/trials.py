@@ -15,11 +15,11 @@ from fxq.calibration.tails import Tails
 from fxq.execution.batches import Batch, samples_in
 from fxq.execution.figures import OutputError, predicts_tokens
 from fxq.execution.reference import Reference
-from fxq.execution.sample import example_samples, leading, pieces
+from fxq.execution.sample import leading, pieces
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers
 from fxq.passes.protocol import Pass, Progress, Samples, is_narrow, run_pass
-from fxq.planning.work import size
+from fxq.planning.work import example_samples, size
 
 _MOST_HELD_OUT = 32
 _ENOUGH_TO_JUDGE = 16  # samples, if each has many outputs

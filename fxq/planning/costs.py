@@ -17,7 +17,7 @@ from fxq.ir.operators import CLAMPS
 from fxq.ir.plan import Choice
 from fxq.ir.views import Operation, Variable, passes_scale
 from fxq.planning.kernels import Kernel
-from fxq.planning.work import CONVERSION, USUAL_COST, products, size, work_in_float
+from fxq.planning.work import CONVERSION, USUAL_COST, example_samples, products, size, work_in_float
 
 Work = Counter[str]  # amounts, by terms such as "integer depthwise products"
 
@@ -79,8 +79,7 @@ def telling_shares(graph: Graph) -> list[float]:
     """Of the example batch: one sample, and all. It leaves out those whose time is unknown, or all overhead."""
     if graph.plan is None or (costs := graph.plan.backend.costs).rates is None:
         return []
-    samples = next(iter(graph._signature.inputs[0].shape), 1) or 1
-    shares = dict.fromkeys([1 / samples, 1.0])
+    shares = dict.fromkeys([1 / example_samples(graph), 1.0])
     return [share for share in shares if float_time(graph, costs, share) > _OVERHEAD_NS]
 
 

@@ -5,6 +5,7 @@ The figures are from ONNX Runtime's profiles on x86 without VNNI, where integers
 
 import math
 
+from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, layers_of
 from fxq.ir.operators import CLAMPS
 from fxq.ir.views import Operation, Variable
@@ -12,6 +13,12 @@ from fxq.ir.views import Operation, Variable
 USUAL_COST = 0.55  # of an integer kernel, over float's
 FLOAT_VALUE = 24  # for an operator to write one
 CONVERSION = 28  # of one value between float and integers, which in a CNN also changes its layout
+
+
+def example_samples(graph: Graph) -> int:
+    """How many samples the shapes of the graph's variables are for."""
+    shape = graph._signature.inputs[0].shape
+    return (shape[0] or 1) if shape and not graph._signature.parameters.image_by_image else 1
 
 
 def size(variable: Variable) -> int:

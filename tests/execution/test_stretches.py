@@ -9,8 +9,9 @@ from torch import nn
 import fxq
 from fxq._support import memory
 from fxq.execution import executor, sample
+from fxq.execution.executor import Executor
 from fxq.execution.gains import predicted_noise
-from fxq.execution.padding import trimmed
+from fxq.execution.padding import without_idle_padding
 from fxq.execution.sample import batches_from
 from fxq.ir.layers import all_layers
 from fxq.passes import gptq
@@ -90,7 +91,30 @@ def test_padding_at_the_end_is_cut_only_where_it_changes_nothing(pool, length):
     ids, mask = torch.randint(10, (4, 12)), (torch.arange(12) < torch.tensor([[3], [5], [4], [2]])).long()
     graph = fxq.trace(model, (ids, mask), dynamic_shapes={"ids": [0, 1], "mask": [0, 1]})
     [batch] = batches_from(graph, [(ids, mask)])
-    assert [tensor.shape[1] for tensor in trimmed(graph, batch).inputs] == [length, length]
+    assert [tensor.shape[1] for tensor in without_idle_padding(graph, batch).inputs] == [length, length]
+
+
+@pytest.mark.parametrize(
+    ("pool", "skips"),
+    [
+        (lambda states, mask: states, True),
+        (lambda states, mask: (states * mask[..., None]).sum(1), True),
+        (lambda states, mask: states.sum(1), False),  # the layer's bias counts at every position
+        (lambda states, mask: states[..., 0], False),  # such an output is judged at the padding too
+    ],
+)
+def test_linear_layers_skip_the_padding_only_where_it_changes_nothing(pool, skips):
+    layer = nn.Linear(8, 8)
+    model = Pooled(lambda states, mask: pool(layer(states), mask))
+    model.layer = layer
+    ids, mask = torch.randint(10, (4, 12)), (torch.arange(12) < torch.tensor([[3], [11], [4], [2]])).long()
+    graph = fxq.trace(model, (ids, mask))
+    [batch] = batches_from(graph, [(ids, mask)])
+    batch = without_idle_padding(graph, batch)
+    assert batch.skips_padding == skips
+    [found], wanted = Executor(graph)(batch), model(ids, mask)
+    torch.testing.assert_close(*map(batch.without_padding, (found, wanted)))
+    assert found.dim() < 3 or not found[mask == 0].any()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
