@@ -129,6 +129,8 @@ def joined_rows(read: Callable[[Rows], Tensor], like: Tensor, dtype: torch.dtype
 
 def spilled(tensor: Tensor) -> Tensor:
     """Moved to a temporary file, which goes when the result does."""
+    if isinstance(tensor, Deferred):
+        return tensor
     descriptor, path = tempfile.mkstemp(prefix="fxq-", suffix=".npy")
     with os.fdopen(descriptor, "wb") as file:
         np.save(file, tensor.detach().cpu().numpy())

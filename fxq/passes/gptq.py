@@ -245,8 +245,8 @@ def _round_blocks(layer: Layer, covariance: Covariance, *, symmetric: bool) -> N
     block_order = power.amax(2).argsort(1, descending=True)
     order = power.argsort(2, descending=True).take_along_dim(block_order[..., None], 1)
     order = order.add_(size * block_order[..., None]).flatten(1)
-    feedback, left_over = _feedback(covariance, order)
     weights = _columns(covariance, order, _compensated(weight, covariance))
+    feedback, left_over = _feedback(covariance, order)
     symmetric = symmetric and suits_symmetric(weights.view(-1, size, len(weight)), format, left_over.view(-1, 1, size))
     scales, zero_points = weights.new_empty(2, *block_order.shape, len(weight))
 
@@ -316,8 +316,9 @@ def _compensated(weight: Tensor, covariance: Covariance) -> Tensor:
     if covariance.drift is None:
         return loaded(weight)
     factor, failed = _damped_factor(covariance.moments.clone(), _RIDGE, covariance.rows)
-    change = torch.cholesky_solve(covariance.drift, factor).where(~failed, 0)
-    return weight + covariance.from_blocks(change.mT).reshape(weight.shape)
+    change = torch.cholesky_solve(covariance.drift, factor).masked_fill_(failed, 0)
+    del factor
+    return covariance.from_blocks(change.mT).reshape(weight.shape).add_(weight)
 
 
 def _damped_factor(moments: Tensor, shrinkage: float, rows: int) -> tuple[Tensor, Tensor]:
@@ -347,7 +348,7 @@ def _feedback(covariance: Covariance, order: Tensor) -> tuple[Tensor, Tensor]:
     factor, failed = _damped_factor(_reordered(covariance, order.flip(1)), _SHRINKAGE, covariance.rows)
     pivots = factor.diagonal(dim1=1, dim2=2)
     left_over = pivots.square().where(~failed[:, 0], 1).flip(1)
-    return (factor / pivots.unsqueeze(1)).flip(1, 2).mT.where(~failed, 0).contiguous(), left_over
+    return factor.div_(pivots.unsqueeze(1).clone()).masked_fill_(failed, 0).flip(1, 2).mT.contiguous(), left_over
 
 
 def _fixed(format: Format, scales: Tensor, zero_points: Tensor) -> Levels:

@@ -3,11 +3,12 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from fxq._support.deferred import Deferred, loaded, spilled
 from fxq._support.distributed import is_merging
 from fxq._support.memory import collect_garbage
 from fxq.calibration.reservoir import Sample
@@ -49,6 +50,7 @@ def refine(
         notes = trials.run(passes, requested, Samples(fitted(sample, held_out), sample.extremes))
         graph._become(trials.best.graph)
         graph._notes += notes
+        _move_block_scales(graph, loaded)
         collect_garbage(beside=graph)
     return Tails(graph, sample).settle(graph, trials.reference, trials.best.errors, headroom=headroom)
 
@@ -93,6 +95,7 @@ class _Trials:
             elif self._probe and not self._judges_by_features:
                 self._judge_by_features()
             batches = leading(samples, work._samples[self.latest.is_narrow]) if work._samples else samples
+            _move_block_scales(self.latest.graph, spilled)
             graph, later = self.latest.graph._fork(), work._shares_run_with
             observers = later.observers(graph) if later and later.applies(self.latest) else {}
             self._attempt(work, graph, Samples(batches, samples._extremes, observers), work._credit)
@@ -141,6 +144,17 @@ class _Trials:
         features = self.latest.features or self.reference.measure(self.latest.graph).features
         self._judges_by_features, score = True, self.reference.sqnr_of_features(features)
         self.best, self.latest = (dataclasses.replace(one, score=score) for one in (self.best, self.latest))
+
+
+def _move_block_scales(graph: Graph, move: Callable[[Tensor], Tensor]) -> None:
+    """Of deferred weights. Each candidate has its own, and together they would take more memory than all else."""
+    for layer in all_layers(graph):
+        if (
+            (quantizer := layer.weight_quantizer)
+            and quantizer.format.block
+            and isinstance(layer.weight.value, Deferred)
+        ):
+            quantizer.scale, quantizer.zero_point = move(quantizer.scale), move(quantizer.zero_point)
 
 
 def _last_wide_layer(graph: Graph) -> str | None:
