@@ -19,7 +19,7 @@ class Padding:
     """Which input marks padding, and with what. It holds for what derives from `owners` and from none of `others`.
 
     `trimmable` are the inputs that can lose the padding at their end together, with no change to the result. It
-    `is_idle` if linear layers may give zeros there, with no change either.
+    `is_idle` if linear layers may leave it out, with no change either.
     """
 
     mask: int
@@ -106,17 +106,17 @@ class Batch:
         return None
 
     def sparing(self, op: Operation, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, which computes `op`, with zeros for the padding where that may be skipped."""
+        """`function`, which computes `op`, but not for the padding if that may be skipped."""
         padding = op.graph._padding
         skips = self.skips_padding and padding and op in op.graph._derived(Padding.linear_layers, padding.linear_layers)
         return partial(self._at_real_rows, function) if skips else function
 
     def _at_real_rows(self, function: Callable[..., Tensor], values: Tensor, *others: Any) -> Tensor:
-        if self.real_rows(values) is None:
+        """Padding repeats the last real row. Zeros could become NaN, as in a division by their norm."""
+        if (real := self.real_rows(values)) is None or not len(self.real_positions):
             return function(values, *others)
-        found = function(self.rows(values), *others)
-        rows = found.new_zeros(values.shape[:-1].numel(), found.shape[1]).index_copy_(0, self.real_positions, found)
-        return rows.view(*values.shape[:-1], -1)
+        sources = real.flatten().cumsum(0).sub_(1).clamp_(min=0)
+        return function(self.rows(values), *others).index_select(0, sources).unflatten(0, real.shape)
 
     def without_padding(self, values: Tensor) -> Tensor:
         """Padding becomes zero, which every range holds anyway."""

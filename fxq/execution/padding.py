@@ -19,7 +19,6 @@ from fxq.ir.graph import Graph
 from fxq.numerics.quantizers import DynamicQuantizer
 
 _TOLERANCE = 1e-4  # of an output's largest value; a finite mask constant lets a trace through
-
 _MOSTLY_REAL = 0.85  # of the positions. Picking out more would cost what it saves
 
 
@@ -124,7 +123,10 @@ def _trimmable(graph: Graph, padding: Padding, inputs: Sequence[Tensor], before:
 def _is_idle(graph: Graph, batch: Batch) -> bool:
     """Whether no output changes, as far as it is ever judged, if linear layers skip the padding."""
     assert batch.real is not None
-    runs = Executor(graph).run([batch, dataclasses.replace(batch, skips_padding=True)])
+    try:
+        runs = list(Executor(graph).run([batch, dataclasses.replace(batch, skips_padding=True)]))
+    except FxqError:  # as for a bias that differs by position
+        return False
     for variable, *pair in zip(graph.outputs.values(), *runs, strict=True):
         whole, skipping = map(batch.at(variable).without_padding, pair) if variable.is_tensor else pair
         if _reach(whole, skipping, batch.real) != _Reach.NOWHERE:

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,15 +56,16 @@ class Replanner:
     def __init__(self, graph: Graph, request: Request) -> None:
         assert graph.plan is not None
         self._graph, self._request, self._planner, self._pinned = graph, request, request.planner, graph.plan.pinned
-        self.in_float = without_quantizers(graph)
-        resolved = resolve_overrides(self.in_float, request.overrides, self._planner.backend)
-        overridden = {op.name: scheme for op, scheme in resolved.items()}
-        self.in_float._notes = list(graph._notes)
+        overridden = self._overridden() if request.overrides else {}
         layers = {layer.op.name: self._scheme_of(layer) for layer in all_layers(graph) if layer.weight_quantizer}
         in_float = [name for name in self._pinned if name not in layers]
         self.held = {*overridden, *in_float}
         surviving = {name: scheme for name, scheme in request.schemes.items() if name in graph.operations}
         self._schemes = layers | surviving | overridden | dict.fromkeys(in_float)
+
+    @functools.cached_property
+    def in_float(self) -> Graph:
+        return without_quantizers(self._graph)
 
     def assignment(self, upgrades: Iterable[Upgrade]) -> Assignment:
         """The schemes of the operations that `upgrades` touch."""
@@ -111,6 +113,11 @@ class Replanner:
                 weight.paired = bool(old[role].paired)
         make_room_for_biases(all_layers(graph))
         return graph
+
+    def _overridden(self) -> dict[str, Scheme | None]:
+        resolved = resolve_overrides(self.in_float, self._request.overrides, self._planner.backend)
+        self.in_float._notes = list(self._graph._notes)  # which already tell of those without effect
+        return {op.name: scheme for op, scheme in resolved.items()}
 
     def _reasons(self, upgrades: Iterable[Upgrade], reason: str) -> dict[str, str]:
         """For all that computes in float after `upgrades`. A large matrix stays on a kernel for packed weights."""

@@ -148,12 +148,8 @@ class _Trials:
 
 def _move_block_scales(graph: Graph, move: Callable[[Tensor], Tensor]) -> None:
     """Of deferred weights. Each candidate has its own, and together they would take more memory than all else."""
-    for layer in all_layers(graph):
-        if (
-            (quantizer := layer.weight_quantizer)
-            and quantizer.format.block
-            and isinstance(layer.weight.value, Deferred)
-        ):
+    for layer in (layer for layer in all_layers(graph) if isinstance(layer.weight.value, Deferred)):
+        if (quantizer := layer.weight_quantizer) and quantizer.format.block:
             quantizer.scale, quantizer.zero_point = move(quantizer.scale), move(quantizer.zero_point)
 
 

@@ -97,9 +97,9 @@ def test_padding_at_the_end_is_cut_only_where_it_changes_nothing(pool, length):
 @pytest.mark.parametrize(
     ("pool", "skips"),
     [
-        (lambda states, mask: states, True),
+        (lambda states, mask: states / states.norm(dim=2, keepdim=True), True),
         (lambda states, mask: (states * mask[..., None]).sum(1), True),
-        (lambda states, mask: states.sum(1), False),  # the layer's bias counts at every position
+        (lambda states, mask: states.sum(1), False),  # the padding holds a vector of its own
         (lambda states, mask: states[..., 0], False),  # such an output is judged at the padding too
     ],
 )
@@ -108,13 +108,14 @@ def test_linear_layers_skip_the_padding_only_where_it_changes_nothing(pool, skip
     model = Pooled(lambda states, mask: pool(layer(states), mask))
     model.layer = layer
     ids, mask = torch.randint(10, (4, 12)), (torch.arange(12) < torch.tensor([[3], [11], [4], [2]])).long()
+    mask[2] = mask[2].flip(0)
     graph = fxq.trace(model, (ids, mask))
     [batch] = batches_from(graph, [(ids, mask)])
     batch = without_idle_padding(graph, batch)
     assert batch.skips_padding == skips
     [found], wanted = Executor(graph)(batch), model(ids, mask)
     torch.testing.assert_close(*map(batch.without_padding, (found, wanted)))
-    assert found.dim() < 3 or not found[mask == 0].any()
+    assert found.isfinite().all()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
