@@ -210,3 +210,9 @@ def test_the_patches_to_the_exporter_change_no_file():
     with exporting_quickly():
         patched = written()
     assert patched == written() and "Cast" in {type for type, *_ in patched[0]}
+
+
+def test_listing_operators_once_loses_no_decomposition():
+    with internals.listing_operators_once():
+        found = torch.export.default_decompositions().materialize()
+    assert found.keys() == torch.export.default_decompositions().materialize().keys()

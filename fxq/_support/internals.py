@@ -17,6 +17,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, _guards, _meta_registrations, fx, nn
+from torch._export import utils as export_utils
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import _patches
@@ -373,3 +374,8 @@ def keeping_axes_dynamic() -> Iterator[None]:
             stack.enter_context(_patches._register_rnn_while_loop_decomposition(operator, shapes))
         forget_decompositions()
         yield
+
+
+def listing_operators_once() -> AbstractContextManager[object]:
+    """Each table of decompositions would look up every composite operator anew, for each namespace."""
+    return patch.object(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops))

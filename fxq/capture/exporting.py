@@ -31,6 +31,7 @@ def quiet_exporting() -> Iterator[None]:
         exclusively(),
         silenced(),
         _without_collection(),
+        internals.listing_operators_once(),
         torch.inference_mode(False),
         torch.no_grad(),
         without_autocast(),

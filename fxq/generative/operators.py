@@ -1,6 +1,7 @@
 """What a graph with a cache holds beyond PyTorch's operators, and how ONNX Runtime spells each.
 
-Such a graph is only exported, so these compute nothing: they give zeros of the right shape.
+Such a graph is only exported, so these compute nothing: they give zeros of the right shape. The spellings keep to
+operators that the exporter has no need to trace again.
 """
 
 from collections.abc import Callable, Sequence
@@ -59,11 +60,11 @@ def fused_rms_norm(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def _padding_last(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     length = tokens.shape[1]
     steps = torch.arange(length)
-    columns = (steps + (mask.shape[1] - length)).expand_as(tokens)
+    columns = (steps + (mask.shape[1] - length)).expand(tokens.shape)
     is_real = mask.gather(1, columns)
-    order = (steps + (1 - is_real) * length).sort(1).indices
+    order = (steps - is_real * length).sort(1).indices
     last_slot = mask.sum(1) - is_real.sum(1) + (length - 1)
-    return order, mask.scatter(1, columns, is_real.gather(1, order)), last_slot.to(torch.int32)
+    return order, mask.scatter(1, columns, is_real.gather(1, order)), torch.ops.aten._to_copy(last_slot, dtype=torch.int32)
 
 
 @_operator(_padding_last)
@@ -116,7 +117,7 @@ def _angles(rates: Tensor, positions: int, amplitude: float) -> tuple[Tensor, Te
     steps = torch.onnx.ops.symbolic(
         f"{STANDARD_DOMAIN}::Range", ends, dtype=torch.float32, shape=[positions], version=1
     )
-    angles = steps.unsqueeze(1) * rates.flatten()
+    angles = steps.unsqueeze(1) * rates.reshape(-1)
     return angles.cos() * amplitude, angles.sin() * amplitude
 
 
