@@ -13,6 +13,7 @@ from torch import Tensor
 from fxq.ir.operators import CUSTOM, CustomOperator
 from fxq.onnx.markers import marker_node
 
+_aten = torch.ops.aten
 SPELLINGS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -63,8 +64,8 @@ def _padding_last(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]
     columns = (steps + (mask.shape[1] - length)).expand(tokens.shape)
     is_real = mask.gather(1, columns)
     order = (steps - is_real * length).sort(1).indices
-    last_slot = mask.sum(1) - is_real.sum(1) + (length - 1)
-    return order, mask.scatter(1, columns, is_real.gather(1, order)), torch.ops.aten._to_copy(last_slot, dtype=torch.int32)
+    last_slot = _aten._to_copy(mask.sum(1) - is_real.sum(1) + (length - 1), dtype=torch.int32)
+    return order, mask.scatter(1, columns, is_real.gather(1, order)), last_slot
 
 
 @_operator(_padding_last)

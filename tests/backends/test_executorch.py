@@ -105,12 +105,13 @@ ON_IMAGES = {
     "resizing": [resized(scale_factor=2), *(resized(scale_factor=n, mode="bilinear") for n in (1.4, 2))],
     "borders": [*map(padded, ("reflect", "replicate", "circular")), lambda x: F.avg_pool2d(x, 3, 2, (1, 0))],
     "moving": [lambda x: x.permute(0, 2, 3, 1), lambda x: x.chunk(2, 1)[1], lambda x: F.max_pool1d(x.flatten(2), 3)],
+    "partly outside": [F.softplus, F.mish, F.logsigmoid, F.softsign, lambda x: F.normalize(x, dim=1)],
     "on integers": [lambda x: x * x, lambda x: (x - x.mT).clamp(0.1, 0.5), lambda x: torch.cat([x, x.relu()], 1)],
 }
 
 
 @pytest.mark.parametrize("family", ON_IMAGES)
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(7)
 @torch.no_grad()
 def test_operators_after_a_convolution_are_as_simulated(family, path):
     """The delegate holds an image with its channels last."""
@@ -153,7 +154,7 @@ def test_a_loaded_network_stays_on_integers_in_the_delegate(path, tmp_path):
     quantized.export(path, sizes={"batch": 1})
     found = fxq.verify(quantized, path, batches)
     assert not found.is_wrong and found.sqnr > 30 and found.float_latency_ms
-    assert found.integer_kernels["add"] and not found.float_kernels and not found.fallbacks
+    assert found.integer_kernels == {"convolution": 3, "linear": 1} and not found.float_kernels and not found.fallbacks
 
 
 @pytest.mark.exhaustive

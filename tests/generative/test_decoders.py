@@ -116,7 +116,8 @@ def test_a_model_whose_attention_fuses_only_in_part_takes_padding(tmp_path, monk
     check_padding(model, tmp_path, ["...xxxxx", "xxxx..xx"], [6, 7, 8])
 
 
-def test_a_model_without_an_end_token_does_not_stop(tmp_path):
+def test_a_model_without_an_end_token_does_not_stop(tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")  # nor does a folder need a second trace
     model = tiny_decoder("llama", bos_token_id=None, eos_token_id=None, pad_token_id=None)
     with torch.no_grad():  # so that it says 0, after 5 and after 0
         model.model.embed_tokens.weight[[0, 5]] = model.lm_head.weight[0] = 4 * model.lm_head.weight[0]

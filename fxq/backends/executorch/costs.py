@@ -31,7 +31,7 @@ _ALIKE = {
 class XnnpackCosts(Costs):
     def work(self, op: Operation, mode: str, share: float) -> Work:
         work = Work()
-        for term, amount in super().work(op, mode if _is_delegated(op) else "portable", share).items():
+        for term, amount in super().work(op, mode if is_delegated(op) else "portable", share).items():
             work[_merged(term)] += amount
         return work
 
@@ -43,7 +43,7 @@ class PteSizes(Sizes):
         return super().weight(layer, format) + sum(self.weight(table, WEIGHTS) for table in tables[:1])
 
 
-def _is_delegated(op: Operation) -> bool:
+def is_delegated(op: Operation) -> bool:
     if op.type == "avg_pool2d":
         return is_plain_pool(op)
     if op.type == "softmax":

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxq.backends.executorch.costs import is_delegated
 from fxq.backends.executorch.sizes import checking_sizes
 from fxq.backends.executorch.spellings import as_image, as_sequence, spelled
 from fxq.errors import FxqError
@@ -73,9 +74,14 @@ class _Builder:
         if not isinstance(quantizer := variable.quantizer, ActivationQuantizer):
             return self._values[variable]
         values = self._dequantized(self._values[variable], quantizer)
-        is_float = self._op and not (self._op.quantizer or self._plan[self._op].kernel)
+        if not (op := self._op) or op.quantizer or self._plan[op].kernel:
+            return values
         # The partitioner would put a float operator between DQ and Q on integers. The delegate drops this copy again.
-        return self.call(torch.clone, values) if is_float else values
+        values = self.call(torch.clone, values)
+        if len(variable.shape) == 4 and not (is_delegated(op) or passes_scale(op)):
+            # Parts of it may stay inside. If one DQ serves them and the rest, the delegate mixes up their layouts.
+            return self.call(torch.mul, values, self.constant(torch.ones(1, 1, 1, 1)))
+        return values
 
     def on_scale_of(self, source: Variable, values: fx.Node) -> fx.Node:
         """For a float operator to read."""
