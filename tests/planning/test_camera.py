@@ -74,7 +74,7 @@ def test_integer_outputs_come_with_their_scales(target, tmp_path):
     fxq.quantize(model, batches, integer_outputs=True, target=target).save(tmp_path / "model.fxq")
     (quantized := fxq.load(tmp_path / "model.fxq")).export(path := tmp_path / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
-    stated, (*codes, best) = session(path).get_modelmeta().custom_metadata_map, run(path, x)
+    stated, (*codes, best) = session(path).get_modelmeta().custom_metadata_map, run(path, x, optimize=False)
     for name, own in zip(("logits", "features", "flat"), codes, strict=True):
         values = (own.float() - int(stated[f"{name}.zero_point"])) * float(stated[f"{name}.scale"])
         assert own.dtype == torch.uint8 and sqnr(model(x)[name], values) > 28
