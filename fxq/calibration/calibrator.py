@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import torch
@@ -47,18 +47,25 @@ def calibrate(graph: Graph, batches: Iterable[Any], *, ranges: str = "minmax") -
 
 
 def recalibrate(
-    graph: Graph, batches: Iterable[Batch], ranges: str = "minmax", *, keeps_unreached: bool = True
+    graph: Graph,
+    batches: Iterable[Batch],
+    ranges: str = "minmax",
+    *,
+    keeps_unreached: bool = True,
+    settled: Set[object] = frozenset(),
 ) -> None:
-    calibrator = Calibrator(graph, ranges)
+    calibrator = Calibrator(graph, ranges, settled)
     for batch in track(batches, "Calibrating"):
         calibrator.observe(batch)
     calibrator.finish(keeps_unreached=keeps_unreached)
 
 
 class Calibrator:
-    def __init__(self, graph: Graph, ranges: str) -> None:
+    """The quantizers that are `settled` keep their scales, and the graph then runs only as far as the others need."""
+
+    def __init__(self, graph: Graph, ranges: str, settled: Set[object] = frozenset()) -> None:
         check_choice("range method", ranges, METHODS)
-        self._ranges = ranges
+        self._ranges, self._settled = ranges, settled
         self._recorders: dict[str, Recorder] = {}
         self._peaks = torch.zeros(1, device=graph.device)
         self._finite_samples = torch.zeros_like(self._peaks, dtype=torch.int64)
@@ -93,7 +100,10 @@ class Calibrator:
         return None if is_idle else peaks
 
     def _peaks_in(self, batch: Batch, observers: Observers) -> Tensor:
-        self._executor(batch, observers)
+        if self._settled:
+            self._executor.observe([batch], observers)
+        else:
+            self._executor(batch, observers)
         if not (ends := [end.expand(samples_in(batch)) for one in self._recorders.values() for end in one.latest]):
             return self._peaks
         return torch.linalg.vector_norm(torch.stack(ends, 1).float().unflatten(1, (-1, 2)), math.inf, dim=2)
@@ -102,7 +112,7 @@ class Calibrator:
         """`keeps_unreached` is for training, whose checkpoints must fit whatever the batches."""
         self._drop_unreached(self.set_activation_ranges(), keeps_unreached)
         layers = all_layers(self._graph)
-        for layer in layers:
+        for layer in (layer for layer in layers if layer.weight_quantizer not in self._settled):
             fit_weight(layer, clip=self._ranges == "mse")
         make_room_for_biases(layers)
 
@@ -110,7 +120,7 @@ class Calibrator:
         """Returns the quantizers that no value has reached."""
         with failing_together():
             self.check_finite()
-        nodes = activation_quantizer_nodes(self._graph)
+        nodes = [node for node in activation_quantizer_nodes(self._graph) if node.quantizer not in self._settled]
         seen = {node: self._recorders[self._keys[node.inputs[0]]].statistics().of_all_ranks() for node in nodes}
         covered: dict[ActivationQuantizer, list[Statistics]] = {}
         for node, statistics in seen.items():
@@ -136,14 +146,12 @@ class Calibrator:
 
     def _attach(self, graph: Graph) -> None:
         self._graph, self._sets_ranges = graph, bool(activation_quantizer_nodes(graph))
-        nodes = [
-            op for op in graph.operations.values() if isinstance(op.quantizer, ActivationQuantizer | DynamicQuantizer)
-        ]
-        self._quantized = {op.inputs[0] for op in nodes}
-        ends = [
-            v for v in (*graph.inputs.values(), *graph.outputs.values()) if v.is_tensor and v.dtype.is_floating_point
-        ]
-        observed = sorted({*self._quantized, *ends})
+        nodes = (op for op in graph.operations.values() if op.quantizer not in self._settled)
+        self._quantized = {
+            op.inputs[0] for op in nodes if isinstance(op.quantizer, ActivationQuantizer | DynamicQuantizer)
+        }
+        ends = () if self._settled else (*graph.inputs.values(), *graph.outputs.values())
+        observed = sorted({*self._quantized, *(end for end in ends if end.is_tensor and end.dtype.is_floating_point)})
         # Names shift when another capture adds arithmetic on sizes; the order of the observed values does not.
         self._keys = {v: f"{index}:{v.producer and v.producer.module}" for index, v in enumerate(observed)}
         ranged = {op.inputs[0] for op in activation_quantizer_nodes(graph)} if self._ranges != "minmax" else set()

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fxq.calibration.calibrator import make_room_for_biases, recalibrate
+from fxq.calibration.calibrator import activation_quantizer_nodes, recalibrate
 from fxq.errors import some
 from fxq.execution.batches import Batch
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, layers_of
 from fxq.ir.views import Operation
-from fxq.numerics.quantizers import BiasQuantizer, StaticQuantizer, WeightQuantizer
+from fxq.numerics.quantizers import BiasQuantizer, DynamicQuantizer, WeightQuantizer
 from fxq.planning.insertion import without_quantizers
 from fxq.planning.overrides import Overrides, resolve_overrides
 from fxq.planning.ownership import input_quantizer_nodes
@@ -104,14 +104,14 @@ class Replanner:
         schemes = {graph.operations[name]: scheme for name, scheme in {**self._schemes, **raised}.items()}
         self._planner.place(graph, schemes, self._reasons(upgrades, FOR_ACCURACY))
         old, new = _by_role(self._graph), _by_role(graph)
-        if fresh := [new[role] for role in new.keys() - old.keys() if isinstance(new[role], StaticQuantizer)]:
-            needs_data = not all(isinstance(quantizer, WeightQuantizer) for quantizer in fresh)
-            recalibrate(graph, batches if needs_data else batches[:1], keeps_unreached=True)
         for role in new.keys() & old.keys():
             new[role].load_state_dict(old[role].state_dict(), assign=True)
             if isinstance(weight := new[role], WeightQuantizer):
                 weight.paired = bool(old[role].paired)
-        make_room_for_biases(all_layers(graph))
+        settled = {new[role] for role in new.keys() & old.keys()}
+        settled |= {module for module in graph.modules() if isinstance(module, DynamicQuantizer)}
+        needs_data = any(node.quantizer not in settled for node in activation_quantizer_nodes(graph))
+        recalibrate(graph, batches if needs_data else [], settled=settled)
         return graph
 
     def _overridden(self) -> dict[str, Scheme | None]:

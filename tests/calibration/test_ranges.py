@@ -1,12 +1,16 @@
+import math
+
 import pytest
 import torch
 from torch import nn
 
 import fxq
+from fxq.calibration.calibrator import activation_quantizer_nodes, recalibrate
 from fxq.calibration.ranges import METHODS
 from fxq.calibration.statistics import Recorder
+from fxq.execution.sample import batches_from
 from fxq.numerics.formats import fake_quantize, scale_and_zero_point
-from tests.support import SmallResNet, images, sqnr
+from tests.support import SmallResNet, images, mlp, noise, sqnr
 
 
 def chosen(method, values, format):
@@ -56,3 +60,13 @@ def test_a_fault_is_traced_to_its_batch_among_many_of_uneven_size():
     batches[33][0, 1] = batches[66][1, 1] = torch.nan
     with pytest.raises(fxq.FxqError, match="first in batch 33 "):
         fxq.quantize(nn.Linear(6, 4), batches, effort="fast")
+
+
+def test_settled_quantizers_keep_their_scales_and_the_others_get_those_of_a_whole_run():
+    graph = fxq.quantize(mlp(8, 8, 8, 8), batches := noise(4, 8), effort="fast", ranges="minmax").graph
+    first, *others = (node.quantizer for node in activation_quantizer_nodes(graph))
+    wanted, first.scale = first.scale, torch.tensor(math.nan)
+    for quantizer in others:
+        quantizer.scale = torch.tensor(7.0)
+    recalibrate(graph, batches_from(graph, batches), settled=set(others))
+    assert first.scale == wanted and others and all(quantizer.scale == 7 for quantizer in others)
