@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from fxq._support.distributed import concatenated, reduced
 from fxq.calibration.statistics import Reduction, extremes
@@ -30,9 +31,12 @@ class ChannelRecorder:
         self._highs.add(highs)
         some = values[:, :: values.shape[1] // _MOST_ROWS | 1]
         self._sums.add(some.sum((0, 1))[None])
-        # The CPU does not vectorize a norm down the columns.
-        self._squares.add(some.square().sum((0, 1))[None])
-        self._active.add(some.sign().abs_().sum((0, 1))[None])
+        if some.is_cpu:  # it does not vectorize a norm down the columns
+            squares, active = some.square().sum((0, 1)), some.sign().abs_().sum((0, 1))
+        else:
+            squares, active = vector_norm(some, dim=(0, 1)).square_(), vector_norm(some, 0, dim=(0, 1))
+        self._squares.add(squares[None])
+        self._active.add(active[None])
         self._positions += values.shape[:2].numel()
         self._sampled += some.shape[:2].numel()
 
