@@ -18,7 +18,7 @@ class ChannelRecorder:
 
     def __init__(self) -> None:
         self._lows, self._highs = Reduction(torch.amin), Reduction(torch.amax)
-        self._sums, self._squares, self._active = (Reduction(torch.sum) for _ in range(3))
+        self._sums, self._norms, self._active = Reduction(torch.sum), Reduction(vector_norm), Reduction(torch.sum)
         self._positions = self._sampled = 0
 
     def add(self, axis: int, values: Tensor, batch: Batch) -> None:
@@ -32,10 +32,10 @@ class ChannelRecorder:
         some = values[:, :: values.shape[1] // _MOST_ROWS | 1]
         self._sums.add(some.sum((0, 1))[None])
         if some.is_cpu:  # it does not vectorize a norm down the columns
-            squares, active = some.square().sum((0, 1)), some.sign().abs_().sum((0, 1))
+            norms, active = some.square().sum((0, 1)).sqrt_(), some.sign().abs_().sum((0, 1))
         else:
-            squares, active = vector_norm(some, dim=(0, 1)).square_(), vector_norm(some, 0, dim=(0, 1))
-        self._squares.add(squares[None])
+            norms, active = vector_norm(some, dim=(0, 1)), vector_norm(some, 0, dim=(0, 1))
+        self._norms.add(norms[None])
         self._active.add(active[None])
         self._positions += values.shape[:2].numel()
         self._sampled += some.shape[:2].numel()
@@ -46,7 +46,7 @@ class ChannelRecorder:
         if self._positions:
             groups = max(self._lows.most_groups(_GROUP), min(_FEWEST_GROUPS, self._lows.most_groups(1)))
             ends = torch.stack([self._lows.result(groups), self._highs.result(groups)], 1)
-            moments = torch.cat([self._sums.result(), self._squares.result(), self._active.result()])
+            moments = torch.cat([self._sums.result(), self._norms.result().square(), self._active.result()])
         positions, sampled = reduced(torch.tensor([self._positions, self._sampled])).clamp(min=1).tolist()
         (lows, highs), (mean, squares, active) = concatenated(ends).unbind(1), reduced(moments) / sampled
         return Channels(lows, highs, mean, (squares - mean.square()).clamp(min=0), active, positions / len(lows))
