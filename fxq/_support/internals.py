@@ -62,6 +62,12 @@ for _kind in (OpOverload, type(torch.ops.higher_order.cond), type(torch.ops.high
     copyreg.pickle(_kind, _pickled_by_name)
 
 
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """It has no derivative."""
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(input, weight.contiguous(), bias, "none", [], "")
+
+
 def schema_of(operator: OpOverload) -> torch.FunctionSchema:
     return operator._schema
 

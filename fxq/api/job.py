@@ -12,7 +12,7 @@ from fxq.execution.executor import Executor, Observers
 from fxq.execution.figures import OutputError, worst_of
 from fxq.execution.sample import pieces
 from fxq.ir.graph import Graph
-from fxq.passes.allocation import allocate, fastest, has_few_bits
+from fxq.passes.allocation import allocate, by_shapes, has_few_bits
 from fxq.passes.efforts import (
     PASSES,
     TRAINABLE_PASSES,
@@ -50,8 +50,8 @@ class Job:
         if goal.max_bytes is not None:
             request = within_size(request, goal.max_bytes, self._placed)
         graph = self._placed(request)
-        if goal.chooses_scheme and (faster := fastest(graph, request)) is not request:
-            graph = self._placed(request := faster)
+        if goal.chooses_scheme and (better := by_shapes(graph, request)) is not request:
+            graph = self._placed(request := better)
         self._start(request)
         return graph
 

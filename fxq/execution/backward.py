@@ -11,21 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxq._support.deferred import loaded
+from fxq._support.deferred import Deferred, loaded
 from fxq._support.memory import Rows, in_rows
 from fxq._support.precision import full_precision
 from fxq.errors import FxqError, first_line
 from fxq.execution.batches import Batch
-from fxq.execution.executor import Executor, Values, stretches
+from fxq.execution.executor import Executor, Values, is_stored, stretches
 from fxq.execution.figures import signal_norms
 from fxq.execution.meter import counted_outputs
 from fxq.ir import schema
 from fxq.ir.graph import Graph
 from fxq.ir.views import Operation, Variable
 from fxq.numerics.quantizers import WeightQuantizer
+from fxq.planning.work import size
 
 Gradient = Iterable[tuple[Rows, Tensor]]  # in parts, since that of a weight is as large as the weight
 Note = Callable[[Operation, Tensor, Gradient, Batch], None]  # sees a quantizer node, its values and their gradient
+_LITTLE_MORE = 1.5
 _log = logging.getLogger("fxq")
 
 
@@ -57,7 +59,7 @@ class Backward:
             else:
                 stand_ins[node] = functools.partial(self._tap, node)
         self._tapped = Executor(graph, stand_ins=stand_ins)
-        self._stretches = stretches(self._plain.steps, _weight_bytes)
+        self._stretches = _stretches(self._plain.steps)
         self._after_taps = {node.output for node in nodes}
         for op in graph.operations.values():
             self._after_taps.update(() if self._after_taps.isdisjoint(op.inputs) else op.outputs)
@@ -132,6 +134,18 @@ class Backward:
 def _takes_rows(op: Operation, node: Operation) -> bool:
     """Whether `op` is a linear layer or a lookup with that weight."""
     return op.type in ("linear", "embedding") and op["weight"] == node.output and len(node.output.shape) == 2
+
+
+def _stretches(steps: Sequence[Operation]) -> list[Sequence[Operation]]:
+    """Only one, where running all twice would save little memory. A CNN has most activations before most weights."""
+    found = stretches(steps, _weight_bytes)
+    activations = [sum(map(_activation_bytes, stretch)) for stretch in found]
+    is_loaded = not any(isinstance(v.value, Deferred) for op in steps for v in op.inputs if v.is_parameter)
+    return [steps] if is_loaded and sum(activations) <= _LITTLE_MORE * max(activations) else found
+
+
+def _activation_bytes(op: Operation) -> int:
+    return sum(size(value) * value.dtype.itemsize for value in op.outputs if value.is_tensor and not is_stored(op))
 
 
 def _weight_bytes(op: Operation) -> int:

@@ -115,8 +115,7 @@ class Batch:
         """Padding repeats the last real row. Zeros could become NaN, as in a division by their norm."""
         if (real := self.real_rows(values)) is None or not len(self.real_positions):
             return function(values, *others)
-        sources = real.flatten().cumsum(0).sub_(1).clamp_(min=0)
-        return function(self.rows(values), *others).index_select(0, sources).unflatten(0, real.shape)
+        return function(self.rows(values), *others).index_select(0, self._last_real_rows).unflatten(0, real.shape)
 
     def without_padding(self, values: Tensor) -> Tensor:
         """Padding becomes zero, which every range holds anyway."""
@@ -132,6 +131,11 @@ class Batch:
         """A row of channels, which lie along `axis`, for each position that is not padding."""
         rows = values.movedim(axis, -1).reshape(-1, values.shape[axis])
         return rows[self.real_positions.to(rows.device)] if axis == -1 and self.real_rows(values) is not None else rows
+
+    @cached_property
+    def _last_real_rows(self) -> Tensor:
+        assert self.real is not None
+        return self.real.flatten().cumsum(0).sub_(1).clamp_(min=0)
 
     @cached_property
     def _refilling(self) -> Tensor:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxq._support.deferred import Deferred, is_vast
+from fxq._support.deferred import Deferred
 from fxq._support.precision import full_precision
+from fxq._support.products import fast_linear
 from fxq.errors import FxqError, first_line
 from fxq.execution.batches import Batch
 from fxq.ir import schema
@@ -21,7 +21,7 @@ from fxq.ir.operators import RECURRENT
 from fxq.ir.queries import locate
 from fxq.ir.sums import exact_linear, summing_quantizer_nodes
 from fxq.ir.views import Operation, Variable
-from fxq.numerics.quantizers import Quantizer, WeightQuantizer
+from fxq.numerics.quantizers import ActivationQuantizer, Quantizer, WeightQuantizer
 
 # Sees a value and its batch, and must not change the value.
 Observer = Callable[[Tensor, Batch], object]
@@ -29,14 +29,12 @@ Observers = Mapping[Variable, Observer]
 
 _aten = torch.ops.aten
 _IN_PLACE: dict[Any, Any] = {
+    _aten.add.Tensor: _aten.add_.Tensor,
     _aten.relu.default: _aten.relu_.default,
     _aten.clamp.default: _aten.clamp_.default,
     _aten.clamp.Tensor: _aten.clamp_.Tensor,
 }
-_NEVER_ALIAS = ("conv2d", "linear", "add")
-# With AVX-512, a large product is faster as a convolution: that runs in oneDNN, and MKL uses narrower vectors on AMD.
-_PREFERS_CONVOLUTION = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_FEWEST_ROWS, _FEWEST_WEIGHTS = 128, 1 << 18
+_NEVER_ALIAS = ("conv2d", "linear", "add", "relu", "clamp")
 _MOST_BYTES_IN_A_STRETCH = 48 << 20
 
 
@@ -70,7 +68,7 @@ class Executor:
         self._spent_after: dict[Operation, list[Variable]] = defaultdict(list)
         for variable, last in {variable: op for op in self.steps for variable in (*op.outputs, *op.inputs)}.items():
             self._spent_after[last] += [variable] * (not variable.is_output)
-        self._overwritten = {op: op.inputs[0] for op in self.steps if _may_overwrite_input(op)}
+        self._overwritten = {op: aliases for op in self.steps if (aliases := _overwritable(op))}
 
     def __call__(self, batch: Batch, observers: Observers | None = None) -> list[Any]:
         """The graph's outputs."""
@@ -106,11 +104,10 @@ class Executor:
         gradients: bool = False,
     ) -> Values:
         """Run `steps`, the next of `self.steps`. `values` then holds only what is still to be read."""
-        observers, held = observers or {}, set(values)
+        kept = {*values, *(observers := observers or {})}
         with torch.set_grad_enabled(gradients), full_precision(self._device):
             for op in steps:
-                source = None if gradients else self._overwritten.get(op)
-                in_place = source is not None and source not in held and source not in observers
+                in_place = not gradients and op in self._overwritten and kept.isdisjoint(self._overwritten[op])
                 values.update(results := self._results(op, values, batch, in_place))
                 _show(results, batch, observers)
                 for spent in self._spent_after[op]:
@@ -180,17 +177,18 @@ class Executor:
         if isinstance(function, Quantizer):
             if not self._acts(function):
                 return op._results(args[0])
+            function = function.in_place if in_place and isinstance(function, ActivationQuantizer) else function
         elif op._is_helper and op.type != "mul" and op not in self.stand_ins:
             function = _scale_and_shift
         elif op.type in RECURRENT and torch.is_grad_enabled():
             function = functools.partial(_differentiable_recurrence, function)
-        elif in_place:
+        elif in_place and _fits_into(*args):
             function = _IN_PLACE.get(function, function)
         elif function is _aten.linear.default and (quantizers := self._summing(op)):
             function = functools.partial(exact_linear, *quantizers)
         # A quantized run keeps the simulation's kernels, since another order of summation would move some codes.
-        elif function is _aten.linear.default and self.quantized is False and _is_faster_as_convolution(*args):
-            function = _linear_as_convolution
+        elif function is _aten.linear.default and self.quantized is False:
+            function = fast_linear
         function = function if op in self.stand_ins else batch.sparing(op, function)
         try:
             return op._results(function(*args, **kwargs))
@@ -257,11 +255,27 @@ def _show(values: Mapping[Variable, Any], batch: Batch, observers: Observers) ->
             observer(value, batch.at(variable))
 
 
-def _may_overwrite_input(op: Operation) -> bool:
-    if op.type not in ("relu", "clamp") or not (producer := (source := op.inputs[0]).producer):
-        return False
-    is_alike = (source.shape, source.dtype) == (op.output.shape, op.output.dtype)
-    return is_alike and producer.type in _NEVER_ALIAS and source.sole_consumer is not None
+def _overwritable(op: Operation) -> list[Variable]:
+    """If it can work in place on a first input that nothing else reads: the variables that may share its memory."""
+    if not (op._operator in _IN_PLACE or isinstance(op.quantizer, ActivationQuantizer)):
+        return []
+    aliases = op.inputs[:1]
+    while (producer := aliases[-1].producer) and isinstance(producer.quantizer, ActivationQuantizer):
+        aliases.append(producer.inputs[0])  # one that does not act passes it on
+    is_private = all(variable.sole_consumer and variable.is_tensor for variable in aliases)
+    is_alike = aliases[0].dtype == op.output.dtype
+    return aliases if is_private and is_alike and producer and producer.type in _NEVER_ALIAS else []
+
+
+def _fits_into(first: object, *others: object) -> bool:
+    """Whether the result has the shape of `first`, whose axes may broadcast at some sizes and not at others."""
+    shapes = (other.shape for other in others if isinstance(other, Tensor))
+    return isinstance(first, Tensor) and all(_broadcasts_to(shape, first.shape) for shape in shapes)
+
+
+def _broadcasts_to(shape: torch.Size, whole: torch.Size) -> bool:
+    pairs = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def _scale_and_shift(input: Tensor, weight: Tensor, bias: Tensor, *_: object) -> Tensor:
@@ -272,21 +286,3 @@ def _scale_and_shift(input: Tensor, weight: Tensor, bias: Tensor, *_: object) ->
 def _differentiable_recurrence(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """cuDNN has a backward pass only in train mode, which without dropout computes the same."""
     return operator(**schema.by_name(operator, args, kwargs) | {"dropout": 0.0, "train": True})
-
-
-def _is_faster_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return (
-        _PREFERS_CONVOLUTION
-        and input.is_cpu
-        and not is_vast(weight)
-        and input.dtype == torch.float32
-        and weight.dim() == 2
-        and (bias is None or bias.shape == weight.shape[:1])
-        and input.shape[:-1].numel() >= _FEWEST_ROWS
-        and weight.numel() >= _FEWEST_WEIGHTS
-    )
-
-
-def _linear_as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    image = input.reshape(1, -1, 1, input.shape[-1]).movedim(-1, 1)
-    return F.conv2d(image, weight[..., None, None], bias).movedim(1, -1).reshape(*input.shape[:-1], -1).contiguous()

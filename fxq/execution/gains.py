@@ -60,9 +60,12 @@ def predicted_noise(graph: Graph, batches: Sequence[Batch]) -> dict[nn.Module, f
         errors = _errors(node, values)
         for rows, gradient in parts:
             effects = errors(rows).mul_(gradient)
-            # A weight's errors are independent, so their powers add. That is far steadier than the power of their sum.
+            # The powers of independent errors add, which is far steadier than the power of their sum. Those of a weight
+            # are independent, unless a pass has chosen its codes such that they cancel within each output channel.
             if not node.inputs[0].is_constant:
                 effects = batch.by_sample(torch.atleast_2d(effects)).flatten(1).sum(1)
+            elif isinstance(node.quantizer, WeightQuantizer) and node.quantizer.has_offsets:
+                effects = effects.movedim(node.quantizer.axis, 0).flatten(1).sum(1)
             powers[places[node]] += effects.square_().sum()
 
     Backward(graph, nodes, note).run(chosen)

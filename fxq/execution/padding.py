@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,9 +38,10 @@ def learn_padding(graph: Graph, batch: Batch) -> None:
     inputs = batch.to(graph.device).inputs
     masks = [index for index, name in enumerate(graph.inputs) if may_be_mask(name, inputs[index])]
     if telling := [index for index in masks if any(row.unique().tolist() == [0, 1] for row in inputs[index])]:
-        graph._padding = next(filter(None, (_tried(graph, inputs, index, masks) for index in telling)), False)
-    if isinstance(padding := graph._padding, Padding) and graph.device.type == "cpu":
-        graph._padding = dataclasses.replace(padding, is_idle=_is_idle(graph, Batch.of(graph, inputs)))
+        before = Executor(graph)(Batch(tuple(inputs)))
+        graph._padding = next(filter(None, (_tried(graph, inputs, before, mask, masks) for mask in telling)), False)
+        if isinstance(padding := graph._padding, Padding) and graph.device.type == "cpu":
+            graph._padding = dataclasses.replace(padding, is_idle=_is_idle(graph, Batch.of(graph, inputs), before))
 
 
 def without_idle_padding(graph: Graph, batch: Batch) -> Batch:
@@ -73,9 +75,10 @@ def may_be_mask(name: str, tensor: Tensor) -> bool:
     return tensor.dim() == 2 and (tensor.dtype == torch.bool or "mask" in name.lower() or "pad" in name.lower())
 
 
-def _tried(graph: Graph, inputs: Sequence[Tensor], mask: int, masks: Sequence[int]) -> Padding | None:
+def _tried(
+    graph: Graph, inputs: Sequence[Tensor], before: Sequence[object], mask: int, masks: Sequence[int]
+) -> Padding | None:
     run, is_set = Executor(graph), inputs[mask] != 0
-    before = run(Batch(tuple(inputs)))
 
     def reach(index: int, positions: Tensor) -> _Reach:
         first = positions & (positions.cumsum(1) == 1) & is_set.any(1, True) & ~is_set.all(1, True)
@@ -120,14 +123,14 @@ def _trimmable(graph: Graph, padding: Padding, inputs: Sequence[Tensor], before:
     return alike if all(map(is_same, before, after)) else ()
 
 
-def _is_idle(graph: Graph, batch: Batch) -> bool:
+def _is_idle(graph: Graph, batch: Batch, before: Sequence[Any]) -> bool:
     """Whether no output changes, as far as it is ever judged, if linear layers skip the padding."""
     assert batch.real is not None
     try:
-        runs = list(Executor(graph).run([batch, dataclasses.replace(batch, skips_padding=True)]))
+        after = Executor(graph)(dataclasses.replace(batch, skips_padding=True))
     except FxqError:  # as for a bias that differs by position
         return False
-    for variable, *pair in zip(graph.outputs.values(), *runs, strict=True):
+    for variable, *pair in zip(graph.outputs.values(), before, after, strict=True):
         whole, skipping = map(batch.at(variable).without_padding, pair) if variable.is_tensor else pair
         if _reach(whole, skipping, batch.real) != _Reach.NOWHERE:
             return False

@@ -14,6 +14,8 @@ from fxq.execution.figures import OutputError, output_errors
 from fxq.execution.meter import Error, ErrorMeter, compared, thinned
 from fxq.ir.graph import Graph
 
+_SAME_DB = 80.0
+
 
 class Measurement(NamedTuple):
     """Of one quantized graph.
@@ -41,11 +43,11 @@ class Reference:
 
     def __init__(self, graph: Graph, batches: Sequence[Batch], probe: str | None = None) -> None:
         self._graph, self.batches, self._probe = graph, batches, probe
-        self._wanted = list(self._runs(graph, quantized=False))
+        self._wanted = list(self._runs(graph, batches, quantized=False))
 
     def measure(self, graph: Graph) -> Measurement:
         meter, features, excerpts = ErrorMeter(), list[Tensor](), []
-        for wanted, actual in zip(self._wanted, self._runs(graph, quantized=True), strict=True):
+        for wanted, actual in zip(self._wanted, self._runs(graph, self.batches, quantized=True), strict=True):
             meter.add(wanted.outputs, actual.outputs)
             excerpts.append(actual.excerpt)
             features += actual.probed
@@ -56,6 +58,13 @@ class Reference:
         for wanted, actual in zip(self._wanted, features, strict=True):
             meter.add(wanted.probed, [actual])
         return meter.error(of_all_ranks=True).sqnr
+
+    def has_features_of(self, graph: Graph) -> bool:
+        """Whether the probe's float output is the same there, as the first batch shows."""
+        meter = ErrorMeter()
+        for wanted, actual in zip(self._wanted[:1], self._runs(graph, self.batches[:1], quantized=False), strict=True):
+            meter.add(wanted.probed, actual.probed)
+        return meter.error(of_all_ranks=True).sqnr > _SAME_DB
 
     def errors(self, outputs: Iterable[Sequence[Any]]) -> list[OutputError]:
         """The figures of what some other run gave for each batch."""
@@ -80,7 +89,7 @@ class Reference:
     def _excerpt(self, outputs: Sequence[Any], batch: Batch, graph: Graph | None = None) -> Excerpt:
         return excerpt(graph or self._graph, outputs, batch, 1 / len(self.batches))
 
-    def _runs(self, graph: Graph, *, quantized: bool) -> Iterator[_Run]:
+    def _runs(self, graph: Graph, batches: Sequence[Batch], *, quantized: bool) -> Iterator[_Run]:
         seen: list[Tensor] = []
         probed = [op.output for op in graph.operations.values() if op.name == self._probe]
         observers = dict.fromkeys(probed, lambda values, batch: seen.append(thinned(values, batch).float()))
@@ -89,4 +98,4 @@ class Reference:
             features = [seen.pop(0) for _ in probed]
             return _Run(compared(graph, outputs, batch), features, self._excerpt(outputs, batch, graph))
 
-        return map(kept, Executor(graph, quantized=quantized).run(self.batches, observers), self.batches)
+        return map(kept, Executor(graph, quantized=quantized).run(batches, observers), batches)

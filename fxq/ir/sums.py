@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from fxq._support.products import fast_linear
 from fxq.ir.views import Operation, Owner, quantizer_node_of
 from fxq.numerics.formats import round_through
 from fxq.numerics.quantizers import ActivationQuantizer, StaticQuantizer, WeightQuantizer
@@ -27,7 +28,7 @@ def exact_linear(source: object, rounding: object, input: Tensor, weight: Tensor
     """`source` and `rounding` are the quantizers of its input and weight."""
     if not (_gives_bytes(source, ActivationQuantizer) and _gives_bytes(rounding, WeightQuantizer)):
         return F.linear(input, weight, bias)
-    step, sums = source.scale * rounding.scale.flatten(), F.linear(input, weight)
+    step, sums = source.scale * rounding.scale.flatten(), fast_linear(input, weight)
     sums = round_through(sums / step) * step if sums.requires_grad else sums.div_(step).round_().mul_(step)
     return sums if bias is None else sums.add_(bias)
 

@@ -201,11 +201,16 @@ def fake_quantize(values: Tensor, scale: Tensor, zero_point: Tensor, format: For
     """`values`, quantized and dequantized. Gradients pass straight through the rounding, to the scale too."""
     if torch.is_grad_enabled() and (values.requires_grad or scale.requires_grad):
         return _StraightThrough.apply(values, scale, zero_point, format)
+    return rounded_steps(values / scale, zero_point, format).mul_(scale)
+
+
+def rounded_steps(exact: Tensor, zero_point: Tensor, format: Format) -> Tensor:
+    """From the zero point. This may overwrite `exact`."""
     # Shifting the bounds, not the values, saves two passes.
     ends: Any = format.lowest - zero_point, format.highest - zero_point
     if type(zero_point) is Tensor and zero_point.is_cpu and not zero_point.dim() and not torch.compiler.is_compiling():
         ends = tuple(map(float, ends))  # numbers are twice as fast as tensors
-    return format.element.round(values / scale, may_overwrite=True).clamp_(*ends).mul_(scale)
+    return format.element.round(exact, may_overwrite=True).clamp_(*ends)
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -19,6 +19,7 @@ from fxq.numerics.formats import (
     fake_quantize,
     quantize,
     round_through,
+    rounded_steps,
     scale_and_zero_point,
     tensor_scale_for,
     weight_scale,
@@ -93,6 +94,12 @@ class ActivationQuantizer(StaticQuantizer):
 
     def forward(self, values: Tensor) -> Tensor:
         return fake_quantize_activation(values, self.scale, self.zero_point, self.format)
+
+    def in_place(self, values: Tensor) -> Tensor:
+        """`forward` without gradients, which may overwrite `values`."""
+        if self.format.tensor_scale:
+            return self(values)
+        return rounded_steps(values.div_(self.scale), self.zero_point, self.format).mul_(self.scale)
 
 
 class DynamicQuantizer(Quantizer):

@@ -27,11 +27,12 @@ from fxq.ir.layers import all_layers
 from fxq.passes.bias_correction import BiasCorrection
 from fxq.passes.protocol import Samples, is_narrow, run_pass
 from fxq.passes.replanning import FOR_ACCURACY, FOR_SPEED, Replanner, Request
-from fxq.passes.trials import fitted, split
+from fxq.passes.trials import fitted, judging, split
 from fxq.planning.costs import latency, telling_shares
 from fxq.planning.schemes import widths
 from fxq.planning.sizes import float_bytes, planned_bytes
-from fxq.planning.upgrades import Upgrade, activation_upgrades, offers, upgrades, within
+from fxq.planning.upgrades import Noise, Upgrade, activation_upgrades, offers, upgrades, within
+from fxq.planning.work import rows_of_a_sample
 
 FLOOR_DB, AMPLE_DB = 20.0, 25.0
 _MARGIN_DB = 1.0  # a search stops at the first figure that is high enough, which is often a lucky one
@@ -67,16 +68,26 @@ class Goal:
         return self.min_sqnr is not None or self.metric is not None
 
 
-def fastest(graph: Graph, request: Request) -> Request:
-    """By shapes alone: without integer activations wherever they are slower, or everywhere if they hardly pay."""
+def by_shapes(graph: Graph, request: Request) -> Request:
+    """Without integer activations wherever they are slower or save next to nothing, or everywhere if they hardly pay.
+
+    A head's input has one row for each sample. No later layer averages its rounding errors out, so it goes first.
+    """
     if not (shares := _shares(graph)):
         return request
+    linear = (layer for layer in all_layers(graph) if layer.kind == "linear" and rows_of_a_sample(layer) == 1)
+    heads: Noise = dict.fromkeys(filter(None, (layer.input.quantizer for layer in linear)), 1.0)
     replanner, now = Replanner(graph, request), latency(graph)
-    found = activation_upgrades(graph, {}, replanner.held, shares[0], for_speed=True)
+    found = list(activation_upgrades(graph, heads, replanner.held, shares[0], for_speed=True))
     savings = [upgrade for upgrade in found if upgrade.time < 0]
     if (saved := -sum(upgrade.time for upgrade in savings)) > _TELLING * now:
         request, now = replanner.extended(savings, FOR_SPEED), now - saved
-    return request if now <= _FASTER else _weights_alone(request)
+    if now > _FASTER:
+        return _weights_alone(request)
+    of_heads = [upgrade for upgrade in found if upgrade.noise and not upgrade.size]
+    costs = itertools.accumulate(abs(upgrade.time) for upgrade in of_heads)
+    cheap = of_heads[: sum(cost <= _LITTLE * now for cost in costs)]
+    return Replanner(graph, request).extended(cheap, FOR_ACCURACY) if cheap else request
 
 
 def allocate(
@@ -205,7 +216,7 @@ class _Search:
         whole = float_bytes(self._graph)
         costs = itertools.accumulate(max(0.0, upgrade.time) + upgrade.size / whole for upgrade in self.upgrades)
         affordable = sum(cost <= _LITTLE * start.latency for cost in costs)
-        count = min(affordable, self._predicted_count(0, AMPLE_DB + _MARGIN_DB))
+        count = min(affordable, self._predicted_count(AMPLE_DB + _MARGIN_DB, 0))
         if decibels(self._left[count] / (self._left[0] or 1.0)) < _LEAST_GAIN_DB:
             return 0
         return count if self.outcome(count).sqnr >= start.sqnr + _LEAST_GAIN_DB else 0
@@ -218,13 +229,17 @@ class _Search:
         while high - low > 1:
             aim = self.outcome(low).sqnr + 3 if sqnr is None else sqnr
             least = math.ceil((high - low) / 16)
-            count = min(max(self._predicted_count(low, aim), low + least), high - max(least, (high - low) // 4))
+            count = min(max(self._predicted_count(aim, low, high), low + least), high - max(least, (high - low) // 4))
             low, high = (low, count) if meets(self.outcome(count)) else (count, high)
         return high if high <= len(self.upgrades) else None
 
-    def _predicted_count(self, known: int, sqnr: float) -> int:
-        """For that figure, from the one that was measured with `known` upgrades."""
-        allowed = self._left[known] * 10 ** ((self.outcome(known).sqnr - sqnr) / 10)
+    def _predicted_count(self, sqnr: float, low: int, high: int | None = None) -> int:
+        """For that figure, from one that was measured below it and, if there is one, another above.
+
+        The upper one decides where it promises fewer. Predictions miss some noise, and so what upgrades remove.
+        """
+        known = [count for count in (low, high) if count is not None and count <= len(self.upgrades)]
+        allowed = max(self._left[count] * 10 ** ((self.outcome(count).sqnr - sqnr) / 10) for count in known)
         return next((count for count, left in enumerate(self._left) if left <= allowed), len(self.upgrades))
 
     @functools.cached_property
@@ -239,7 +254,7 @@ class _Search:
 
     @functools.cached_property
     def _judges(self) -> tuple[Tails, Reference]:
-        return Tails(self._graph, self._sample), Reference(self._graph, self._sample.survey(self._held_out))
+        return Tails(self._graph, self._sample), Reference(self._graph, judging(self._sample, self._held_out))
 
     def _measured(self, count: int) -> _Outcome:
         graph, errors = self._graph, self._errors

@@ -51,6 +51,7 @@ _PRODUCTS_TO_FACTOR, _PRODUCTS_TO_FACTOR_AT_8_BITS = 1 << 37, 1 << 29
 _MOST_WEIGHTS_AT_8_BITS = 1 << 26  # only a language model's head has more
 _MOST_WEIGHTS_AT_ONCE = 1 << 22  # rounding takes several copies
 _ROWS, _ROWS_AT_8_BITS = 32768, 6144
+_PATCHES_AT_8_BITS = 3072  # they are slow to gather, and more have shown no gain
 _VALUES_GATHERED_AT_8_BITS = 1 << 24  # for each layer; a wide depthwise one would take longer than the model's run
 _PRODUCTS_TO_TRY_SCALES = 1 << 34  # for each layer
 _BYTES_MEASURED_TOGETHER = 32 << 20  # blocks with smaller covariances share one stretch of the run
@@ -135,7 +136,8 @@ def _widest(layer: Layer) -> int:
 
 
 def _empty_covariance(layer: Layer, batches: int) -> Covariance:
-    rows = min(_ROWS if _is_narrow(layer) else _ROWS_AT_8_BITS, _PLENTY_FOR_AN_INPUT * _inputs(layer))
+    at_8_bits = _PATCHES_AT_8_BITS if layer.kind == "conv" else _ROWS_AT_8_BITS
+    rows = min(_ROWS if _is_narrow(layer) else at_8_bits, _PLENTY_FOR_AN_INPUT * _inputs(layer))
     if layer.is_depthwise and not _is_narrow(layer):
         rows = min(rows, _VALUES_GATHERED_AT_8_BITS // (layer.groups * _inputs(layer)))
     return Covariance(layer, _widest(layer), math.ceil(rows / batches), _block(layer) or 1)

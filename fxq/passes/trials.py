@@ -43,9 +43,8 @@ def refine(
     `headroom` widens ranges for fresh data, which no sample at hand could judge.
     """
     sample, held_out = split(graph, sample) if passes or requested else (sample, _ENOUGH_TO_JUDGE)
-    judging = held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE)
-    judging -= judging // 8  # rather than a whole batch more, where the extremes have left gaps
-    trials = _Trials(graph, sample.survey(judging), _last_wide_layer(graph) if passes else None)
+    judges = judging(sample, held_out if _has_few_outputs(graph) else min(held_out, _ENOUGH_TO_JUDGE))
+    trials = _Trials(graph, judges, _last_wide_layer(graph) if passes else None)
     if passes or requested:
         notes = trials.run(passes, requested, Samples(fitted(sample, held_out), sample.extremes))
         graph._become(trials.best.graph)
@@ -62,6 +61,11 @@ def split(graph: Graph, sample: Sample) -> tuple[Sample, int]:
         cuts = [piece for batch in sample.typical for piece in pieces(graph, batch, quarter)]
         sample = dataclasses.replace(sample, typical=cuts)
     return sample, min(_MOST_HELD_OUT, quarter)
+
+
+def judging(sample: Sample, count: int) -> list[Batch]:
+    """A few samples less rather than a whole batch more, where the extremes have left gaps."""
+    return sample.survey(count - count // 8)
 
 
 def fitted(sample: Sample, held_out: int) -> list[Batch]:
@@ -139,7 +143,7 @@ class _Trials:
             self.best = self.latest = dataclasses.replace(self.best, score=self.best.sqnr)
 
     def _judge_by_features(self) -> None:
-        if self.latest.kept:  # a pass may have rescaled them
+        if self.latest.kept and not self.reference.has_features_of(self.latest.graph):  # a pass has rescaled them
             self.reference = Reference(self.latest.graph, self.reference.batches, self._probe)
         features = self.latest.features or self.reference.measure(self.latest.graph).features
         self._judges_by_features, score = True, self.reference.sqnr_of_features(features)

@@ -154,3 +154,10 @@ def test_finding_nothing_does_not_pass_for_no_error():
     model = Lambda(bright_spots, conv=nn.Conv2d(3, 2, 1), threshold=9)
     with pytest.warns(fxq.AccuracyWarning, match="selects nothing"):
         fxq.quantize(model, [[picture(6, 6), picture(6, 6)]], effort="fast")
+
+
+def test_finding_just_what_float_finds_is_not_taken_for_finding_nothing():
+    model = Lambda(lambda net, x: (net.linear(x).abs() > 1).nonzero(), linear=nn.Linear(4, 4, bias=False))
+    nn.init.eye_(model.linear.weight)
+    quantized = fxq.quantize(model, [torch.randint(2, (16, 4)) * 2.0], effort="fast")
+    assert quantized.sqnr == torch.inf and "selects nothing" not in quantized.summary()

@@ -6,6 +6,10 @@ from torch import nn
 
 import fxq
 from fxq.errors import SpeedWarning
+from fxq.execution.batches import Batch
+from fxq.execution.executor import Executor
+from fxq.execution.gains import predicted_noise
+from fxq.execution.meter import decibels
 from tests.support import Lambda, check_export, images, kernels, mlp, noise, sqnr
 
 
@@ -82,6 +86,26 @@ def test_dense_convolutions_and_tiny_models_keep_the_plain_scheme():
     dense = nn.Sequential(nn.Conv2d(3, 64, 3), *(m for _ in range(3) for m in (nn.ReLU(), nn.Conv2d(64, 64, 3)))).eval()
     for model, batches in ((dense, images(1, size=48)), (of_round_trips(nn.Softplus), images(1))):
         assert set(bits(fxq.quantize(model, batches, effort="fast"), "input").values()) == {8}
+
+
+def test_the_default_leaves_a_heads_input_float_where_that_costs_no_speed(path):
+    body = [nn.Conv2d(3, 64, 3), *(m for _ in range(3) for m in (nn.ReLU(), nn.Conv2d(64, 64, 3)))]
+    model = nn.Sequential(
+        *body, nn.Conv2d(64, 64, 1, 8), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    ).eval()
+    quantized = fxq.quantize(model, batches := images(1, size=96), effort="fast")
+    assert [*bits(quantized, "input").values()] == [*[8] * 5, 32] and set(bits(quantized, "weight").values()) == {8}
+    check_export(model, quantized, path, batches[0], least_db=25)
+    assert set(bits(fxq.quantize(model, batches, scheme="w8a8", effort="fast"), "input").values()) == {8}
+
+
+def test_predicted_noise_knows_that_gptq_makes_errors_cancel():
+    mixing, model = torch.randn(4, 128), mlp(128, 256)
+    batches = [x @ mixing for x in noise(32, 4, count=8)]
+    graph = fxq.quantize(model, batches, scheme="w8", effort="fast", passes=["gptq"]).graph
+    weights, x = graph.operations["_0_linear"]["weight"].quantizer, batches[0]
+    [alone] = Executor(graph, quantized={weights})(Batch((x,)))
+    assert decibels(predicted_noise(graph, [Batch((x,))])[weights]) == pytest.approx(sqnr(model(x), alone), abs=3)
 
 
 @pytest.mark.parametrize("options", [{"effort": "fast"}, {"scheme": "w4a8"}])
