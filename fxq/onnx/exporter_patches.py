@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import onnxscript
 from torch import Tensor, fx
+from torch.fx.experimental import proxy_tensor
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.onnx._internal.fx.passes import type_promotion
 
@@ -22,6 +23,9 @@ def exporting_quickly() -> Iterator[None]:
     with (
         patch.object(ONNXRegistry, "from_torchlib", classmethod(_copied_registry)),
         patch.object(_Promotion, "run_node", _promoted),
+        # Each traced node would get a stack trace, and a test of its strides. PyTorch 2.11 has no such switch.
+        patch.object(fx.config, "do_not_emit_stack_traces", True, create=True),
+        patch.object(proxy_tensor, "_extract_tensor_metadata", lambda _: None),
     ):
         yield
 

@@ -10,7 +10,7 @@ layer before it, and a tensor is converted where two widths meet.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
@@ -207,8 +207,7 @@ class Placer:
         required, wanted = self._required_format(match), self._wanted[match.root.output]
         formats = {edge: self._calibrated_format(*edge) for edge in match.edges}
         floats = [edge for edge, format in formats.items() if format is None]
-        # Quantizing a gate of one pixel costs next to nothing, and spares the other input a round trip.
-        is_cheap = all((gate := op.inputs[port].producer) and gate._is_helper for op, port in floats)
+        is_cheap = all(self._is_cheap_to_quantize(op.inputs[port], formats.values()) for op, port in floats)
         format = required or (next(filter(None, formats.values()), None) if is_cheap and wanted else None)
         for edge in floats:
             if format is None:
@@ -216,6 +215,12 @@ class Placer:
             self._layout.require(*edge, Quantization(format))
         if match.kernel.output == "quantized" and (required or any(map(match.kernel._takes, wanted))):
             self._quantize_output(match)
+
+    def _is_cheap_to_quantize(self, operand: Variable, others: Iterable[Format | None]) -> bool:
+        """A gate of one pixel is, and a skip that a layer quantizes anyway. That spares the `others` a round trip."""
+        fitting = {Quantization(format) for format in others if format}
+        is_gate = operand.producer is not None and operand.producer._is_helper
+        return is_gate or not fitting.isdisjoint(map(self._layout.on_edge.get, operand.uses))
 
     def _quantize_to_one_width(self, match: Match) -> None:
         if (format := self._width(match.root)) is None:

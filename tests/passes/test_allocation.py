@@ -99,6 +99,20 @@ def test_the_default_leaves_a_heads_input_float_where_that_costs_no_speed(path):
     assert set(bits(fxq.quantize(model, batches, scheme="w8a8", effort="fast"), "input").values()) == {8}
 
 
+def test_the_sums_after_a_float_layer_stay_on_integers(path):
+    def forward(net, x):
+        x = net.stem(x).relu()
+        for conv in net.blocks:
+            x = (conv(x) + x).relu()
+        return net.last(x)
+
+    blocks = nn.ModuleList(nn.Conv2d(8, 8, 1) for _ in range(3))
+    model = Lambda(forward, stem=nn.Conv2d(3, 8, 1), blocks=blocks, last=nn.Conv2d(8, 8, 1)).eval()
+    quantized = fxq.quantize(model, batches := images(), overrides={"stem": "float"})
+    check_export(model, quantized, path, batches[0], least_db=25)
+    assert "QLinearAdd" in kernels(path) and "Add" not in kernels(path)
+
+
 def test_predicted_noise_knows_that_gptq_makes_errors_cancel():
     mixing, model = torch.randn(4, 128), mlp(128, 256)
     batches = [x @ mixing for x in noise(32, 4, count=8)]
