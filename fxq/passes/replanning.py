@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fxq.calibration.calibrator import activation_quantizer_nodes, recalibrate
+from fxq.calibration.calibrator import recalibrate
 from fxq.errors import some
 from fxq.execution.batches import Batch
 from fxq.ir.graph import Graph
@@ -110,8 +110,7 @@ class Replanner:
                 weight.paired = bool(old[role].paired)
         settled = {new[role] for role in new.keys() & old.keys()}
         settled |= {module for module in graph.modules() if isinstance(module, DynamicQuantizer)}
-        needs_data = any(node.quantizer not in settled for node in activation_quantizer_nodes(graph))
-        recalibrate(graph, batches if needs_data else [], settled=settled)
+        recalibrate(graph, batches, settled=settled)
         return graph
 
     def _overridden(self) -> dict[str, Scheme | None]:
