@@ -1,5 +1,6 @@
 """Tiny stand-ins for the pretrained models and the data that the manual names."""
 
+import inspect
 import string
 from pathlib import Path
 
@@ -19,7 +20,9 @@ CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor
 def stand_in_for_downloads(monkeypatch):
     """In the current folder, since transformers takes a name for a path before it asks the Hub."""
     create_model = timm.create_model
-    small = {"pretrained_cfg_overlay": {"input_size": (3, 32, 32)}, "layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16)}
+    small = {"pretrained_cfg_overlay": {"input_size": (3, 32, 32)}, "layers": (1, 1, 1, 1)}
+    if "channels" in inspect.signature(timm.models.ResNet).parameters:
+        small["channels"] = (8, 8, 16, 16)
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create_model(name, **small))
     published = {
         "sentence-transformers/all-MiniLM-L6-v2": (_encoder(), _tokenizer()),

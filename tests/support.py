@@ -1,11 +1,13 @@
 """Oracles and small models that many tests share."""
 
+import importlib.metadata
 import itertools
 import math
 from collections import Counter
 
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -133,6 +135,12 @@ class SmallResNet(nn.Module):
 def images(count=4, size=8):
     """Smooth, so that neighbouring pixels are correlated as in photographs."""
     return [nn.functional.interpolate(x, size, mode="bilinear") for x in noise(8, 3, 3, 3, count=count)]
+
+
+def skip_on(package, version, lack):
+    """For the oldest versions that fxq allows."""
+    if importlib.metadata.version(package) == version:
+        pytest.skip(f"{package} {version} {lack}")
 
 
 def mlp(*widths):

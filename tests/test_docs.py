@@ -21,7 +21,7 @@ from torch.distributed.run import get_args_parser
 import fxq
 from fxq.cli.main import main, parser
 from tests.downloads import stand_in_for_downloads
-from tests.support import Lambda, mlp, noise
+from tests.support import Lambda, mlp, noise, skip_on
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -115,6 +115,8 @@ def test_the_example_of_sharding_runs(tmp_path):
 def test_the_example_runs(script, monkeypatch, capsys):
     if script.stem == "npu":
         pytest.importorskip("onnxruntime_qnn")
+    if script.stem == "generate":
+        skip_on("onnxruntime-genai", "0.12.2", "does not know the class of the stand-in's tokenizer")
     stand_in_for_downloads(monkeypatch)
     monkeypatch.setattr(sys, "argv", [str(script)])
     names = runpy.run_path(script, run_name="__main__")

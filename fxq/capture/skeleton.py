@@ -116,6 +116,7 @@ class Skeleton:
         attention = self.attention if self.attention in _ATTENTIONS else None
         with torch.device("meta"):
             model = cls._from_config(config, dtype=torch.float32, **{"attn_implementation": attention} | settings)  # type: ignore[attr-defined]
+            model.tie_weights()  # transformers 5.0 leaves that out on this device
             separate_experts(model)
         if self.generation is not None:
             model.generation_config = transformers.GenerationConfig.from_dict(dict(self.generation))

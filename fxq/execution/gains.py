@@ -64,7 +64,7 @@ def predicted_noise(graph: Graph, batches: Sequence[Batch]) -> dict[nn.Module, f
             # are independent, unless a pass has chosen its codes such that they cancel within each output channel.
             if not node.inputs[0].is_constant:
                 effects = batch.by_sample(torch.atleast_2d(effects)).flatten(1).sum(1)
-            elif isinstance(node.quantizer, WeightQuantizer) and node.quantizer.has_offsets:
+            elif isinstance(node.quantizer, WeightQuantizer) and node.quantizer.has_offsets and effects.dim() > 1:
                 effects = effects.movedim(node.quantizer.axis, 0).flatten(1).sum(1)
             powers[places[node]] += effects.square_().sum()
 

@@ -69,25 +69,17 @@ class Goal:
 
 
 def by_shapes(graph: Graph, request: Request) -> Request:
-    """Without integer activations wherever they are slower or save next to nothing, or everywhere if they hardly pay.
-
-    A head's input has one row for each sample. No later layer averages its rounding errors out, so it goes first.
-    """
+    """Without integer activations where they are slower, before a head, or everywhere if they hardly pay."""
     if not (shares := _shares(graph)):
         return request
-    linear = (layer for layer in all_layers(graph) if layer.kind == "linear" and rows_of_a_sample(layer) == 1)
-    heads: Noise = dict.fromkeys(filter(None, (layer.input.quantizer for layer in linear)), 1.0)
     replanner, now = Replanner(graph, request), latency(graph)
-    found = list(activation_upgrades(graph, heads, replanner.held, shares[0], for_speed=True))
+    found = list(activation_upgrades(graph, _noise_of_heads(graph), replanner.held, shares[0], for_speed=True))
     savings = [upgrade for upgrade in found if upgrade.time < 0]
     if (saved := -sum(upgrade.time for upgrade in savings)) > _TELLING * now:
         request, now = replanner.extended(savings, FOR_SPEED), now - saved
     if now > _FASTER:
         return _weights_alone(request)
-    of_heads = [upgrade for upgrade in found if upgrade.noise and not upgrade.size]
-    costs = itertools.accumulate(abs(upgrade.time) for upgrade in of_heads)
-    cheap = of_heads[: sum(cost <= _LITTLE * now for cost in costs)]
-    return Replanner(graph, request).extended(cheap, FOR_ACCURACY) if cheap else request
+    return _with_float_heads(graph, request, [upgrade for upgrade in found if upgrade.noise], _LITTLE * now)
 
 
 def allocate(
@@ -285,6 +277,23 @@ def _shares(graph: Graph) -> Sequence[float]:
     """The batch sizes at which speed counts, if there is a scheme to fall back on."""
     assert graph.plan is not None
     return telling_shares(graph) if offers(graph.plan.backend, "w8") and not graph._has_integer_outputs else ()
+
+
+def _noise_of_heads(graph: Graph) -> Noise:
+    """A guess. A head reads one row for each sample, so no later layer averages the errors of its input out."""
+    heads = (layer for layer in all_layers(graph) if layer.kind == "linear" and rows_of_a_sample(layer) == 1)
+    return dict.fromkeys(filter(None, (layer.input.quantizer for layer in heads)), 1.0)
+
+
+def _with_float_heads(graph: Graph, request: Request, ranked: Sequence[Upgrade], most_time: float) -> Request:
+    """As many as change the time so little, and not the size. None is packed, which would take a special operator."""
+    ranked = [upgrade for upgrade in ranked if not upgrade.size]
+    times = itertools.accumulate(abs(upgrade.time) for upgrade in ranked)
+    if not (taken := ranked[: sum(time <= most_time for time in times)]):
+        return request
+    request = Replanner(graph, request).extended(taken, FOR_ACCURACY)
+    reasons = {name: FOR_ACCURACY for upgrade in taken for name in upgrade.operations}
+    return dataclasses.replace(request, reasons={**reasons, **request.reasons})
 
 
 def _weights_alone(request: Request) -> Request:

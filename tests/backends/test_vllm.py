@@ -17,7 +17,7 @@ from fxq.cli import checkpoints
 from fxq.ir.layers import all_layers
 from fxq.passes.channel_scaling import ChannelScaling
 from fxq.passes.protocol import Samples, run_pass
-from tests.support import mlp, noise, small_bert, sqnr, tiny_decoder
+from tests.support import mlp, noise, skip_on, small_bert, sqnr, tiny_decoder
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The folder has no tokenizer"),
@@ -175,11 +175,14 @@ def test_a_wrong_folder_does_not_appear(tmp_path, monkeypatch):
     ],
 )
 def test_a_model_is_refused_before_a_batch_is_read(make, cause):
+    if "Moe" in cause:
+        skip_on("transformers", "5.0.0", "gives these experts a module of their own")
     with pytest.raises(fxq.FxqError, match=cause):
         fxq.quantize(make(), (pytest.fail() for _ in range(1)), target="vllm")
 
 
 def test_a_mixture_is_refused_before_it_trains():
+    skip_on("transformers", "5.0.0", "gets every mixture refused, for another reason")
     with pytest.raises(fxq.FxqError, match=r"in training, model\.layers\.0\.mlp\.experts"):
         fxq.prepare_qat(tiny_decoder("mixtral", **EXPERTS), tokens(), target="vllm")
 

@@ -7,7 +7,7 @@ import torchvision
 from torch import nn
 
 import fxq
-from tests.support import Lambda, check_export, mlp, noise, sqnr
+from tests.support import Lambda, check_export, mlp, noise, skip_on, sqnr
 
 
 def asserting(m, x):
@@ -137,4 +137,6 @@ def test_operators_of_torchvision_save_convert_and_export(operator, path):
     quantized = fxq.quantize(model, batches, effort="fast", dynamic_shapes={"x": []})
     quantized.save(saved := path.with_suffix(".fxq"))
     assert min(sqnr(model(x), other(x)) for other in (fxq.load(saved), quantized.convert())) > 25
+    if any("deform" in op.type for op in quantized.graph.operations.values()):
+        skip_on("onnxruntime", "1.24.2", "has no DeformConv")
     check_export(model, quantized, path, x)

@@ -50,7 +50,8 @@ def test_a_deferred_model_gets_the_same_mixed_precision_and_holds_no_weight(sour
     actual = fxq.quantize(deferred, batches, **options)
     assert "mixed-precision" in actual.summary() and "gptq" in actual.summary()
     assert sqnr(wanted(batches[0]).logits, actual(batches[0]).logits) > 60
-    assert not any(isinstance(layer.weight_quantizer.scale, Deferred) for layer in all_layers(actual.graph))
+    quantizers = filter(None, (layer.weight_quantizer for layer in all_layers(actual.graph)))
+    assert not any(isinstance(quantizer.scale, Deferred) for quantizer in quantizers)
     assert bytes_held(actual) < 0.15 * bytes_held(wanted)
     actual.save(tmp_path / "saved.fxq")
     for copied in fxq.load(tmp_path / "saved.fxq"), pickle.loads(pickle.dumps(actual)):

@@ -113,6 +113,14 @@ def test_the_sums_after_a_float_layer_stay_on_integers(path):
     assert "QLinearAdd" in kernels(path) and "Add" not in kernels(path)
 
 
+def test_noise_is_predicted_for_a_quantized_constant_of_one_value():
+    layers = {"first": nn.Linear(8, 8), "last": nn.Linear(8, 8), "gain": nn.Parameter(torch.tensor([3.0]))}
+    model = Lambda(lambda net, x: net.last(net.first(x).tanh() * net.gain + x), **layers)
+    graph = fxq.quantize(model, batches := noise(16, 8), target="qnn-int", effort="fast").graph
+    [constant] = (op.quantizer for op in graph.operations.values() if op.quantizer and op.output.shape == (1,))
+    assert constant in predicted_noise(graph, [Batch((batches[0],))])
+
+
 def test_predicted_noise_knows_that_gptq_makes_errors_cancel():
     mixing, model = torch.randn(4, 128), mlp(128, 256)
     batches = [x @ mixing for x in noise(32, 4, count=8)]

@@ -8,7 +8,7 @@ from fxq.backends.gguf.architectures import Decoder
 from fxq.backends.gguf.reference import ReferenceSession
 from fxq.backends.gguf.session import LlamaCppSession
 from tests.backends.gguf.support import HAS_LLAMA_CPP, decoder, text_batches, usual_tokenizer
-from tests.support import sqnr, tiny_decoder
+from tests.support import skip_on, sqnr, tiny_decoder
 
 
 def rope(kind, original=None, **settings):
@@ -56,6 +56,8 @@ def centred(logits):
 @pytest.mark.sampled(6)
 @torch.no_grad()
 def test_an_architecture_computes_what_transformers_does(name, tmp_path):
+    if name.endswith((", long", ", short")):
+        skip_on("transformers", "5.0.0", "has a LongRoPE that cannot be captured")
     family, settings = MODELS[name]
     model, batches, path = decoder(family, **settings | {"initializer_range": 0.1}), text_batches(), tmp_path / "m.gguf"
     fxq.quantize(model, batches, target="llama.cpp", effort="fast").export(path, tokenizer=usual_tokenizer())

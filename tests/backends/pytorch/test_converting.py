@@ -201,10 +201,11 @@ def test_convolutions_of_different_schemes_follow_each_other(scheme):
     assert sqnr(quantized(batches[0]), quantized.convert()(batches[0])) > 50
 
 
-def test_a_state_dict_replaces_what_the_kernels_have_laid_out():
+def test_a_state_dict_replaces_what_the_kernels_have_laid_out(tmp_path):
     first, second = (fxq.quantize(mlp(32, 64, 4), noise(8, 32), effort="fast").convert() for _ in range(2))
     assert sqnr(first(x := torch.randn(8, 32)), second(x)) < 10
-    second.load_state_dict(safetensors.torch.load(safetensors.torch.save(first.state_dict())))
+    safetensors.torch.save_file(first.state_dict(), tmp_path / "state")
+    second.load_state_dict(safetensors.torch.load_file(tmp_path / "state"))
     assert torch.equal(first(x), second(x))
 
 
