@@ -27,7 +27,7 @@ from fxq.planning.work import size
 
 Gradient = Iterable[tuple[Rows, Tensor]]  # in parts, since that of a weight is as large as the weight
 Note = Callable[[Operation, Tensor, Gradient, Batch], None]  # sees a quantizer node, its values and their gradient
-_LITTLE_MORE = 1.5
+_LITTLE_MORE = 1.5  # times the activations of the largest stretch
 _log = logging.getLogger("fxq")
 
 

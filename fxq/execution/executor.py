@@ -69,6 +69,7 @@ class Executor:
         for variable, last in {variable: op for op in self.steps for variable in (*op.outputs, *op.inputs)}.items():
             self._spent_after[last] += [variable] * (not variable.is_output)
         self._overwritten = {op: aliases for op in self.steps if (aliases := _overwritable(op))}
+        self._lent = {output for op in self.stand_ins for output in op.outputs}  # a stand-in may keep its result
 
     def __call__(self, batch: Batch, observers: Observers | None = None) -> list[Any]:
         """The graph's outputs."""
@@ -104,7 +105,8 @@ class Executor:
         gradients: bool = False,
     ) -> Values:
         """Run `steps`, the next of `self.steps`. `values` then holds only what is still to be read."""
-        kept = {*values, *(observers := observers or {})}
+        observers = observers or {}
+        kept = {*values, *observers, *self._lent}
         with torch.set_grad_enabled(gradients), full_precision(self._device):
             for op in steps:
                 in_place = not gradients and op in self._overwritten and kept.isdisjoint(self._overwritten[op])
@@ -182,7 +184,7 @@ class Executor:
             function = _scale_and_shift
         elif op.type in RECURRENT and torch.is_grad_enabled():
             function = functools.partial(_differentiable_recurrence, function)
-        elif in_place and _fits_into(*args):
+        elif in_place and _fits_into(*args, *kwargs.values()):
             function = _IN_PLACE.get(function, function)
         elif function is _aten.linear.default and (quantizers := self._summing(op)):
             function = functools.partial(exact_linear, *quantizers)

@@ -228,7 +228,7 @@ class _Search:
     def _predicted_count(self, sqnr: float, low: int, high: int | None = None) -> int:
         """For that figure, from one that was measured below it and, if there is one, another above.
 
-        The upper one decides where it promises fewer. Predictions miss some noise, and so what upgrades remove.
+        It is the fewer of the two answers, since predictions understate what an upgrade removes.
         """
         known = [count for count in (low, high) if count is not None and count <= len(self.upgrades)]
         allowed = max(self._left[count] * 10 ** ((self.outcome(count).sqnr - sqnr) / 10) for count in known)

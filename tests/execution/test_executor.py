@@ -39,6 +39,9 @@ def test_working_in_place_spoils_no_input_and_no_value_that_is_read_or_observed(
         for observers in ({}, {observed: lambda values, _: seen.append((values, values.clone()))}):
             assert all(map(torch.equal, run(batch, observers), map(wanted.get, graph.outputs.values())))
         assert all(map(torch.equal, batch.inputs, inputs)) and torch.equal(*seen[-1])
+    lent = torch.ones(4, 8)
+    executor.Executor(graph, quantized=quantized, stand_ins={observed.producer: lambda *_: lent})(Batch((x, y)))
+    assert lent.eq(1).all()
 
 
 def test_a_callers_autocast_changes_nothing():
