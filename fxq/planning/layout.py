@@ -207,7 +207,7 @@ class Placer:
         required, wanted = self._required_format(match), self._wanted[match.root.output]
         formats = {edge: self._calibrated_format(*edge) for edge in match.edges}
         floats = [edge for edge, format in formats.items() if format is None]
-        is_cheap = all(self._is_cheap_to_quantize(op.inputs[port], formats.values()) for op, port in floats)
+        is_cheap = all(self._is_cheap_to_quantize(op, op.inputs[port], formats.values()) for op, port in floats)
         format = required or (next(filter(None, formats.values()), None) if is_cheap and wanted else None)
         for edge in floats:
             if format is None:
@@ -216,9 +216,12 @@ class Placer:
         if match.kernel.output == "quantized" and (required or any(map(match.kernel._takes, wanted))):
             self._quantize_output(match)
 
-    def _is_cheap_to_quantize(self, operand: Variable, others: Iterable[Format | None]) -> bool:
-        """A gate of one pixel is, and a skip that a layer quantizes anyway. That spares the `others` a round trip."""
-        fitting = {Quantization(format) for format in others if format}
+    def _is_cheap_to_quantize(self, op: Operation, operand: Variable, others: Iterable[Format | None]) -> bool:
+        """A gate of one pixel is, and a skip that a layer quantizes anyway. That spares the `others` a round trip.
+
+        Only a sum has a skip. A concatenation would put a float tensor's channels on one scale with unlike ones.
+        """
+        fitting = {Quantization(format) for format in others if format and op.type == "add"}
         is_gate = operand.producer is not None and operand.producer._is_helper
         return is_gate or not fitting.isdisjoint(map(self._layout.on_edge.get, operand.uses))
 
