@@ -39,7 +39,7 @@ _MARGIN_DB = 1.0  # a search stops at the first figure that is high enough, whic
 # Shares of float's latency. Costs are off by about 15%, so integer activations must promise more than that.
 _CLEARLY_FASTER, _FASTER = 0.7, 0.85
 _LITTLE, _TELLING = 0.03, 0.1  # changes of the latency: one that hardly counts, and one that is surely real
-_LEAST_GAIN_DB = 0.5
+_LEAST_GAIN_DB, _CLEAR_LOSS_DB = 0.5, 3.0
 _MOST_GROWTH, _FEW_BYTES = 1 / 8, 1 << 16  # that the default may add: of the float model's size, or at least these
 _CORRECTING_SAMPLES = 32
 
@@ -98,8 +98,10 @@ def allocate(
     if restart and count and search.strands_helpers(count):
         taken = search.upgrades[:count]
         graph, errors = restart(request := search.replanner.extended(taken, FOR_ACCURACY))
-        graph._notes += search.replanner.notes(taken)
-        return allocate(graph, errors, sample, request, goal, None)
+        # But without those helpers, equalization may find no way through a tensor that many layers read.
+        if min(error.worst_db for error in errors) > search.outcome(count).sqnr - _CLEAR_LOSS_DB:
+            graph._notes += search.replanner.notes(taken)
+            return allocate(graph, errors, sample, request, goal, None)
     return search.finished(count)
 
 
