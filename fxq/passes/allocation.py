@@ -28,7 +28,7 @@ from fxq.passes.bias_correction import BiasCorrection
 from fxq.passes.protocol import Samples, is_narrow, run_pass
 from fxq.passes.replanning import FOR_ACCURACY, FOR_SPEED, Replanner, Request
 from fxq.passes.trials import fitted, judging, split
-from fxq.planning.costs import latency, telling_shares
+from fxq.planning.costs import is_added, latency, telling_shares
 from fxq.planning.schemes import widths
 from fxq.planning.sizes import float_bytes, planned_bytes
 from fxq.planning.upgrades import Noise, Upgrade, activation_upgrades, offers, upgrades, within
@@ -39,7 +39,7 @@ _MARGIN_DB = 1.0  # a search stops at the first figure that is high enough, whic
 # Shares of float's latency. Costs are off by about 15%, so integer activations must promise more than that.
 _CLEARLY_FASTER, _FASTER = 0.7, 0.85
 _LITTLE, _TELLING = 0.03, 0.1  # changes of the latency: one that hardly counts, and one that is surely real
-_LEAST_GAIN_DB, _CLEAR_LOSS_DB = 0.5, 3.0
+_LEAST_GAIN_DB = 0.5
 _MOST_GROWTH, _FEW_BYTES = 1 / 8, 1 << 16  # that the default may add: of the float model's size, or at least these
 _CORRECTING_SAMPLES = 32
 
@@ -98,10 +98,8 @@ def allocate(
     if restart and count and search.strands_helpers(count):
         taken = search.upgrades[:count]
         graph, errors = restart(request := search.replanner.extended(taken, FOR_ACCURACY))
-        # But without those helpers, equalization may find no way through a tensor that many layers read.
-        if min(error.worst_db for error in errors) > search.outcome(count).sqnr - _CLEAR_LOSS_DB:
-            graph._notes += search.replanner.notes(taken)
-            return allocate(graph, errors, sample, request, goal, None)
+        graph._notes += search.replanner.notes(taken)
+        return allocate(graph, errors, sample, request, goal, None)
     return search.finished(count)
 
 
@@ -156,7 +154,9 @@ class _Search:
         return best.graph, best.errors
 
     def strands_helpers(self, count: int) -> bool:
-        return any(self._graph.operations[name]._is_helper for name in self.replanner.assignment(self.upgrades[:count]))
+        """Those that stand for a scale and shift of the model's own do not count. In float they take no longer."""
+        raised = (self._graph.operations[name] for name in self.replanner.assignment(self.upgrades[:count]))
+        return any(op._is_helper and is_added(op) for op in raised)
 
     @functools.cached_property
     def replanner(self) -> Replanner:

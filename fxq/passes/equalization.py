@@ -43,6 +43,8 @@ class Equalization(Balancing):
             for clamp in (op for op in group.producers() if op.type == "clamp" and op["max"] is not None):
                 divisors[clamp.output] = divisors[clamp.output].view(-1, *[1] * (-1 - group.axes[clamp.output]))
                 writers.append(clamp)
+            divisors |= {norm.output: 1 / divisors[source] for norm, source in group.norms.items()}
+            writers += group.norms
         readers = [layer for group in groups for layer in group.readers]
         apply_transform(ChannelTransform(writers, readers, list(nodes), divisors=divisors), profiles)
         for node, (low, high) in ranges.items():

@@ -26,6 +26,7 @@ class Group:
     Attributes:
         axes: for each tensor on the way, the axis that holds its channels.
         channels: for each, which of the group's `size` channels those are.
+        norms: products with a float vector, which undo a factor as `readers` do, and the tensor that each reads.
     """
 
     axes: dict[Variable, int] = field(default_factory=dict)
@@ -33,6 +34,7 @@ class Group:
     size: int = 0
     writers: list[Layer] = field(default_factory=list)
     readers: list[Layer] = field(default_factory=list)
+    norms: dict[Operation, Variable] = field(default_factory=dict)
 
     def producers(self) -> list[Operation]:
         return [variable.producer for variable in self.axes if variable.producer]
@@ -81,6 +83,7 @@ def closed_groups(graph: Graph) -> list[Group]:
             group.channels[variable] = torch.tensor(indices, device=graph.device)
             group.writers += filter(None, [layer_of(variable.producer)])
             group.readers += filter(None, map(layer_of, variable.consumers))
+            group.norms |= {op: variable for op in variable.consumers if _is_norm(op, variable, group.axes[variable])}
         group.size = len(numbers)
     return [group for group in groups.values() if group.readers]
 
@@ -123,7 +126,7 @@ class _Flow:
             axis = 1 - len(op.output.shape)
             self.leaks += [v for v in labelled if self.axes[v] != axis or unquantized(v) == factor.output]
             self.axes[op.output], self.labels[op.output] = axis, list(itertools.islice(self._fresh, op.output.shape[1]))
-        elif labelled:
+        elif labelled and not _is_norm(op, labelled[0], self.axes[labelled[0]]):
             carried = self._carry(op, labelled)
             self.leaks += [variable for variable in labelled if variable not in carried]
             for one, other in itertools.product(carried, op.outputs):
@@ -161,6 +164,14 @@ class _Flow:
         for output in op.outputs:
             self.axes[output], self.labels[output] = axis, list(itertools.islice(remaining, output.shape[axis]))
         return labelled
+
+
+def _is_norm(op: Operation, x: Variable, axis: int) -> bool:
+    """Whether it multiplies `x` by a private vector along that axis, as an unfolded batch norm does."""
+    if op.type != "mul" or op["self"] != x or not isinstance(gains := op["other"], Variable):
+        return False
+    along = (x.shape[axis], *[1] * (-1 - axis))
+    return gains.is_parameter and gains.sole_consumer == op and gains.shape in (along, (1, *along))
 
 
 def _passes(op: Operation, spatial: int) -> bool:

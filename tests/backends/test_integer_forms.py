@@ -76,6 +76,26 @@ def test_equalization_reaches_quiet_channels_through_it(name):
     assert sqnr(model(unseen), without_quantizers(balanced.graph)(unseen)) > 90
 
 
+@pytest.mark.parametrize("target", ["onnxruntime", "pytorch"])
+def test_a_float_norm_beside_a_layer_does_not_stop_equalization(target):
+    def forward(net, x):
+        x = net.stem(x).relu()
+        return net.layer(x), net.spared(net.norm(x).relu())
+
+    layers = {"stem": nn.Conv2d(3, 16, 3), "layer": nn.Conv2d(16, 8, 1), "spared": nn.Conv2d(16, 8, 1)}
+    model, [unseen, *seen] = Lambda(forward, norm=uneven(nn.BatchNorm2d(16)), **layers).eval(), images(17)
+    for tensor in model.stem.parameters():
+        tensor.data[4:8] *= 0.02
+    model.layer.weight.data[:, 4:8] *= 50
+    options = {"target": target, "overrides": {"spared": "float"}}
+    plain = fxq.quantize(model, seen, **options, **UNREFINED)
+    balanced = fxq.quantize(model, seen, **options, effort="fast", passes=["equalization"])
+    wanted, deployed = model(unseen), balanced.convert() if target == "pytorch" else balanced
+    assert sqnr(wanted[0], deployed(unseen)[0]) > sqnr(wanted[0], plain(unseen)[0]) + 4
+    assert sqnr(wanted[1], deployed(unseen)[1]) > 35
+    assert sqnr(wanted[1], without_quantizers(balanced.graph)(unseen)[1]) > 90
+
+
 def test_a_range_ignores_what_the_activation_discards():
     model = network(nn.Hardswish())
     model[0].bias.data[:4] = -100
