@@ -83,7 +83,7 @@ class TailFit:
         against_normal = reach * _quantile(length / run) / _quantile(1 / 2 / seen) if 2 * length < run else 1
         of_one_sample = (int((largest >= start).sum(1).amax()) - 1) / length
         growth = max(1, against_normal) ** (1 - of_one_sample) / reach**of_one_sample
-        return Tail(start, (float(tail[:-1].mean()) - start) * growth, length / self._seen, record)
+        return Tail(start, float((tail[:-1] - start).mean()) * growth, length / self._seen, record)
 
 
 def _quantile(share: float) -> float:

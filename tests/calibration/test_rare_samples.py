@@ -7,6 +7,7 @@ from torch import nn
 import fxq
 from fxq.calibration.calibrator import Calibrator, activation_quantizer_nodes
 from fxq.calibration.reservoir import Reservoir
+from fxq.calibration.tail_fit import TailFit
 from fxq.execution.batches import Batch, samples_in
 from fxq.execution.executor import Executor
 from fxq.execution.sample import batches_from
@@ -105,3 +106,11 @@ def test_there_is_no_headroom_for_values_that_make_no_difference():
     *batches, fresh = (batch * torch.tensor([40.0] + [1] * 7) for batch in [*noise(16, 8), torch.randn(2000, 8)])
     plain, roomy = (fxq.quantize(model, batches, effort="fast", **budget) for budget in ({}, {"min_sqnr": 0}))
     assert sqnr(model(fresh), roomy(fresh)) > sqnr(model(fresh), plain(fresh)) - 0.5
+
+
+@pytest.mark.parametrize("end", [0.17, 0.4, 0.7, 1.3])
+def test_values_that_pile_up_at_one_end_lose_nothing_beyond_it(end):
+    values = torch.rand(64, 256) * end / 2  # as a GELU's do below zero, where they differ in their last bit
+    values[:, :16], values[0, 0] = end, torch.tensor(end).nextafter(torch.tensor(2.0))
+    (fit := TailFit(256, -1, values.numel(), values.numel()))(values, Batch((values,)))
+    assert fit.tails(-torch.inf, torch.inf)[1].lost(torch.tensor(1.01 * end)) == 0
