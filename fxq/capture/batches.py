@@ -73,7 +73,7 @@ class Binder:
     parameters: Parameters
     select: Select | None = None
     float_dtype: torch.dtype = torch.float32  # for NumPy's floats, which are float64 more by default than by choice
-    takes_list: bool = False  # the first parameter is a list of tensors, as in torchvision's detectors
+    takes: str | None = None  # "list" or "dict", if the first parameter is declared as one
     notes: dict[str, None] = field(default_factory=dict)
     takes_sparse: bool = False  # the arguments go to the user's own code, not to a graph
     pixels: Pixels | None = None
@@ -86,9 +86,9 @@ class Binder:
     def for_model(model: nn.Module, select: Select | None) -> "Binder":
         forward = declared_forward(model)
         first = next(iter(inspect.signature(forward).parameters.values()), None)
-        takes_list = first is not None and re.match(r"(typing\.)?[Ll]ist\[", str(first.annotation)) is not None
+        container = first and re.match(r"(?:typing\.)?(list|dict)\[", str(first.annotation).lower())
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-        return Binder(parameters_of(forward), select, dtype, takes_list, model=model)
+        return Binder(parameters_of(forward), select, dtype, container[1] if container else None, model=model)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         batch = self.select(batch) if self.select else batch
@@ -121,7 +121,7 @@ class Binder:
         name, batch = self.parameters.positional[0], self._as_tensors(batch)
         entries = batch if isinstance(batch, list | tuple) else [batch.get(name) if isinstance(batch, dict) else batch]
         first = next(iter(entries), None)
-        is_stacked = (self.takes_list or name == "images") and isinstance(first, Tensor) and first.dim() == 4
+        is_stacked = (self.takes == "list" or name == "images") and isinstance(first, Tensor) and first.dim() == 4
         images: Any = batch if is_image_list(batch) else first if is_stacked or is_image_list(first) else ()
         if len(images) and not images[0].is_meta and works_image_by_image(self.model, as_plain(images[0])):
             # In eval mode, a detector resizes and checks its targets, and then drops them.
@@ -150,8 +150,9 @@ class Binder:
     def _split(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
         if not isinstance(batch, Tensor | tuple | list | dict):
             raise FxqError(f"A batch is a {type(batch).__name__}, not a tensor, tuple, list or mapping. {_WAY_OUT}")
-        is_list = is_image_list(batch) if self.parameters.image_by_image else self.takes_list and _is_images(batch)
-        if isinstance(batch, Tensor) or (batch and is_list):
+        is_list = is_image_list(batch) if self.parameters.image_by_image else self.takes == "list" and _is_images(batch)
+        is_dict = self.takes == "dict" and isinstance(batch, dict) and not self._is_keywords(batch)
+        if isinstance(batch, Tensor) or (batch and (is_list or is_dict)):
             return [batch], {}
         if not isinstance(batch, dict) and batch and self._is_keywords(batch[0]) and not self.select:
             batch = batch[0]  # a tokenizer's output, and labels

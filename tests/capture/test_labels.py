@@ -109,3 +109,13 @@ def test_a_transformer_keeps_its_mask_and_drops_the_answers():
     answers = dict.fromkeys(["start_positions", "end_positions"], torch.arange(4))
     for given in (batch | answers, tuple(batch.values())):
         assert list(fxq.trace(model, given).inputs) == ["input_ids", "attention_mask"]
+
+
+def test_a_model_that_takes_a_dict_gets_the_whole_mapping():
+    class Encoder(nn.Linear):
+        def forward(self, features: dict[str, torch.Tensor]):
+            return super().forward(features["x"]) * features["mask"]
+
+    model, batches = Encoder(16, 8), [{"x": x, "mask": x[:, :1].sign()} for x in torch.randn(4, 8, 16)]
+    for given in (batches, [{"features": batch} for batch in batches]):
+        assert sqnr(model(batches[0]), fxq.quantize(model, given, effort="fast")(batches[0])) > 30
