@@ -146,10 +146,10 @@ def all_layers(graph: Graph) -> list[Layer]:
     return [layer for op in graph.operations.values() for layer in layers_of(op)]
 
 
-def inserted_before(node: Operation | None) -> dict[str, Operation]:
-    """What transforms of channels put before a quantizer, in order and by type: "matmul", "sub" or "mul"."""
+def inserted_before(variable: Variable) -> dict[str, Operation]:
+    """What transforms of channels put before a layer's input, by type: "matmul", "sub" and "mul", in that order."""
     steps: dict[str, Operation] = {}
-    op = node.inputs[0].producer if node and node.quantizer else None
+    op = unquantized(variable).producer
     while op and op._inserted == "before":
         steps, op = {op.type: op, **steps}, op.inputs[0].producer
     return steps

@@ -304,8 +304,9 @@ class Operation(_View):
         return transform.inserted if (transform := self.graph._transforms.get(self.name)) else None
 
     def _record(self, kind: TransformKind, inserted: Literal["before", "after"] | None = None) -> None:
-        earlier = self.graph._transforms.get(self.name, Transform(())).kinds
-        self.graph._transforms[self.name] = Transform(tuple(dict.fromkeys([*earlier, kind])), inserted)
+        earlier = self.graph._transforms.get(self.name, Transform(()))
+        kinds = tuple(dict.fromkeys([*earlier.kinds, kind]))
+        self.graph._transforms[self.name] = Transform(kinds, inserted or earlier.inserted)
         self.graph._changed()
 
     @property

@@ -77,6 +77,12 @@ def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, 
             _replace(model, module, _layer_for(layers, skeleton, make))
         else:
             _pack_within(module, layers, make)
+    for layer in (layer for layer in all_layers(graph) if not layer.weight_quantizer):
+        module = modules.get(layer.op.module)
+        if isinstance(module, nn.Embedding) and (scaling := inserted_after(layer)):
+            module.weight = nn.Parameter(layer.weight.value * scaling["other"].value, requires_grad=False)
+        elif module and is_plain_layer(module) and _has_outgrown(layer, firsts):
+            _replace(model, module, _framed(_in_float(module, layer), layer, skeleton))
     # A skeleton lacks the weight of a layer that became float later, and the graph holds GPT-2's transposed.
     transposed = {
         f"{layer.op.module}.weight": layer.weight.value.detach().T
@@ -143,8 +149,27 @@ def _layer_for(layers: list[Layer], skeleton: Skeleton, make: LayerFactory) -> n
     has_one_scale = len(layers) == 1 or not isinstance(layer.input.quantizer, ActivationQuantizer)
     if not has_one_scale or (module := make.layer(layer)) is None:
         raise MisfitError(f"{layer.name} runs in several ways")
-    steps = inserted_before(layer.input.producer)
-    vectors = {_STEP_NAMES[type]: step["other"].value for type, step in steps.items()}
+    return _framed(module, layer, skeleton)
+
+
+def _has_outgrown(layer: Layer, firsts: Mapping[str, str]) -> bool:
+    """Whether passes gave a float layer what its module cannot hold: units, operations, or a weight no longer tied."""
+    kinds = transform.kinds if (transform := layer.op._choice.transform) else ()
+    is_tied = list(firsts.values()).count(firsts.get(f"{layer.op.module}.weight", "")) > 1
+    return bool("copies" in kinds or (kinds and is_tied) or inserted_before(layer.input) or inserted_after(layer))
+
+
+def _in_float(module: Any, layer: Layer) -> nn.Module:
+    module = nn.Linear(layer.weight.shape[1], layer.channels, device="meta") if layer.kind == "linear" else module
+    module.weight, module.bias = (
+        nn.Parameter(loaded(tensor.value).clone(), requires_grad=False) if tensor else None
+        for tensor in (layer.weight, layer.bias)
+    )
+    return module
+
+
+def _framed(module: nn.Module, layer: Layer, skeleton: Skeleton) -> nn.Module:
+    vectors = {_STEP_NAMES[type]: step["other"].value for type, step in inserted_before(layer.input).items()}
     if shrinking := inserted_after(layer):
         vectors["gains"] = shrinking["other"].value
     if (gain := skeleton.tensors.get(f"gain/{layer.op.name}")) is not None:  # the model's own code applies it again

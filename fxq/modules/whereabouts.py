@@ -144,7 +144,7 @@ def _magnitude(variable: Variable) -> float:
 
 def _centre(layer: Layer, originals: Mapping[str, Tensor]) -> Tensor | None:
     """In the units of the layer's input. It is an operation of its own, or has gone into the bias of a norm."""
-    transform, steps = layer.op._choice.transform, inserted_before(layer.input.producer)
+    transform, steps = layer.op._choice.transform, inserted_before(layer.input)
     if "sub" in steps:
         return (steps["sub"]["other"].value * (steps["mul"]["other"].value if "mul" in steps else 1)).cpu()
     writers = shifting_writers(unquantized(layer.input)) if transform and "shift" in transform.kinds else []

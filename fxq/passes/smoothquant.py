@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fxq.calibration.calibrator import free_quantizer_nodes, make_room_for_biases
 from fxq.ir.graph import Graph
-from fxq.ir.layers import Kind, Layer, all_layers, inserted_before, layer_of, layers_of
+from fxq.ir.layers import Kind, Layer, all_layers, layer_of, layers_of
 from fxq.ir.views import Operation, Variable
 from fxq.passes.balancing import Balancing
 from fxq.passes.channels import Channels, Reader, activation_noise, is_private, is_uniform
@@ -22,7 +22,7 @@ from fxq.passes.folding import scaling_writers, shifting_writers
 from fxq.passes.output_scaling import output_scaling, scalable_outputs
 from fxq.passes.protocol import Samples
 from fxq.passes.splitting import outlier_copies
-from fxq.passes.transforms import ChannelTransform, apply_transform, insert, must_fold
+from fxq.passes.transforms import ChannelTransform, apply_transform, must_fold, prepend
 
 Divisors = Callable[[Channels], Tensor]
 
@@ -121,10 +121,10 @@ def complete_smoothing(graph: Graph) -> None:
     """Add each step that a quantizer could have had, as a neutral one, so that any checkpoint fits."""
     graph._adopt(graph.plan)
     for node, layers in _insertable(graph).items():
-        steps, width = inserted_before(node), node.output.shape[-1]
-        scaling = steps.get("mul") or insert("scale", torch.ones(width), "before", node, layers[0])
-        if "sub" not in steps and _have_biases(layers):
-            insert("shift", torch.zeros(width), "before", scaling, layers[0])
+        zeros = torch.zeros(node.output.shape[-1], device=graph.device)
+        prepend("scale", zeros + 1, node, layers[0])
+        if _have_biases(layers):
+            prepend("shift", zeros, node, layers[0])
 
 
 def _smoothing(strength: float, channels: Channels) -> Tensor:

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from fxq._support.deferred import transformed
 from fxq.calibration.calibrator import fit_weight
-from fxq.ir.layers import Layer, layer_of, layers_of, unquantized
+from fxq.ir.layers import Layer, inserted_before, layer_of, layers_of, unquantized
 from fxq.ir.plan import TransformKind
 from fxq.ir.views import Operation, Owner, Variable
 from fxq.passes.channels import Channels
 from fxq.planning.insertion import quantize_bias
+from fxq.rewrite.weights import size_of
+
+_TYPES = {"scale": "mul", "shift": "sub", "rotation": "matmul"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,8 @@ class ChannelTransform:
     """What a pass proposes: one of `divisors`, `shifts`, `copies` and `rotation`.
 
     Attributes:
-        writers: the operations whose constants take it up. Without any, it becomes an operation before each quantizer.
+        writers: the operations whose constants take it up, and all that copies pass on their way to the readers.
+            Without any, it becomes an operation before each quantizer.
         readers: the layers whose weights undo it. Without any, an operation after each quantizer does.
         nodes: the quantizer nodes in between.
         divisors: of the channels or, if they pass through several tensors, of each tensor's.
@@ -78,8 +82,7 @@ def insert(
     kind: TransformKind, operand: Tensor, side: Literal["before", "after"], op: Operation, layer: Layer
 ) -> Operation:
     """Put an operation beside `op`, for what `layer` cannot fold. A vector is laid along the channels."""
-    type = {"scale": "mul", "shift": "sub", "rotation": "matmul"}[kind]
-    operand = operand if kind == "rotation" else _along(layer.channel_axis, operand)
+    type, operand = _TYPES[kind], operand if kind == "rotation" else _along(layer.channel_axis, operand)
     if side == "before":
         inserted = op.graph.insert_before(op, 0, type, [operand], name=f"channel_{kind}")
     else:
@@ -87,6 +90,18 @@ def insert(
     inserted._origin["module"] = layer.op.module
     inserted._record(kind, side)
     return inserted
+
+
+def prepend(kind: Literal["scale", "shift"], vector: Tensor, node: Operation, layer: Layer) -> None:
+    """Scale or shift what a quantizer reads. However often that is done, it costs one subtraction and one product."""
+    steps = inserted_before(node.output)
+    if kind == "shift" and (scaling := steps.get("mul")):
+        vector, node = vector / scaling["other"].value.flatten(), scaling
+    if (step := steps.get(_TYPES[kind])) is None:
+        insert(kind, vector, "before", node, layer)
+    else:
+        earlier, vector = step["other"].value, _along(layer.channel_axis, vector)
+        step["other"].value = earlier * vector if kind == "scale" else earlier + vector
 
 
 def _scale(transform: ChannelTransform) -> None:
@@ -101,7 +116,7 @@ def _scale(transform: ChannelTransform) -> None:
         _divide_output(op, transform.divisors_of(op.output))._record("scale")
     for node in transform.nodes:
         if not transform.writers:
-            insert("scale", 1 / transform.divisors_of(node.output), "before", node, transform.readers[0])
+            prepend("scale", 1 / transform.divisors_of(node.output), node, transform.readers[0])
         elif not transform.readers:
             insert("scale", transform.divisors_of(node.output), "after", node, layers_of(transform.writers[0])[0])
 
@@ -150,7 +165,7 @@ def _shift(transform: ChannelTransform, shifts: Tensor) -> None:
         bias.value = bias.value - shifts
         op._record("shift")
     for node in () if transform.writers else transform.nodes:
-        insert("shift", shifts, "before", node, transform.readers[0])
+        prepend("shift", shifts, node, transform.readers[0])
     for layer in transform.readers:
         if layer.bias is None:
             zeros = layer.op.graph.add_constant(f"{layer.name}.bias", shifts.new_zeros(layer.channels))
@@ -166,7 +181,14 @@ def _copy(transform: ChannelTransform, sources: Tensor) -> None:
     values = {tensor: tensor.value[sources] for layer in writers for tensor in (layer.weight, layer.bias) if tensor}
     shares = sources.bincount()[sources]
     values |= {layer.weight: layer.weight.value[:, sources] / shares for layer in transform.readers}
-    writers[0].op.graph._assign(values)
+    # A reshape spells its width out, so it reads that from its input until the layers have the new one.
+    widths = {op: size_of(op["self"], -1) for op in transform.writers if op.type == "reshape"}
+    for op, width in widths.items():
+        op._set_arguments({"shape": [*op["shape"][:-1], width]})
+    (graph := writers[0].op.graph)._assign(values)
+    for op in widths:
+        op._set_arguments({"shape": [*op["shape"][:-1], len(sources)]})
+    graph._erase_unused(widths.values())
     for layer in (*writers, *transform.readers):
         layer.weight_quantizer.resize(layer.weight.value)  # type: ignore[union-attr]
         layer.op._record("copies")

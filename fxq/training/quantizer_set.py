@@ -56,7 +56,7 @@ class QuantizerSet(nn.Module):
             start, writers = node._operator, [op.module for op in node.parents]
             make = TrainableActivation if isinstance(start, ActivationQuantizer) else TrainableDynamic
             add(start, make(start), "activation", readers.get(start, writers))
-            for type, step in inserted_before(node).items():
+            for type, step in inserted_before(node.output).items():
                 trainables[start].register_buffer(VECTOR_NAMES[type], step["other"].value.clone())
         for layer in layers:
             if weight := layer.weight_quantizer:

@@ -15,6 +15,7 @@ from fxq._support.manifest import CHECKSUMS, LIST
 from fxq.execution.batches import Batch
 from fxq.execution.comparing import compare
 from fxq.generative import attention
+from fxq.ir.layers import all_layers
 from fxq.passes.weight_tying import WeightTying
 from tests.support import Lambda, node_types, sqnr, tiny_decoder
 
@@ -114,6 +115,26 @@ def test_a_model_whose_attention_fuses_only_in_part_takes_padding(tmp_path, monk
     monkeypatch.setattr(attention, "_window", lambda mask, context: 16 if window(mask, context) == 16 else None)
     fxq.quantize(model, prompts(), scheme="w8", effort="fast").export(tmp_path)
     check_padding(model, tmp_path, ["...xxxxx", "xxxx..xx"], [6, 7, 8])
+
+
+@pytest.mark.parametrize("is_raised", [False, True])
+def test_split_units_and_a_smoothed_head_reach_the_folder_and_the_converted_model(is_raised, tmp_path):
+    model, batches = tiny_decoder("gpt2", n_inner=768), prompts() + prompts()
+    model.transformer.h[0].mlp.c_fc.weight.data[:, 5] *= 30
+    model.transformer.wpe.weight.data /= 1000  # so that this table is the layer that stays quantized
+    model.transformer.ln_f.weight.data[3] *= 40
+    model.transformer.wte.weight.data[:, 3] /= 40
+
+    def float_layers(graph):
+        rounded = {layer.name for layer in all_layers(graph) if layer.weight_quantizer}
+        return float(rounded.isdisjoint(["lm_head", "transformer.h.0.mlp.c_proj"]))
+
+    budget = {"metric": float_layers, "max_drop": 0.5} if is_raised else {}
+    (quantized := fxq.quantize(model, batches, **budget)).export(tmp_path)
+    converted, ids = quantized.convert(), batches[1]["input_ids"][0]
+    assert converted.transformer.h[0].mlp.c_proj.in_features > 768
+    wanted = model(ids[None]).logits[0]
+    assert min(sqnr(wanted[8:], in_genai(tmp_path, ids, 9)), sqnr(wanted, converted(ids[None]).logits[0])) > 25
 
 
 def test_a_model_without_an_end_token_does_not_stop(tmp_path, monkeypatch):

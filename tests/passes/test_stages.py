@@ -74,10 +74,11 @@ def test_smoothing_passes_through_attention_into_the_values():
     [
         lambda m, x: nn.functional.gelu(m.up(x)),
         lambda m, x: m.up(x).relu(),
+        lambda m, x: (y := m.up(x.view(-1, 16)).view(x.shape[0], 20, 768)) * (1.702 * y).sigmoid(),
         lambda m, x: nn.functional.silu(m.gate(x)) * m.up(x),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_a_loud_hidden_unit_is_split_into_copies(hidden, path):
     layers = {"up": nn.Linear(16, 768), "gate": nn.Linear(16, 768), "down": nn.Linear(768, 16)}
     model, batches = Lambda(lambda m, x: m.down(hidden(m, x)), **layers), noise(8, 20, 16, count=12)
@@ -89,6 +90,14 @@ def test_a_loud_hidden_unit_is_split_into_copies(hidden, path):
     check_export(model, quantized, path, batches[0], least_db=25)
     quantized.save(path)
     assert fxq.load(path)(batches[0]).equal(quantized(batches[0]))
+
+
+def test_hidden_units_that_something_else_reads_are_not_split():
+    layers = {"up": nn.Linear(16, 768), "down": nn.Linear(768, 16)}
+    model = Lambda(lambda m, x: m.down((y := m.up(x)).relu()) + y.mean(-1, keepdim=True), **layers)
+    model.up.weight.data[5] *= 20
+    stages.smooth(graph := calibrated(model, batches := noise(8, 20, 16, count=12)), batches)
+    assert max(max(parameter.shape) for parameter in graph.parameters()) == 768
 
 
 def test_hidden_units_that_are_alike_are_not_split():
