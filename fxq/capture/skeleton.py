@@ -42,6 +42,16 @@ def is_plain_layer(module: nn.Module) -> bool:
     )
 
 
+def is_transposed(module: nn.Module) -> bool:
+    """Whether a plain layer holds a column for each output channel, as GPT-2's do."""
+    return type(module).__name__ == "Conv1D"
+
+
+def weight_of(module: Any) -> Tensor:
+    """That of a plain layer, with a row for each output channel."""
+    return module.weight.T if is_transposed(module) else module.weight
+
+
 def _is_only_linear(cls: Any) -> bool:
     """Some subclasses only spell the product out. Others, such as routers, read more than a weight and a bias."""
     values, weight, bias = torch.arange(-10.0, 11, device="cpu").view(7, 3).split([3, 3, 1])
@@ -168,8 +178,7 @@ def _without_code(config: Any) -> Any:
 
 def _folded(layer: Layer, module: Any) -> dict[str, Tensor]:
     """A layer in the graph gives `gain * output + shift`, of the module's output."""
-    weight = module.weight.T if type(module).__name__ == "Conv1D" else module.weight
-    if weight.shape != layer.weight.shape:
+    if (weight := weight_of(module)).shape != layer.weight.shape:
         return {}
     old, new = (one.flatten(1).to("cpu", torch.float64) for one in (weight, layer.weight.value))
     gain = ((old * new).sum(1) / old.square().sum(1)).nan_to_num(1.0).float()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fxq._support.deferred import loaded
 from fxq.capture.copying import copy_of
-from fxq.capture.skeleton import Skeleton, is_plain_layer
+from fxq.capture.skeleton import Skeleton, is_plain_layer, is_transposed, weight_of
 from fxq.errors import FxqError
 from fxq.ir.graph import Graph
 from fxq.ir.layers import Layer, all_layers, inserted_after, inserted_before
@@ -77,24 +77,19 @@ def with_quantized_layers(skeleton: Skeleton, graph: Graph, make: LayerFactory, 
             _replace(model, module, _layer_for(layers, skeleton, make))
         else:
             _pack_within(module, layers, make)
+    tied = {path for alias, first in firsts.items() if alias != first for path in (alias, first)}
     for layer in (layer for layer in all_layers(graph) if not layer.weight_quantizer):
-        module = modules.get(layer.op.module)
+        module = modules.get(layer.op.module, model)
         if isinstance(module, nn.Embedding) and (scaling := inserted_after(layer)):
-            module.weight = nn.Parameter(layer.weight.value * scaling["other"].value, requires_grad=False)
-        elif module and is_plain_layer(module) and _has_outgrown(layer, firsts):
+            module.weight = _frozen(layer.weight.value * scaling["other"].value)
+        elif is_plain_layer(module) and _needs_graph(module, layer, skeleton, f"{layer.op.module}.weight" in tied):
             _replace(model, module, _framed(_in_float(module, layer), layer, skeleton))
-    # A skeleton lacks the weight of a layer that became float later, and the graph holds GPT-2's transposed.
-    transposed = {
-        f"{layer.op.module}.weight": layer.weight.value.detach().T
-        for layer in all_layers(graph)
-        if not layer.weight_quantizer and type(modules.get(layer.op.module)).__name__ == "Conv1D"
-    }
     for path, empty in named_tensors(model).items():
         if empty.is_meta:
             first, (owner, _, name) = firsts.get(path, path), path.rpartition(".")
             if first not in filled:
                 held = (skeleton.tensor(graph, alias) for alias in firsts if firsts[alias] == first)
-                value = transposed.get(first, next((tensor for tensor in held if tensor is not None), None))
+                value = next((tensor for tensor in held if tensor is not None), None)
                 if value is None or value.shape != empty.shape:
                     raise MisfitError(f"the graph does not hold {path}")
                 value = loaded(value).to(empty.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -152,20 +147,28 @@ def _layer_for(layers: list[Layer], skeleton: Skeleton, make: LayerFactory) -> n
     return _framed(module, layer, skeleton)
 
 
-def _has_outgrown(layer: Layer, firsts: Mapping[str, str]) -> bool:
-    """Whether passes gave a float layer what its module cannot hold: units, operations, or a weight no longer tied."""
+def _needs_graph(module: nn.Module, layer: Layer, skeleton: Skeleton, is_tied: bool) -> bool:
+    """Whether a float layer takes its tensors from the graph. Passes may have changed them before it was raised."""
     kinds = transform.kinds if (transform := layer.op._choice.transform) else ()
-    is_tied = list(firsts.values()).count(firsts.get(f"{layer.op.module}.weight", "")) > 1
-    return bool("copies" in kinds or (kinds and is_tied) or inserted_before(layer.input) or inserted_after(layer))
+    if "copies" in kinds or inserted_before(layer.input) or inserted_after(layer):
+        return True
+    is_kept_unfolded = {f"gain/{layer.op.name}", f"own/{layer.op.module}.weight"} <= skeleton.tensors.keys()
+    is_alike = layer.takes_bias and weight_of(module).shape == layer.weight.shape
+    return is_alike and not is_kept_unfolded and (bool(kinds) or not is_tied)
 
 
 def _in_float(module: Any, layer: Layer) -> nn.Module:
-    module = nn.Linear(layer.weight.shape[1], layer.channels, device="meta") if layer.kind == "linear" else module
-    module.weight, module.bias = (
-        nn.Parameter(loaded(tensor.value).clone(), requires_grad=False) if tensor else None
-        for tensor in (layer.weight, layer.bias)
-    )
+    weight = loaded(layer.weight.value)
+    if layer.kind == "linear" and weight_of(module).shape != weight.shape:
+        module = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    module.weight = _frozen(weight.T if is_transposed(module) else weight)
+    if layer.bias:
+        module.bias = _frozen(layer.bias.value)
     return module
+
+
+def _frozen(values: Tensor) -> nn.Parameter:
+    return nn.Parameter(values.detach().clone(memory_format=torch.contiguous_format), requires_grad=False)
 
 
 def _framed(module: nn.Module, layer: Layer, skeleton: Skeleton) -> nn.Module:

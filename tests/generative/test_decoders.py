@@ -132,7 +132,7 @@ def test_split_units_and_a_smoothed_head_reach_the_folder_and_the_converted_mode
     budget = {"metric": float_layers, "max_drop": 0.5} if is_raised else {}
     (quantized := fxq.quantize(model, batches, **budget)).export(tmp_path)
     converted, ids = quantized.convert(), batches[1]["input_ids"][0]
-    assert converted.transformer.h[0].mlp.c_proj.in_features > 768
+    assert max(converted.transformer.h[0].mlp.c_proj.weight.shape) > 768
     wanted = model(ids[None]).logits[0]
     assert min(sqnr(wanted[8:], in_genai(tmp_path, ids, 9)), sqnr(wanted, converted(ids[None]).logits[0])) > 25
 

@@ -62,8 +62,9 @@ def test_a_saved_model_keeps_the_factors_that_smoothing_put_before_its_layers(pa
 
 
 @pytest.mark.filterwarnings("error:The converted model runs its captured graph")
-def test_gpt2_keeps_its_code_when_a_budget_makes_layers_float():
-    model, batches = tiny_decoder("gpt2"), prompts()
+@pytest.mark.parametrize("family", ["gpt2", "falcon"])  # the graph holds their weights rearranged
+def test_a_model_keeps_its_code_when_a_budget_makes_layers_float(family):
+    model, batches = tiny_decoder(family), prompts()
     quantized = fxq.quantize(model, batches, target="pytorch", scheme="w8", effort="fast", min_sqnr=46)
     assert any(op.type == "linear" and not op["weight"].quantizer for op in quantized.graph.operations.values())
     assert sqnr(model(**batches[0]).logits, quantized.convert()(**batches[0]).logits) > 40
