@@ -127,7 +127,9 @@ class _Search:
         self._graph, self._errors, self._request, self._goal = graph, errors, request, goal
         self._sample, self._held_out = split(graph, sample)
         has_activations = request.planner.scheme.activations is not None
-        self.is_for_speed = goal.chooses_scheme and has_activations and bool(_shares(graph))
+        minds_speed = goal.chooses_scheme and bool(_shares(graph))
+        self.is_for_speed = minds_speed and has_activations
+        self._is_slow = minds_speed and not has_activations and latency(graph) > 1 + _TELLING
         self._floor = AMPLE_DB if goal.chooses_scheme and not has_activations else FLOOR_DB
         self.outcome = functools.cache(self._measured)
 
@@ -137,7 +139,7 @@ class _Search:
             return self._meeting_budget()
         if has_few_bits(self._graph, self._request):
             return 0
-        count = self._reaching(self._floor, self._cheap_count())
+        count = self._reaching(self._floor, self._saving_count() or self._cheap_count())
         return self._reaching(AMPLE_DB, count) if _CLEARLY_FASTER < self.outcome(count).latency <= _FASTER else count
 
     def finished(self, count: int) -> tuple[Graph, list[OutputError]]:
@@ -168,7 +170,7 @@ class _Search:
         graph, goal, share = self._graph, self._goal, next(iter(_shares(self._graph)), 1.0)
         room = math.inf if goal.is_budget else max(_MOST_GROWTH * float_bytes(graph), _FEW_BYTES)
         room = room if goal.max_bytes is None else goal.max_bytes - planned_bytes(graph)
-        ranked = upgrades(graph, self._noise, self.replanner.held, share, for_speed=self.is_for_speed)
+        ranked = upgrades(graph, self._noise, self.replanner.held, share, for_speed=self.is_for_speed or self._is_slow)
         return self.replanner.runnable(within(room, ranked))
 
     def _meeting_budget(self) -> int:
@@ -177,7 +179,7 @@ class _Search:
         def meets(outcome: _Outcome) -> bool:
             return (goal.min_sqnr is None or outcome.sqnr >= goal.min_sqnr) and outcome.drop <= (goal.max_drop or 0)
 
-        if (count := self._fewest(meets, 0, goal.min_sqnr)) is not None:
+        if (count := self._fewest(meets, self._saving_count(), goal.min_sqnr)) is not None:
             return count
         most = len(self.upgrades)
         reached = f"the best was {self._describe(most)}, from" if most else "no layer can be raised from"
@@ -202,6 +204,11 @@ class _Search:
             return count
         level = min(floor, self.outcome(len(self.upgrades)).sqnr - _MARGIN_DB)
         return self._fewest(lambda outcome: outcome.sqnr >= level, start, level) or start
+
+    def _saving_count(self) -> int:
+        """Where weights alone are slower than float: the upgrades that save more time than they add size."""
+        whole = float_bytes(self._graph)
+        return sum(upgrade.time + upgrade.size / whole < 0 for upgrade in self.upgrades) if self._is_slow else 0
 
     def _cheap_count(self) -> int:
         """The upgrades toward an ample figure that cost little speed."""

@@ -120,9 +120,13 @@ class Replanner:
 
     def _reasons(self, upgrades: Iterable[Upgrade], reason: str) -> dict[str, str]:
         """For all that computes in float after `upgrades`. A large matrix stays on a kernel for packed weights."""
-        floats = ((name, upgrade) for upgrade in upgrades if upgrade.bits == FLOAT for name in upgrade.operations)
-        names = (name for name, upgrade in floats if upgrade.of_weights or not _is_large(self._graph.operations[name]))
-        return {**dict.fromkeys(names, reason), **self._request.reasons, **self._pinned}
+        reasons = {
+            name: FOR_SPEED if upgrade.of_weights and upgrade.time < 0 else reason
+            for upgrade in upgrades
+            for name in upgrade.operations
+            if upgrade.bits == FLOAT and (upgrade.of_weights or not _is_large(self._graph.operations[name]))
+        }
+        return {**reasons, **self._request.reasons, **self._pinned}
 
     def _scheme_of(self, layer: Layer) -> Scheme:
         weights, source = (layer.op._choice.inputs[port] for port in (layer.weight_port, layer.input_port))

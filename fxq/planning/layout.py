@@ -217,10 +217,7 @@ class Placer:
             self._quantize_output(match)
 
     def _is_cheap_to_quantize(self, op: Operation, operand: Variable, others: Iterable[Format | None]) -> bool:
-        """A gate of one pixel is, and a skip that a layer quantizes anyway. That spares the `others` a round trip.
-
-        Only a sum has a skip. A concatenation would put a float tensor's channels on one scale with unlike ones.
-        """
+        """A gate of one pixel is, and a sum's skip that a layer quantizes anyway. That spares `others` a round trip."""
         fitting = {Quantization(format) for format in others if format and op.type == "add"}
         is_gate = operand.producer is not None and operand.producer._is_helper
         return is_gate or not fitting.isdisjoint(map(self._layout.on_edge.get, operand.uses))

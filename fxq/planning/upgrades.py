@@ -49,7 +49,8 @@ def upgrades(graph: Graph, noise: Noise, held: Collection[str], share: float, *,
 
     Times are for that `share` of the example batch. Unless `for_speed`, no upgrade counts as a saving of time.
     """
-    found = [*activation_upgrades(graph, noise, held, share, for_speed=for_speed), *weight_upgrades(graph, noise, held)]
+    found = [*activation_upgrades(graph, noise, held, share, for_speed=for_speed)]
+    found += weight_upgrades(graph, noise, held, for_speed=for_speed)
     whole = float_bytes(graph)
 
     def price(upgrade: Upgrade) -> float:
@@ -59,7 +60,7 @@ def upgrades(graph: Graph, noise: Noise, held: Collection[str], share: float, *,
     return sorted(found, key=price)
 
 
-def weight_upgrades(graph: Graph, noise: Noise, held: Collection[str]) -> Iterator[Upgrade]:
+def weight_upgrades(graph: Graph, noise: Noise, held: Collection[str], *, for_speed: bool = False) -> Iterator[Upgrade]:
     """For each group of layers, to each of the back end's widths and then to float."""
     backend = _backend(graph)
     whole = float_time(graph, backend.costs) or 1.0
@@ -81,7 +82,7 @@ def weight_upgrades(graph: Graph, noise: Noise, held: Collection[str]) -> Iterat
                 yield Upgrade(names, True, wide.bits, removed, 0.0, max(1.0, after - before))
                 narrowest, before, left = wide, after, left - removed
         if backend._has_float:
-            time = sum(map(_time_of_leaving_integers, operations))
+            time = sum(_time_of_leaving_integers(op, saves=for_speed) for op in operations)
             yield Upgrade(names, True, FLOAT, left, time / whole, sum(map(float_weight_bytes, stored)) - before)
 
 
@@ -162,12 +163,13 @@ def _ranked_groups(
     return ranked({group: cost(group) for group in sorted(groups)}, terms)
 
 
-def _time_of_leaving_integers(op: Operation) -> float:
-    """For one layer by itself, whose quantized ends must then be converted."""
+def _time_of_leaving_integers(op: Operation, *, saves: bool) -> float:
+    """For one layer by itself, whose quantized ends must then be converted. One without such ends may gain time."""
     costs, choice = _backend(op.graph).costs, op._choice  # type: ignore[arg-type]
     read = (value for value, used in zip(op.inputs, choice.inputs, strict=True) if used and used.kind == "activation")
     converted = sum(map(costs.conversion, [*read, *[op.output] * choice.requantizes]))
-    return converted + max(0.0, costs.operation(op, None, "float") - operation_time(op))
+    added = costs.operation(op, None, "float") - operation_time(op)
+    return added if saves and not converted else converted + max(0.0, added)
 
 
 def _ends(node: Operation) -> list[Operation | None]:

@@ -14,7 +14,7 @@ from fxq.api.targets import BACKENDS
 from fxq.cli.main import main
 from fxq.errors import ShapeWarning, SpeedWarning
 from fxq.ir.layers import all_layers
-from fxq.planning.costs import operation_time
+from fxq.planning.costs import latency, operation_time
 from tests.hard_models import CASES
 from tests.support import Lambda, SmallResNet, images, mlp, noise, small_bert, sqnr, tokens
 
@@ -48,6 +48,16 @@ def test_rows_that_fill_no_block_take_8_bits():
 def test_what_leaves_the_delegate_is_priced_as_slow():
     graph = quantize(Lambda(lambda m, x: m.a(x).tanh().erf(), a=nn.Conv2d(8, 64, 1)), noise(4, 8, 32, 32)).graph
     assert operation_time(graph.operations["erf"]) > 5 * operation_time(graph.operations["tanh"])
+
+
+def test_by_default_narrow_layers_stay_float_where_integers_would_be_slower():
+    narrow = nn.Conv2d(3, 8, 1), nn.Hardswish(), nn.Conv2d(8, 8, 1), nn.Hardswish()
+    model = nn.Sequential(*narrow, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(128, 512))
+    batches = noise(4, 3, 128, 128)
+    assert latency(quantize(model, batches, scheme="w8").graph) > 1.2
+    quantized = quantize(model, batches, effort="balanced")
+    assert kernels_of(quantized) == [None, None, "qd8 linear"] and latency(quantized.graph) <= 1
+    assert "Float (for speed): 0, 2" in quantized.summary()
 
 
 def test_a_convolution_of_volumes_is_refused_before_calibration():
