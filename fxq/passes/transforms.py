@@ -82,7 +82,8 @@ def insert(
     kind: TransformKind, operand: Tensor, side: Literal["before", "after"], op: Operation, layer: Layer
 ) -> Operation:
     """Put an operation beside `op`, for what `layer` cannot fold. A vector is laid along the channels."""
-    type, operand = _TYPES[kind], operand if kind == "rotation" else _along(layer.channel_axis, operand)
+    type = _TYPES[kind]
+    operand = operand if kind == "rotation" else _along(layer.channel_axis, operand)
     if side == "before":
         inserted = op.graph.insert_before(op, 0, type, [operand], name=f"channel_{kind}")
     else:

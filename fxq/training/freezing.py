@@ -1,7 +1,7 @@
 """From a model in training to a graph that exports."""
 
 import copy
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +11,15 @@ from fxq.errors import FxqError
 from fxq.ir import storage
 from fxq.ir.graph import Graph
 from fxq.ir.layers import all_layers, layer_of, unquantized
-from fxq.ir.plan import TransformKind
 from fxq.ir.queries import locate
 from fxq.ir.views import Operation
-from fxq.passes.transforms import insert, untie
+from fxq.passes.transforms import prepend, untie
 from fxq.planning.insertion import prefer_channels_last
 from fxq.training.quantizer_set import QuantizerSet
 from fxq.training.quantizers import TrainableBias, TrainableConstant, TrainableWeight
 
 _NEUTRAL = {"sub": 0, "mul": 1}
-_KINDS: dict[str, TransformKind] = {"sub": "shift", "mul": "scale"}
+_KINDS: dict[str, Literal["scale", "shift"]] = {"sub": "shift", "mul": "scale"}
 
 
 def freeze(calibrated: Graph, current: Graph, quantizers: QuantizerSet) -> Graph:
@@ -93,7 +92,7 @@ def _take_constants(graph: Graph, current: Graph) -> None:
 
 def _smooth(node: Operation, type: str, vector: Tensor) -> None:
     layers, kind = list(filter(None, map(layer_of, node.children))), _KINDS[type]
-    insert(kind, vector, "before", node, layers[0])
+    prepend(kind, vector, node, layers[0])
     for layer in layers:
         layer.op._record(kind)
         if type == "mul":
